@@ -1,0 +1,222 @@
+"""Writes a fleet's records as batches would, without running any."""
+
+import math
+import random
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+from sweepfleet.cache.processes import Process
+from sweepfleet.cache.store import Store
+from sweepfleet.cache.values import key_of
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.records.batches import BatchState, LaneState, Span, SubsetState
+from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.models import Conclusion, Failure, Opening, Trial, WinnerRecord, best_trial
+
+SPACE = {
+    "dropout": {"kind": "float", "low": 0.0, "high": 0.5, "log": False, "step": None},
+    "layers": {"kind": "int", "low": 1, "high": 5, "log": False, "step": 1},
+    "lr": {"kind": "float", "low": 1e-4, "high": 0.1, "log": True, "step": None},
+    "optimizer": {"kind": "choice", "values": ["adam", "sgd", "lion"]},
+    "epochs": {"kind": "constant", "value": 6},
+}
+ELSEWHERE = Process(machine="another machine", pid=1, born=0)
+
+
+class History:
+    def __init__(self, store, name="demand"):
+        self.ledger = Ledger(Store(str(store)), name)
+        self.ledger.store.initialise()
+        self._batches = 0
+
+    def batch(self, *, ago=0, metric="loss", mode="min", space=SPACE, process=ELSEWHERE):
+        """Begin a batch, so many seconds ago. Begin them oldest first."""
+        self._batches += 1
+        state = BatchState(
+            id=f"batch-{self._batches:04}",
+            fleet=self.ledger.fleet,
+            metric=metric,
+            mode=mode,
+            trials=12,
+            process=process,
+            started=time.time() - ago,
+            updated=0,
+        )
+        return PlayedBatch(self.ledger, state, space)
+
+
+class PlayedBatch:
+    """A subset is a dict, or the name of a region. Lane n is on node n // 4, and is ready ten seconds in."""
+
+    def __init__(self, ledger, state, space):
+        self.id = state.id
+        self._ledger, self._state, self._space = ledger, state, space
+        self._subsets, self._spans = [], {}
+
+    def done(self, subset, scores=(3.0, 1.0, 2.0), *, configs=None, model=None, lane=0, seconds=60, pulled=True):
+        """A score of None is a failed trial. `model` maps the names of the winner's files to their bytes."""
+        subset, state = _subset(subset), self._state
+        started, ended = self.stay(lane, seconds)
+        attempt = self._ledger.attempt(subset.id, key_of(self.id), 1)
+        parts = {"rows": key_of(subset.id, self.id), "space": key_of(self._space)}
+        made = {"metric": state.metric, "mode": state.mode, "parts": parts, "batch": self.id}
+        attempt.open(Opening(subset=subset.json, space=self._space, starts=[], time=started, **made))
+        configs = configs or [{"lr": 0.001 * (number + 1), "epochs": 6} for number in range(len(scores))]
+        each = 0.8 * seconds / len(scores)
+        trials = [
+            Trial(
+                number=number,
+                point=config,
+                origin="sobol" if number < 5 else "ax",
+                config=config,
+                score=score,
+                reports=6,
+                error=Failure.of("RuntimeError", "the loss is <nan>") if score is None else None,
+                batch=self.id,
+                node=_node(lane),
+                started=started + number * each,
+                ended=started + (number + 1) * each,
+                peak_memory=10**9,
+            )
+            for number, (score, config) in enumerate(zip(scores, configs, strict=True))
+        ]
+        best = best_trial(trials, state.mode)
+        attempt.conclude(Conclusion(trials=trials, ending="trials", patience=None, batch=self.id, time=ended))
+        winner = WinnerRecord(
+            config=best.config,
+            score=best.score,
+            trial=best.number,
+            checkpoint=model and _checkpoint(attempt, model),
+            attempt=attempt.folder,
+            trials=len(trials),
+            code=key_of("code"),
+            time=ended,
+            rows=int(seconds * 317),
+            data_bytes=10**6,
+            peak_memory=10**9,
+            trial_seconds=0.8 * seconds,
+            **made,
+        )
+        self._publish(subset, "done", ended, winner=winner)
+        return self.lists(subset, "done", trials=len(trials), score=best.score, pulled=pulled)
+
+    def failed(self, subset, message="no good", *, kind="ValueError", lane=0, seconds=20):
+        subset = _subset(subset)
+        traceback = f'Traceback (most recent call last):\n  File "fleet.py", line 31, in <module>\n{kind}: {message}'
+        log = self._ledger.attempt(subset.id, key_of(self.id), 1).save_log("trial-0", f"of {subset.label}".encode())
+        error = Failure.of(kind, message, traceback).with_log(log)
+        self._publish(subset, "failed", self.stay(lane, seconds)[1], error=error)
+        return self.lists(subset, "failed", error=error, pulled=True)
+
+    def empty(self, subset):
+        self._publish(_subset(subset), "empty", self._state.started + 1)
+        return self.lists(subset, "empty", pulled=True)
+
+    def unchanged(self, subset):
+        winner = self._ledger.standing(_subset(subset).id).winner
+        self._publish(_subset(subset), "done", self._state.started + 1, winner=winner)
+        return self.lists(subset, "unchanged", trials=winner.trials, score=winner.score)
+
+    def running(self, subset, *, trials=0, lane=0):
+        self.stay(lane, None)
+        return self.lists(subset, "running", trials=trials)
+
+    def lists(self, subset, state, *, pulled=False, **fields):
+        entry = SubsetState(subset=_subset(subset).json, state=state, pulled=pulled, pull_seconds=2 * pulled, **fields)
+        self._subsets.append(entry)
+        return self
+
+    def stay(self, lane, seconds, *, lost=False):
+        """Put the next subset on a lane. A twentieth of its stay is staging, and four fifths are trials."""
+        spans = self._spans.setdefault(lane, [])
+        started = spans[-1].ended if spans else self._state.started + 10
+        times = {} if lost or not seconds else {"staging_seconds": 0.05 * seconds, "trial_seconds": 0.8 * seconds}
+        spans.append(Span(subset=len(self._subsets), started=started, ended=seconds and started + seconds, **times))
+        return started, spans[-1].ended
+
+    def save(self, *, silent_for=0, **fields):
+        """Save it as a batch that has not ended."""
+        started, closed = self._state.started, fields.get("ended")
+        lanes = tuple(
+            LaneState(
+                id=f"lane-{lane}",
+                hosts=1,
+                node=_node(lane),
+                opened=started,
+                placed=started,
+                ready=started + 10,
+                closed=closed,
+                spans=tuple(spans),
+            )
+            for lane, spans in sorted(self._spans.items())
+        )
+        fields = {"subsets": tuple(self._subsets), "lanes": lanes, "updated": time.time() - silent_for, **fields}
+        self._ledger.save_batch(self._state.model_copy(update=fields))
+        return self
+
+    def end(self, **fields):
+        """End it ten seconds after its last sweep."""
+        ended = 10 + max((spans[-1].ended for spans in self._spans.values()), default=self._state.started)
+        return self.save(ended=ended, updated=ended, **fields)
+
+    def _publish(self, subset, status, at, **outcome):
+        with mock.patch("sweepfleet.orchestrator.records.ledger.time", mock.Mock(time=lambda: at)):
+            self._ledger.publish(subset, status, self.id, **outcome)
+
+
+def large_fleet(store, subsets=1000, trials=20, lanes=24):
+    """Two nights of a fleet. In the second, most subsets are trained again, and a few fail."""
+    history, noise = History(store), random.Random(0)
+    keys = [{"region": ("amer", "apac", "emea")[number % 3], "store": number} for number in range(subsets)]
+    for night, days in enumerate((2, 1)):
+        batch, busy = history.batch(ago=days * 86400), [0.0] * lanes
+        for key in keys:
+            lane, seconds, luck = busy.index(min(busy)), noise.lognormvariate(4.5, 0.6), noise.random()
+            if night and luck < 0.1:
+                batch.unchanged(key)
+                continue
+            if night and luck < 0.12:
+                batch.failed(key, f"store {key['store']} has too few rows to split", lane=lane, seconds=seconds)
+            elif night and luck < 0.125:
+                batch.failed(key, "CUDA out of memory", kind="OutOfMemoryError", lane=lane, seconds=seconds)
+            else:
+                configs = [_drawn(noise) for _ in range(trials)]
+                scores = [(1 + key["store"] % 7) * (_loss(each) + noise.gauss(0, 0.02)) for each in configs]
+                batch.done(key, scores, configs=configs, lane=lane, seconds=seconds, pulled=not night or luck < 0.7)
+            busy[lane] += seconds
+        batch.end()
+    return history
+
+
+def _drawn(noise):
+    return {
+        "dropout": noise.uniform(0, 0.5),
+        "layers": noise.randint(1, 5),
+        "lr": 10 ** noise.uniform(-4, -1),
+        "optimizer": noise.choice(SPACE["optimizer"]["values"]),
+        "epochs": 6,
+    }
+
+
+def _loss(config):
+    """Best at the top of the range of lr."""
+    misses = (config["dropout"] - 0.2) ** 2 + 0.01 * (config["layers"] - 3) ** 2 + 0.03 * (config["optimizer"] == "sgd")
+    return 1 + misses - 0.2 * math.log10(config["lr"] * 10)
+
+
+def _subset(given):
+    return given if isinstance(given, Subset) else Subset(given if isinstance(given, dict) else {"region": given})
+
+
+def _node(lane):
+    return key_of(lane // 4)
+
+
+def _checkpoint(attempt, files):
+    with tempfile.TemporaryDirectory() as folder:
+        for name, content in files.items():
+            Path(folder, name).parent.mkdir(exist_ok=True)
+            Path(folder, name).write_bytes(content)
+        return attempt.save_checkpoint(Path(folder))

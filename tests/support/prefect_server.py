@@ -1,0 +1,119 @@
+"""`prefect server start` on loopback, read through its REST API."""
+
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+
+import httpx
+
+from tests.support.daemons import daemon
+from tests.support.waiting import free_port, wait_until
+
+FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
+
+
+class PrefectServer:
+    def __init__(self, folder, ui):
+        self.folder, self._port, self._ui = folder, free_port(), ui
+        self.url = f"http://127.0.0.1:{self._port}/api"
+        self.env = {"PREFECT_API_URL": self.url, "PREFECT_HOME": str(folder / "home")}
+        self._http = httpx.Client(base_url=self.url, trust_env=False, timeout=60, headers={"Connection": "close"})
+        self._process = ExitStack()
+
+    def start(self):
+        settings = {
+            "PREFECT_SERVER_UI_ENABLED": str(self._ui),
+            "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+            "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3",
+        }
+        command = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", self._port]
+        process = self._process.enter_context(daemon(command, self.folder / "server.log", self.env | settings))
+
+        def is_up():
+            assert process.poll() is None, (self.folder / "server.log").read_text()
+            with suppress(httpx.TransportError):
+                return self._http.get("health").is_success
+
+        wait_until(is_up)
+
+    def kill(self):
+        self._process.close()
+
+    @contextmanager
+    def worker(self, pool, env):
+        """A Prefect worker for a process pool, which it makes if there is none."""
+        command = ["prefect", "worker", "start", "--pool", pool, "--type", "process"]
+        with daemon(command, self.folder / "worker.log", self.env | {"PREFECT_WORKER_QUERY_SECONDS": "1"} | env):
+            wait_until(lambda: self._http.get(f"work_pools/{pool}").json().get("status") == "READY")
+            yield
+
+    def ask(self, method, path, **body):
+        # A server whose SQLite is busy answers 503, and Prefect's own client tries again too.
+        def answer():
+            response = self._http.request(method, path, json=body if method != "GET" else None)
+            return response.status_code != 503 and response
+
+        response = wait_until(answer)
+        assert response.is_success, response.text
+        return response.json() if response.content else None
+
+    def deployment(self, fleet):
+        return self.ask("GET", f"deployments/name/sweepfleet/{fleet}")
+
+    def trigger(self, fleet, **parameters):
+        path = f"deployments/{self.deployment(fleet)['id']}/create_flow_run"
+        return self.ask("POST", path, parameters=parameters, state={"type": "SCHEDULED"})
+
+    def runs_of(self, fleet):
+        """A deployment's flow runs, the earliest first."""
+        chosen = {"name": {"any_": [fleet]}}
+        return self.ask("POST", "flow_runs/filter", deployments=chosen, sort="EXPECTED_START_TIME_ASC")
+
+    def runs_named(self, start):
+        return self.ask("POST", "flow_runs/filter", flow_runs={"name": {"like_": start}}, sort="START_TIME_ASC")
+
+    def ended(self, run):
+        """Wait for a flow run to end, and give it."""
+        return wait_until(lambda: (now := self.ask("GET", f"flow_runs/{run['id']}"))["state_type"] in FINAL and now)
+
+    def cancel(self, run):
+        """What the UI's button does."""
+        self.ask("POST", f"flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
+
+    def bring_forward(self, run):
+        state = {"type": "SCHEDULED", "state_details": {"scheduled_time": datetime.now(UTC).isoformat()}}
+        self.ask("POST", f"flow_runs/{run['id']}/set_state", state=state, force=True)
+
+    def task_runs(self, run):
+        return self.ask("POST", "task_runs/filter", flow_runs={"id": {"any_": [run["id"]]}})
+
+    def task_states(self, run, count):
+        """Wait for so many task runs to have ended, and give their states by name."""
+
+        def ended():
+            states = {each["name"]: each["state"] for each in self.task_runs(run) if each["state_type"] in FINAL}
+            return len(states) >= count and states
+
+        return wait_until(ended)
+
+    def artifacts(self, run):
+        found = self.ask("POST", "artifacts/filter", artifacts={"flow_run_id": {"any_": [run["id"]]}})
+        return {each["type"]: each for each in found}
+
+    def errors(self, run):
+        logs = self.ask("POST", "logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}, "level": {"ge_": 40}})
+        return [each["message"] for each in logs]
+
+    def holds(self, text):
+        """Say whether the text is anywhere in the server's database, or in what it or its worker has printed."""
+        files = [*self.folder.glob("*.log"), *self.folder.glob("home/prefect.db*")]
+        return any(text.encode() in file.read_bytes() for file in files)
+
+
+@contextmanager
+def prefect_server(folder, *, ui=False):
+    server = PrefectServer(folder, ui)
+    try:
+        server.start()
+        yield server
+    finally:
+        server.kill()

@@ -1,0 +1,204 @@
+"""fakesnow's server, with a log of queries, faults on demand, and results of several chunks.
+
+It runs in .venv-fakesnow on the socket that warehouse.py hands it, and ends when its standard input closes.
+"""
+
+import asyncio
+import base64
+import gzip
+import importlib
+import json
+import os
+import re
+import socket
+import sys
+import threading
+import uuid
+from decimal import Decimal
+from pathlib import Path
+
+import jwt
+import pyarrow as pa
+import uvicorn
+from fakesnow import arrow
+from fakesnow.converter import from_binding
+from starlette.applications import Starlette
+from starlette.responses import FileResponse, JSONResponse, Response
+from starlette.routing import Route
+
+# As an attribute of the package, a function hides this module.
+server = importlib.import_module("fakesnow.server")
+
+FOLDER = Path(sys.argv[1])
+state = {
+    "queries": [],
+    "logins": [],
+    "most_chunks_at_once": 0,
+    "refuse_logins": False,
+    "public_key": None,
+    "delay": 0,
+    "delay_matching": "",
+    "chunk_delay": 0,
+    "failing_chunks": 0,
+    "last_session": 0,
+    "expired_up_to": 0,
+    "canned": {},
+}
+session_ids = {}
+chunks_in_flight = set()
+
+
+def masked_timestamps(column, unmasked=arrow.timestamp_to_sf_struct):
+    """fakesnow sends a NULL timestamp as a struct of nulls, where Snowflake sends a null struct."""
+    column = column.combine_chunks()
+    struct = unmasked(column.fill_null(pa.scalar(0, column.type)))
+    return pa.StructArray.from_arrays(struct.flatten(), fields=list(struct.type), mask=column.is_null())
+
+
+async def body_of(request):
+    body = await request.body()
+    return json.loads(gzip.decompress(body) if request.headers.get("Content-Encoding") == "gzip" else body)
+
+
+def bound(binding):
+    """fakesnow reads floats as text and every timestamp as UTC, and fails on decimals."""
+    kind, text = binding["type"], binding["value"]
+    if text is None:
+        return None
+    if kind == "REAL" or (kind == "FIXED" and "." in text):
+        return float(text) if kind == "REAL" else Decimal(text)
+    return from_binding(binding).replace(tzinfo=None) if kind == "TIMESTAMP_NTZ" else from_binding(binding)
+
+
+def refusal(code, message, sqlstate=None):
+    return JSONResponse({"success": False, "code": code, "message": message, "data": {"sqlState": sqlstate}})
+
+
+async def login(request):
+    asked = (await body_of(request))["data"]
+    state["logins"].append({"user": asked.get("LOGIN_NAME"), "authenticator": asked.get("AUTHENTICATOR")})
+    if state["refuse_logins"]:
+        return refusal("390100", "Incorrect username or password was specified.")
+    if asked.get("AUTHENTICATOR") == "SNOWFLAKE_JWT":
+        try:
+            jwt.decode(asked["TOKEN"], state["public_key"] or "", algorithms=["RS256"])
+        except jwt.PyJWTError:
+            return refusal("390144", "JWT token is invalid.")
+    answer = json.loads((await server.login_request(request)).body)
+    state["last_session"] += 1
+    session = session_ids[answer["data"]["token"]] = state["last_session"]
+    # Connector 5 insists on these.
+    answer["data"].update(
+        masterToken="master", sessionId=session, validityInSeconds=3600, masterValidityInSeconds=14400
+    )
+    return JSONResponse(answer)
+
+
+async def query(request):
+    asked, session = await body_of(request), session_ids[server.to_token(request)]
+    sql = asked["sqlText"]
+    if session <= state["expired_up_to"]:
+        return refusal("390114", "Authentication token has expired. The user must authenticate again.")
+    if cancelled := re.search(r"system\$cancel_all_queries\((\d+)\)", sql, re.IGNORECASE):
+        for entry in state["queries"]:
+            if entry["session"] == int(cancelled[1]) and entry["status"] == "running":
+                entry["status"] = "aborted"
+        return canned({"rowtype": [], "chunks": []}, request)
+    if sql.upper() in ("COMMIT", "ROLLBACK"):
+        return await server.query_request(request)
+
+    bindings = asked.get("bindings") or {}
+    entry = {
+        "sql": sql,
+        "values": [bound(bindings[place]) for place in sorted(bindings, key=int)],
+        "tag": json.loads((asked.get("parameters") or {}).get("QUERY_TAG") or "{}"),
+        "session": session,
+        "status": "running",
+    }
+    state["queries"].append(entry)
+    clock = asyncio.get_running_loop().time
+    began = clock()
+    while state["delay_matching"] in sql and clock() < began + state["delay"] and entry["status"] == "running":
+        await asyncio.sleep(0.02)
+    if entry["status"] == "aborted":
+        return refusal("000604", "SQL execution canceled", "57014")
+    try:
+        if sql in state["canned"]:
+            return canned(state["canned"][sql], request)
+        response = await server.query_request(request)
+        # Where fakesnow cannot translate a query it answers 500, which the connector would retry for ever.
+        return refusal("001003", "SQL compilation error", "42000") if response.status_code == 500 else response
+    finally:
+        entry["status"] = "done"
+
+
+def canned(result, request):
+    """Answer as Snowflake does: the first chunk inline, and an address for each of the others."""
+    first, *others = result["chunks"] or [None]
+    data = {
+        "queryId": str(uuid.uuid4()),
+        "queryResultFormat": "arrow",
+        "statementTypeId": 0x1000,
+        "parameters": [{"name": "TIMEZONE", "value": "America/Los_Angeles"}],
+        "rowtype": result["rowtype"],
+        "total": sum(chunk["rows"] for chunk in result["chunks"]),
+        "rowsetBase64": base64.b64encode((FOLDER / first["file"]).read_bytes()).decode() if first else "",
+    }
+    if others:
+        data["chunkHeaders"] = {"x-chunk-key": "key"}
+        data["chunks"] = [
+            {
+                "url": f"{request.base_url}chunks/{chunk['file']}?signature=presigned-secret",
+                "rowCount": chunk["rows"],
+                "uncompressedSize": chunk["size"],
+                "compressedSize": chunk["size"],
+            }
+            for chunk in others
+        ]
+    return JSONResponse({"success": True, "data": data})
+
+
+async def chunk(request):
+    if state["failing_chunks"] > 0:
+        state["failing_chunks"] -= 1
+        return Response("Request has expired", status_code=403)
+    chunks_in_flight.add(id(request))
+    state["most_chunks_at_once"] = max(state["most_chunks_at_once"], len(chunks_in_flight))
+    await asyncio.sleep(state["chunk_delay"])
+    chunks_in_flight.remove(id(request))
+    response = FileResponse(FOLDER / request.path_params["file"])
+    response.chunk_size = 1 << 20
+    return response
+
+
+async def control(request):
+    state.update(await request.json())
+    return Response(json.dumps(state, default=str))
+
+
+async def execute(request):
+    cursor = admin.cursor()
+    cursor.execute((await request.json())["sql"])
+    return Response(json.dumps(cursor.fetchall(), default=str))
+
+
+def end_with_parent():
+    sys.stdin.read()
+    os._exit(0)
+
+
+arrow.timestamp_to_sf_struct = masked_timestamps
+server.from_binding = bound
+admin = server.shared_fs.connect("DB", "PUBLIC")
+routes = [
+    Route("/session/v1/login-request", login, methods=["POST"]),
+    Route("/queries/v1/query-request", query, methods=["POST"]),
+    Route("/telemetry/send", lambda _: JSONResponse({"success": True}), methods=["POST"]),
+    Route("/chunks/{file}", chunk),
+    Route("/control", control, methods=["POST"]),
+    Route("/execute", execute, methods=["POST"]),
+    *server.routes,
+]
+threading.Thread(target=end_with_parent, daemon=True).start()
+config = uvicorn.Config(Starlette(debug=True, routes=routes), log_level="warning")
+uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[2]))])
