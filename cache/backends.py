@@ -1,0 +1,177 @@
+"""The few file operations that a store needs, on a folder and on any other fsspec file system."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, BinaryIO, Protocol
+
+UNFINISHED_PREFIX = ".part-"
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    path: str
+    size: int
+    modified: float
+
+
+class Backend(Protocol):
+    """Paths are relative and use "/". A missing file is a FileNotFoundError; a missing folder is empty."""
+
+    creates_exclusively: bool
+
+    def read(self, path: str) -> bytes: ...
+    def read_many(self, paths: Sequence[str]) -> list[bytes]: ...
+    def put(self, path: str, content: bytes, *, exclusive: bool, durable: bool) -> None: ...
+    def reader(self, path: str) -> AbstractContextManager[BinaryIO]: ...
+    def writer(self, path: str) -> AbstractContextManager[BinaryIO]: ...
+    def exists(self, path: str) -> bool: ...
+    def names(self, folder: str) -> list[str]: ...
+    def walk(self, folder: str) -> list[FileInfo]: ...
+    def delete(self, path: str) -> None: ...
+    def delete_tree(self, folder: str) -> None: ...
+
+
+class Folder:
+    """A local or network folder. Files are written aside and then linked or renamed, which NFS does atomically."""
+
+    creates_exclusively = True
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def read(self, path: str) -> bytes:
+        return (self._root / path).read_bytes()
+
+    def read_many(self, paths: Sequence[str]) -> list[bytes]:
+        with ThreadPoolExecutor(8) as threads:
+            return list(threads.map(self.read, paths))
+
+    def put(self, path: str, content: bytes, *, exclusive: bool, durable: bool) -> None:
+        with self.writer(path, exclusive=exclusive, durable=durable) as file:
+            file.write(content)
+
+    def reader(self, path: str) -> BinaryIO:
+        return (self._root / path).open("rb")
+
+    @contextmanager
+    def writer(self, path: str, *, exclusive: bool = False, durable: bool = True) -> Iterator[BinaryIO]:
+        target = self._root / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        aside = target.with_name(UNFINISHED_PREFIX + uuid.uuid4().hex)
+        try:
+            with aside.open("wb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            if exclusive:
+                os.link(aside, target)
+            else:
+                aside.replace(target)
+        finally:
+            aside.unlink(missing_ok=True)
+
+    def exists(self, path: str) -> bool:
+        return (self._root / path).exists()
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return [entry.name for entry in os.scandir(self._root / folder)]
+        except FileNotFoundError:
+            return []
+
+    def walk(self, folder: str) -> list[FileInfo]:
+        found = []
+        for parent, _, names in os.walk(self._root / folder):
+            for file in (Path(parent, name) for name in names):
+                with suppress(FileNotFoundError):
+                    stat = file.stat()
+                    found.append(FileInfo(file.relative_to(self._root).as_posix(), stat.st_size, stat.st_mtime))
+        return found
+
+    def delete(self, path: str) -> None:
+        (self._root / path).unlink()
+
+    def delete_tree(self, folder: str) -> None:
+        shutil.rmtree(self._root / folder)
+
+
+class Remote:
+    """An object store, or anything else that fsspec can reach."""
+
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        # A cached listing would hide the files that other processes have written since.
+        self._fs, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        self._root = root.rstrip("/") + "/"
+        # fsspec's fallback looks first and writes afterwards, which lets two writers both win.
+        self.creates_exclusively = self._fs.async_impl or (
+            type(self._fs).pipe_file is not fsspec.AbstractFileSystem.pipe_file
+        )
+
+    def read(self, path: str) -> bytes:
+        return bytes(self._fs.cat_file(self._root + path))
+
+    def read_many(self, paths: Sequence[str]) -> list[bytes]:
+        with ThreadPoolExecutor(32) as threads:
+            return list(threads.map(self.read, paths))
+
+    def put(self, path: str, content: bytes, *, exclusive: bool, durable: bool) -> None:
+        self._fs.pipe_file(self._root + path, content, mode="create" if exclusive else "overwrite")
+
+    def reader(self, path: str) -> BinaryIO:
+        file: BinaryIO = self._fs.open(self._root + path, "rb", cache_type="none")
+        return file
+
+    @contextmanager
+    def writer(self, path: str) -> Iterator[BinaryIO]:
+        file = self._fs.open(self._root + path, "wb")
+        try:
+            yield file
+        except BaseException:
+            # Closing would commit the part written so far.
+            with suppress(Exception):
+                file.discard()
+            file.closed = True
+            raise
+        file.close()
+
+    def exists(self, path: str) -> bool:
+        try:
+            self._fs.info(self._root + path)
+        except FileNotFoundError:
+            return False
+        return True
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._root + folder, detail=False)]
+        except FileNotFoundError:
+            return []
+
+    def walk(self, folder: str) -> list[FileInfo]:
+        found = self._fs.find(self._root + folder, detail=True)
+        return [
+            FileInfo(path.removeprefix(self._root), info["size"], self._modified(path, info))
+            for path, info in found.items()
+        ]
+
+    def delete(self, path: str) -> None:
+        self._fs.rm_file(self._root + path)
+
+    def delete_tree(self, folder: str) -> None:
+        # rm() would read the brackets and stars in a user's file names as patterns.
+        for path in self._fs.find(self._root + folder):
+            self._fs.rm_file(path)
+
+    def _modified(self, path: str, info: dict[str, Any]) -> float:
+        moment: datetime = info.get("LastModified") or self._fs.modified(path)
+        return moment.timestamp()

@@ -1,0 +1,180 @@
+"""The node cache: local copies of blobs, shared by every process on a node.
+
+An entry is a folder named after its blob's checksum. Its users hold a shared lock on it, which the kernel drops when
+they die; eviction needs the exclusive lock, so it never takes what is in use.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import xxhash
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.store import COPY_CHUNK, Blob, Store, local_disk
+from sweepfleet.cache.units import format_size
+
+_PARTIAL = ".partial"
+_CHECKSUM = ".checksum"
+# Each use of the cache looks at every entry, so thousands of tiny ones would slow it.
+_MAX_ENTRIES = 256
+
+
+def node_folder(configured: Path | None) -> Path:
+    """Give this node's folder for cached data and scratch files."""
+    folder = configured or Path(tempfile.gettempdir(), f"sweepfleet-{os.getuid()}")
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise SweepfleetError(f"{folder} cannot be made: {error.strerror}. Set cluster.node_dir.") from error
+    # Code and pickles are loaded from here, so a folder that someone else planted in /tmp will not do.
+    if not configured and folder.lstat().st_uid != os.getuid():
+        raise SweepfleetError(f"{folder} belongs to another user. Set cluster.node_dir to a folder of your own.")
+    return folder
+
+
+@contextmanager
+def locked(folder: Path, mode: int) -> Iterator[None]:
+    """Make a folder if need be, and hold a flock on it. With LOCK_NB, a taken lock is a BlockingIOError."""
+    while True:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            descriptor = os.open(folder, os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        try:
+            fcntl.flock(descriptor, mode)
+            # Whoever held the lock before may have removed the folder.
+            if _still_at(folder, descriptor):
+                yield
+                return
+        finally:
+            os.close(descriptor)
+
+
+def remove_if_unused(folder: Path) -> bool:
+    with suppress(BlockingIOError), locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        shutil.rmtree(folder, ignore_errors=True)
+        return True
+    return False
+
+
+@dataclass(frozen=True)
+class NodeCache:
+    root: Path
+    limit: int | None = None
+
+    @contextmanager
+    def pinned(self, store: Store, blob: Blob, suffix: str) -> Iterator[Path]:
+        """Give a checked local copy of a blob, which is not evicted before the block ends."""
+        entry = self.root / blob.checksum
+        copy = entry / f"blob{suffix}"
+        try:
+            with locked(entry, fcntl.LOCK_SH):
+                os.utime(entry)
+                with _writing(entry):
+                    for file in entry.glob(f"*{_CHECKSUM}"):
+                        _drop_if_damaged(file.with_suffix(""), file.read_text())
+                    _drop_if_damaged(copy, blob.checksum)
+                    if not copy.exists():
+                        self._add(copy, blob.size, lambda partial: store.download(blob, partial))
+                yield copy
+        finally:
+            self.make_room(0)
+
+    def derived(self, copy: Path, suffix: str, size: int, write: Callable[[Path], None]) -> Path:
+        """Give another form of a pinned copy. It is written once, and evicted with the copy."""
+        file = copy.with_suffix(suffix)
+        checksum = file.with_name(file.name + _CHECKSUM)
+        with _writing(copy.parent):
+            if not (file.exists() and checksum.exists()):
+                self._add(file, size, write)
+                checksum.write_text(_checksum(file))
+        return file
+
+    def checksums(self) -> frozenset[str]:
+        return frozenset(file.parent.name for file in self.root.glob("*/blob.parquet"))
+
+    def _add(self, file: Path, size: int, write: Callable[[Path], None]) -> None:
+        partial = file.with_suffix(_PARTIAL)
+        # An empty file of the full size books the room against other processes.
+        booking = file.with_suffix(".booked")
+        booking.unlink(missing_ok=True)
+        needed, limit = size + _size(file.parent), self._limit(sum(size for _, size, _ in self._entries()))
+        if needed > limit:
+            raise SweepfleetError(
+                f"This subset needs {format_size(needed)} on its node, but the node cache holds "
+                f"{format_size(limit)}. Raise limits.node_cache, or set cluster.node_dir to a larger disk."
+            )
+        try:
+            with local_disk(partial):
+                with booking.open("wb") as booked:
+                    booked.truncate(size)
+                self.make_room(0)
+                write(partial)
+            partial.chmod(0o444)
+            partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
+            booking.unlink(missing_ok=True)
+
+    def _limit(self, used: int) -> int:
+        return (shutil.disk_usage(self.root).free + used) // 2 if self.limit is None else self.limit
+
+    def _entries(self) -> list[tuple[float, int, Path]]:
+        entries = []
+        for entry in self.root.iterdir():
+            with suppress(FileNotFoundError):
+                entries.append((entry.stat().st_mtime, _size(entry), entry))
+        return sorted(entries)
+
+    def make_room(self, size: int) -> bool:
+        """Evict the least recently used entries until `size` more bytes fit, or all that is left is in use."""
+        with locked(self.root, fcntl.LOCK_EX):
+            entries = self._entries()
+            used = sum(size for _, size, _ in entries)
+            limit = self._limit(used)
+            for position, (_, entry_size, entry) in enumerate(entries):
+                crowded = len(entries) - position > _MAX_ENTRIES
+                if used + size <= limit and not crowded:
+                    break
+                if remove_if_unused(entry):
+                    used -= entry_size
+            return used + size <= limit
+
+
+def _writing(entry: Path) -> AbstractContextManager[None]:
+    return locked(entry / "writer", fcntl.LOCK_EX)
+
+
+def _still_at(folder: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(folder.stat(), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
+
+
+def _size(entry: Path) -> int:
+    size = 0
+    for file in os.scandir(entry):
+        with suppress(FileNotFoundError):
+            size += file.stat().st_size if file.is_file() and not file.name.endswith((_PARTIAL, _CHECKSUM)) else 0
+    return size
+
+
+def _checksum(file: Path) -> str:
+    checksum = xxhash.xxh3_128()
+    with file.open("rb") as source:
+        while chunk := source.read(COPY_CHUNK):
+            checksum.update(chunk)
+    return checksum.hexdigest()
+
+
+def _drop_if_damaged(file: Path, checksum: str) -> None:
+    if file.exists() and _checksum(file) != checksum:
+        file.unlink()

@@ -1,0 +1,65 @@
+"""Prepared values in the store. They are pickles, which is safe to rely on only because they can be made again."""
+
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from threading import Event
+
+from sweepfleet.cache import mapped
+from sweepfleet.cache.leases import Lease
+from sweepfleet.cache.node_cache import NodeCache
+from sweepfleet.cache.store import Blob, BlobWriter, MissingFileError, Record, Store
+
+SUFFIX = ".pickle"
+
+
+class Prepared(Record, frozen=True):
+    snapshot: str
+    file: Blob
+
+
+def manifest(store: Store, key: str) -> Prepared | None:
+    return store.read(_manifest_path(key), Prepared)
+
+
+def find(store: Store, key: str) -> Blob | None:
+    found = manifest(store, key)
+    return found.file if found else None
+
+
+def write(store: Store, key: str, value: object) -> Blob:
+    def produce(writer: BlobWriter) -> None:
+        with writer.open() as file:
+            mapped.dump(value, file)
+
+    return store.write_blob(f"prepared/{key}/{uuid.uuid4().hex}{SUFFIX}", produce)[0]
+
+
+@contextmanager
+def pinned(store: Store, cache: NodeCache, key: str, snapshot: str, make: Callable[[], Blob]) -> Iterator[Path]:
+    """Give a local copy of a prepared value. `make` is called only if nobody has stored a sound one."""
+    with ExitStack() as stack:
+
+        def fetch() -> Path | None:
+            try:
+                blob = find(store, key)
+                return stack.enter_context(cache.pinned(store, blob, SUFFIX)) if blob else None
+            except MissingFileError:
+                return None
+
+        if (path := fetch()) is None:
+            with prepared_lease(store, key).held(Event()):
+                if (path := fetch()) is None:
+                    blob = make()
+                    store.replace(_manifest_path(key), Prepared(snapshot=snapshot, file=blob))
+                    path = stack.enter_context(cache.pinned(store, blob, SUFFIX))
+        yield path
+
+
+def prepared_lease(store: Store, key: str) -> Lease:
+    return Lease(store, f"prepared/{key}")
+
+
+def _manifest_path(key: str) -> str:
+    return f"prepared/{key}/manifest.json"

@@ -1,0 +1,151 @@
+"""Snapshots: the rows of one query as Parquet in the store, pulled once however many ask."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import pyarrow as pa
+
+from sweepfleet.cache import sources
+from sweepfleet.cache.leases import Lease, Slots
+from sweepfleet.cache.sources import Source
+from sweepfleet.cache.sql import Query, parameters
+from sweepfleet.cache.store import Blob, Record, Store
+from sweepfleet.cache.values import key_of, kind_of, spell
+
+_MAX_WATERMARK_ROWS = 10_000
+
+T = TypeVar("T")
+
+
+class Snapshot(Record, frozen=True):
+    digest: str
+    rows: int
+    memory: int
+    file: Blob
+
+
+class Pull(Record, frozen=True):
+    """The manifest that commits a snapshot as the answer to a query, as of `checked`."""
+
+    snapshot: Snapshot
+    checked: float
+    stamp: str | None
+    watermark: str | None
+    writer: str
+
+
+@dataclass(frozen=True)
+class Need:
+    """The rows that are wanted, and how fresh they must be."""
+
+    query: Query
+    max_age: float
+    watermark: Query | None = None
+    refresh: bool = False
+
+
+class Place(Protocol):
+    """Where the source is spoken to. `work` gets an event that is set when it should stop."""
+
+    def __call__(self, work: Callable[[threading.Event], T]) -> T: ...
+
+
+class Snapshots:
+    """One batch's view of the snapshots of one source."""
+
+    def __init__(self, store: Store, source: Source, *, pulls: int, place: Place, cancel: threading.Event) -> None:
+        self._store, self._source, self._place, self._cancel = store, source, place, cancel
+        self._slots = Slots(store, "queries", pulls)
+        self._identity = place(lambda _: source.identity())
+
+    def key(self, query: Query) -> str:
+        return key_of(self._identity, *_identify(query))
+
+    def latest(self, query: Query) -> Pull | None:
+        return latest_pull(self._store, self.key(query))[1]
+
+    def fresh(self, need: Need) -> Snapshot | None:
+        """Give a snapshot that can be used without asking the source, if there is one."""
+        pull = None if need.refresh else self.latest(need.query)
+        if pull and time.time() - pull.checked < need.max_age and self._intact(pull, need):
+            return pull.snapshot
+        return None
+
+    def obtain(self, need: Need) -> tuple[Snapshot, bool]:
+        """Give a fresh snapshot, and whether this call pulled it."""
+        key = self.key(need.query)
+        seen, _ = latest_pull(self._store, key)
+        with pull_lease(self._store, key).held(self._cancel):
+            number, earlier = latest_pull(self._store, key)
+            # A pull that ended during the wait is as fresh as one that this caller could make.
+            if earlier and number > seen and not need.refresh and self._intact(earlier, need):
+                return earlier.snapshot, False
+            if snapshot := self.fresh(need):
+                return snapshot, False
+            with self._slots.held(self._cancel):
+                pull, pulled = self._ask_source(key, need, earlier)
+            if self._store.create(f"pulls/{key}/{number + 1}.json", pull):
+                return pull.snapshot, pulled
+        # This holder was paused and taken over. Its file is left for gc.
+        winner = latest_pull(self._store, key)[1]
+        assert winner is not None
+        return winner.snapshot, pulled
+
+    def query(self, query: Query, *, max_rows: int) -> pa.Table:
+        """Run a small query, within the limit on queries at once."""
+        with self._slots.held(self._cancel):
+            return self._fetch(query, max_rows)
+
+    def _fetch(self, query: Query, max_rows: int) -> pa.Table:
+        source = self._source
+        return self._place(lambda cancel: sources.fetch(source, query, cancel, max_rows=max_rows))
+
+    def _intact(self, pull: Pull, need: Need) -> bool:
+        return pull.stamp == self._source.stamp(need.query.sql) and self._store.exists(pull.snapshot.file.path)
+
+    def _ask_source(self, key: str, need: Need, earlier: Pull | None) -> tuple[Pull, bool]:
+        # These are read before the rows: a change during the pull then shows next time, and is not missed.
+        checked, stamp, watermark = time.time(), self._source.stamp(need.query.sql), self._watermark(need)
+        writer = uuid.uuid4().hex
+        if (
+            earlier
+            and watermark
+            and earlier.watermark == watermark
+            and not need.refresh
+            and self._intact(earlier, need)
+        ):
+            snapshot, pulled = earlier.snapshot, False
+        else:
+            snapshot, pulled = self._pull(f"pulls/{key}/{writer}.parquet", need.query), True
+        return Pull(snapshot=snapshot, checked=checked, stamp=stamp, watermark=watermark, writer=writer), pulled
+
+    def _watermark(self, need: Need) -> str | None:
+        if need.watermark is None:
+            return None
+        rows = self._fetch(need.watermark, _MAX_WATERMARK_ROWS).to_pylist()
+        return key_of(*_identify(need.watermark), sorted(str(list(row.values())) for row in rows))
+
+    def _pull(self, path: str, query: Query) -> Snapshot:
+        store, source = self._store, self._source
+        file, written = self._place(
+            lambda cancel: store.write_blob(path, lambda blob: sources.pull(source, query, blob.open, cancel))
+        )
+        return Snapshot(digest=written.digest, rows=written.rows, memory=written.memory, file=file)
+
+
+def latest_pull(store: Store, key: str) -> tuple[int, Pull | None]:
+    number = max(store.numbers(f"pulls/{key}"), default=0)
+    return number, store.read(f"pulls/{key}/{number}.json", Pull) if number else None
+
+
+def pull_lease(store: Store, key: str) -> Lease:
+    return Lease(store, f"pulls/{key}")
+
+
+def _identify(query: Query) -> tuple[str, dict[str, object]]:
+    values = {name: query.values[name] for name in parameters(query.sql)}
+    return query.sql.strip(), {name: (kind_of(value), spell(value)) for name, value in values.items()}

@@ -1,0 +1,18 @@
+"""Where rows come from: a folder of files, or Snowflake."""
+
+from sweepfleet.cache.sources.base import BadQueryError, LoginRefusedError, Source, SourceError
+from sweepfleet.cache.sources.files import FilesSource
+from sweepfleet.cache.sources.snowflake import SnowflakeSource
+from sweepfleet.cache.sources.transfer import Written, fetch, pull
+
+__all__ = [
+    "BadQueryError",
+    "FilesSource",
+    "LoginRefusedError",
+    "SnowflakeSource",
+    "Source",
+    "SourceError",
+    "Written",
+    "fetch",
+    "pull",
+]

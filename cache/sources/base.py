@@ -1,0 +1,60 @@
+"""What every source offers, and how it fails."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Protocol
+
+from sweepfleet.cache.errors import CancelledError, SweepfleetError
+from sweepfleet.cache.sql import Query
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+CANCEL_POLL = 0.1  # seconds
+
+
+class SourceError(SweepfleetError):
+    """The source could not answer a query."""
+
+
+class LoginRefusedError(SourceError):
+    """The source refused the sign-in. No other query will fare better, and trying on may lock the user out."""
+
+
+class BadQueryError(SourceError):
+    """The source could not compile the SQL, as when it names an unknown table."""
+
+
+class PassingError(SourceError):
+    """A fault of the network or the service, which another try may not meet."""
+
+
+class Source(Protocol):
+    """A frozen, picklable pointer to data. It holds no secret: those are read where a query runs."""
+
+    def identity(self) -> dict[str, str]:
+        """Say what, besides the query, decides which rows come back. Uses no network."""
+
+    def check(self, query: Query) -> None:
+        """Raise what can be known to be wrong without running the query. Uses no network."""
+
+    def stamp(self, sql: str) -> str | None:
+        """Give a cheap fingerprint of the data that the SQL reads, where there is one."""
+
+    def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:
+        """Run the query once and stream its rows. Setting `cancel` aborts it with CancelledError."""
+
+
+def raise_if_cancelled(cancel: threading.Event) -> None:
+    if cancel.is_set():
+        raise CancelledError("The query was cancelled.")
+
+
+def require_distinct(columns: Sequence[str]) -> None:
+    for name, count in Counter(columns).items():
+        if count > 1:
+            raise SourceError(f'The query gives {count} columns named "{name}". Give each its own name with AS.')

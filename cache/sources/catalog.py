@@ -1,0 +1,106 @@
+"""Matches the table names in a query to the files in a folder."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from sweepfleet.cache.errors import did_you_mean
+from sweepfleet.cache.sources.base import SourceError
+from sweepfleet.cache.sql import Query, bind, parameters, tokens
+
+_TABLE_FILE = re.compile(r"(.+?)\.(?:(parquet|pq)|(?:csv|tsv)(?:\.gz)?)", re.IGNORECASE)
+_DATA_PATH = re.compile(r".+\.(parquet|pq|csv|tsv|txt|json|jsonl|ndjson)(\.gz|\.zst)?|.*[/.].*\*", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    path: Path
+    files: tuple[Path, ...]
+    is_csv: bool
+
+
+@dataclass(frozen=True)
+class Mentions:
+    """The names in a query. `paths` are files that it reads by itself, as with read_csv('x.csv')."""
+
+    tables: frozenset[str]
+    columns: tuple[str, ...]
+    paths: tuple[str, ...]
+
+
+@lru_cache(maxsize=256)
+def mentions(sql: str) -> Mentions:
+    import sqlglot
+    from sqlglot import exp
+
+    words = [token.text for token in tokens(sql, "duckdb")]
+    paths = tuple(word for word in words if _DATA_PATH.fullmatch(word))
+    try:
+        tree = sqlglot.parse_one(bind(Query(sql, dict.fromkeys(parameters(sql), 0)), "duckdb")[0], read="duckdb")
+    except sqlglot.ParseError:
+        # DuckDB knows syntax that sqlglot does not. Any word may then be a table.
+        return Mentions(frozenset(map(str.casefold, words)), (), paths)
+    tables = frozenset(table.name.casefold() for table in tree.find_all(exp.Table))
+    return Mentions(tables, tuple(column.name for column in tree.find_all(exp.Column)), paths)
+
+
+def tables_for(folder: Path, sql: str) -> list[Table]:
+    """Give the folder's tables that the SQL names."""
+    found: dict[str, Table] = {}
+    for name, path in _entries(folder):
+        if name.casefold() in mentions(sql).tables and (table := _table(name, path)):
+            first = found.setdefault(name.casefold(), table)
+            if first is not table:
+                raise SourceError(
+                    f'Both {first.path.name} and {path.name} in {folder} would be the table "{name}". Rename one.'
+                )
+    return list(found.values())
+
+
+def unknown_table(folder: Path, name: str) -> SourceError:
+    names = [entry for entry, path in _entries(folder) if _table(entry, path)]
+    if not names:
+        return SourceError(f'There is no table "{name}": {folder} has no Parquet or CSV file. Add {name}.parquet.')
+    listed = ", ".join(names[:20]) + (f" and {len(names) - 20:,} more" if len(names) > 20 else "")
+    return SourceError(f'There is no table "{name}" in {folder}.{did_you_mean(name, names)} Its tables are: {listed}.')
+
+
+def fingerprint(file: Path) -> tuple[str, int, int]:
+    try:
+        status = file.stat()
+    except OSError as error:
+        raise SourceError(f"{file} cannot be read: {error.strerror}.") from error
+    return str(file), status.st_size, status.st_mtime_ns
+
+
+def _entries(folder: Path) -> list[tuple[str, Path]]:
+    try:
+        with os.scandir(folder) as listing:
+            return sorted(
+                (match[1] if match else entry.name, Path(entry.path))
+                for entry in listing
+                if not entry.name.startswith(".") and ((match := _TABLE_FILE.fullmatch(entry.name)) or entry.is_dir())
+            )
+    except OSError as error:
+        raise SourceError(f"{folder} cannot be read: {error.strerror}.") from error
+
+
+def _table(name: str, path: Path) -> Table | None:
+    if not path.is_dir():
+        return Table(name, path, (path,), is_csv=not _is_parquet(path))
+    # Spark and its kin keep unfinished work and logs under names that begin so.
+    files = tuple(
+        file
+        for file in sorted(path.rglob("*"))
+        if _is_parquet(file)
+        and file.is_file()
+        and not any(part.startswith(("_", ".")) and "=" not in part for part in file.relative_to(path).parts)
+    )
+    return Table(name, path, files, is_csv=False) if files else None
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")

@@ -1,0 +1,162 @@
+"""Runs a query over a folder's files in DuckDB."""
+
+import glob
+import re
+import tempfile
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import duckdb
+import pyarrow as pa
+
+from sweepfleet.cache.delimited import tidy_name
+from sweepfleet.cache.sources.base import CANCEL_POLL, SourceError, raise_if_cancelled, require_distinct
+from sweepfleet.cache.sources.catalog import Table, fingerprint, mentions, tables_for, unknown_table
+from sweepfleet.cache.sources.csv_table import CsvTable
+from sweepfleet.cache.sources.types import conform
+from sweepfleet.cache.sql import Query, bind
+
+_MEMORY_LIMIT = "2GB"  # for all queries of a process together; joins and sorts spill to disk beyond it
+_BATCH_ROWS = 16_384
+# DuckDB expands a SELECT with a PIVOT into several statements.
+_QUERIES = (duckdb.StatementType.SELECT, duckdb.StatementType.MULTI)
+
+_opening = threading.Lock()
+_converting = threading.Lock()
+_csv_tables: dict[Path, tuple[object, CsvTable]] = {}
+
+
+def check(folder: Path, query: Query) -> None:
+    """Have DuckDB resolve the query's tables, columns and types, without running it."""
+    sql, values = bind(query, "duckdb")
+    with _session(folder, query.sql, sql, threading.Event()) as session:
+        require_distinct([name for name, *_ in session.execute(f"DESCRIBE {sql}", values).fetchall()])
+
+
+@contextmanager
+def read(folder: Path, query: Query, cancel: threading.Event) -> Iterator[pa.RecordBatchReader]:
+    sql, values = bind(query, "duckdb")
+    with _session(folder, query.sql, sql, cancel) as session, _interrupting(session, cancel):
+        result = session.sql(sql, params=values).to_arrow_reader(_BATCH_ROWS)
+        require_distinct(result.schema.names)
+        # DuckDB sums integers in 128 bits, which reach Arrow as decimals.
+        schema = pa.schema((f.name, pa.int64() if f.type == pa.decimal128(38, 0) else f.type) for f in result.schema)
+
+        def batches() -> Iterator[pa.RecordBatch]:
+            try:
+                for batch in result:
+                    raise_if_cancelled(cancel)
+                    yield conform(batch, schema)
+            except (OSError, pa.ArrowException) as error:
+                raise_if_cancelled(cancel)
+                raise _explained(error, folder) from error
+
+        with result:
+            yield pa.RecordBatchReader.from_batches(schema, batches())
+
+
+@contextmanager
+def _session(folder: Path, written: str, sql: str, cancel: threading.Event) -> Iterator[duckdb.DuckDBPyConnection]:
+    """Give a connection of one query's own, in which the tables that it names are views."""
+    with _opening:
+        session = _database().cursor()
+    try:
+        if session.extract_statements(sql)[-1].type not in _QUERIES:
+            raise SourceError(f"The query must be a SELECT statement, and is: {written.strip():.200}")
+        # The machine's zone would make the same files give different rows on different nodes.
+        session.execute(f"SET TimeZone = 'UTC'; SET file_search_path = {_literal(str(folder))}")
+        in_use = []  # A CSV table's copy lasts as long as something refers to it.
+        for table in tables_for(folder, written):
+            if table.is_csv:
+                in_use.append(_csv_table(table.path, cancel))
+            rows = _select_csv(in_use[-1], written) if table.is_csv else _select_parquet(table)
+            session.execute(f"CREATE TEMPORARY VIEW {_identifier(table.name)} AS {rows}")
+        yield session
+    except duckdb.Error as error:
+        raise_if_cancelled(cancel)
+        raise _explained(error, folder) from error
+    finally:
+        session.close()
+
+
+@cache
+def _database() -> duckdb.DuckDBPyConnection:
+    return duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+            # It goes by path, and /dev/fd/N names one file after another.
+            "enable_external_file_cache": False,
+            "memory_limit": _MEMORY_LIMIT,
+            "temp_directory": str(Path(tempfile.gettempdir(), f"sweepfleet-spill-{uuid.uuid4().hex}")),
+        }
+    )
+
+
+def _csv_table(path: Path, cancel: threading.Event) -> CsvTable:
+    while not _converting.acquire(timeout=CANCEL_POLL):
+        raise_if_cancelled(cancel)
+    try:
+        stamp = fingerprint(path)
+        if path not in _csv_tables or _csv_tables[path][0] != stamp:
+            _csv_tables[path] = (stamp, CsvTable(path, cancel))
+        return _csv_tables[path][1]
+    finally:
+        _converting.release()
+
+
+def _select_csv(table: CsvTable, sql: str) -> str:
+    as_written = {tidy_name(name): name for name in reversed(mentions(sql).columns)}
+    columns = []
+    for name in table.columns:
+        # An ambiguous column fails only the queries that use it: now if they name it, and else as * reaches it.
+        if name in table.doubts and name in as_written:
+            raise SourceError(table.doubts[name])
+        value = f"error({_literal(table.doubts[name])})" if name in table.doubts else _identifier(name)
+        columns.append(f"{value} AS {_identifier(as_written.get(name, name))}")
+    return f"SELECT {', '.join(columns)} FROM read_parquet({_literal(table.parquet)})"
+
+
+def _select_parquet(table: Table) -> str:
+    files = ", ".join(_literal(glob.escape(str(file))) for file in table.files)
+    partitioned = any("=" in str(file.parent.relative_to(table.path)) for file in table.files if file != table.path)
+    return f"SELECT * FROM read_parquet([{files}], union_by_name = true, hive_partitioning = {partitioned})"
+
+
+@contextmanager
+def _interrupting(session: duckdb.DuckDBPyConnection, cancel: threading.Event) -> Iterator[None]:
+    done = threading.Event()
+
+    def watch() -> None:
+        # Again and again, since an interrupt that comes before the query has started is forgotten.
+        while not done.wait(CANCEL_POLL):
+            if cancel.is_set():
+                session.interrupt()
+
+    watcher = threading.Thread(target=watch, name="duckdb-cancel", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _explained(error: Exception, folder: Path) -> SourceError:
+    message = str(error).replace("LINE 1: DESCRIBE ", "LINE 1:          ")
+    if missing := re.search(r'Table with name "?(.+?)"? does not exist', message):
+        return unknown_table(folder, missing[1])
+    return SourceError(f"The query failed on the files in {folder}. {message}")
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _identifier(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'

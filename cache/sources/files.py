@@ -1,0 +1,53 @@
+"""A folder of Parquet and CSV files as a source."""
+
+from __future__ import annotations
+
+import glob
+import threading
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from sweepfleet.cache.sources.base import SourceError
+from sweepfleet.cache.sources.catalog import fingerprint, mentions, tables_for
+from sweepfleet.cache.sql import Query
+from sweepfleet.cache.values import key_of
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class FilesSource:
+    """Each Parquet or CSV file in the folder is a table, and so is each sub-folder of Parquet files."""
+
+    folder: Path
+
+    def identity(self) -> dict[str, str]:
+        return {"files": str(self._resolved())}
+
+    def check(self, query: Query) -> None:
+        from sweepfleet.cache.sources import duck
+
+        duck.check(self._resolved(), query)
+
+    def stamp(self, sql: str) -> str:
+        folder = self._resolved()
+        files = [file for table in tables_for(folder, sql) for file in table.files]
+        for pattern in mentions(sql).paths:
+            files += [folder / match for match in sorted(glob.glob(pattern, root_dir=folder, recursive=True))]  # noqa: PTH207
+        return key_of(*map(fingerprint, files))
+
+    def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:
+        from sweepfleet.cache.sources import duck
+
+        return duck.read(self._resolved(), query, cancel)
+
+    def _resolved(self) -> Path:
+        if not self.folder.is_dir():
+            raise SourceError(
+                f"There is no folder {self.folder}. Put your Parquet or CSV files there, "
+                "or set files or snowflake under [source] in sweepfleet.toml."
+            )
+        return self.folder.resolve()

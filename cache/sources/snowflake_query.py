@@ -1,0 +1,112 @@
+"""Runs a query on Snowflake, and downloads its chunks in parallel."""
+
+import json
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain, islice
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from sweepfleet.cache.errors import CancelledError
+from sweepfleet.cache.sources import snowflake_sessions as sessions
+from sweepfleet.cache.sources.base import CANCEL_POLL, PassingError, SourceError, raise_if_cancelled
+from sweepfleet.cache.sources.snowflake_login import Login, find_login
+from sweepfleet.cache.sources.snowflake_types import Column, schema_of, to_table
+from sweepfleet.cache.sources.types import conform
+from sweepfleet.cache.sql import Query, bind
+from sweepfleet.cache.values import Value
+
+T = TypeVar("T")
+
+CHUNKS_AT_ONCE = 4
+_ABORT_WAIT = 1.5  # seconds
+_TAG_VALUE_LENGTH = 140  # Snowflake refuses a tag of over 2,000 characters, and JSON may spell one with six.
+
+
+@contextmanager
+def read(connection: str | None, query: Query, cancel: threading.Event) -> Iterator[pa.RecordBatchReader]:
+    sql, values = bind(query, "snowflake")
+    login = find_login(connection)
+    with _session(login, cancel) as session:
+        columns, chunks = _outcome(_start(partial(_execute, session, sql, values, _tag(query))), login, cancel)
+        tables = _download(chunks, columns, login, cancel)
+        first = list(islice(tables, 1))
+        schema = schema_of(columns, first[0].schema if first else None)
+        batches = (conform(batch, schema) for table in chain(first, tables) for batch in table.to_batches())
+        yield pa.RecordBatchReader.from_batches(schema, batches)
+
+
+@contextmanager
+def _session(login: Login, cancel: threading.Event) -> Iterator[sessions.Session]:
+    raise_if_cancelled(cancel)
+    signing_in = _start(partial(sessions.take, login))
+    try:
+        session = _outcome(signing_in, login, cancel)
+    except CancelledError:
+        signing_in.add_done_callback(lambda late: None if late.exception() else sessions.discard(late.result()))
+        raise
+    try:
+        yield session
+    except BaseException as error:
+        if isinstance(error, SourceError) and not isinstance(error, PassingError):
+            sessions.give_back(login, session)
+        else:
+            wait([_start(partial(sessions.discard, session, abort=True))], _ABORT_WAIT)
+        raise
+    sessions.give_back(login, session)
+
+
+def _execute(session: sessions.Session, sql: str, values: list[Value], tag: str) -> tuple[list[Column], list[Any]]:
+    cursor = session.cursor()
+    # On the statement, since the session goes on to serve other subsets.
+    tagging = {"_statement_params" if sessions.IS_VERSION_4 else "statement_parameters": {"QUERY_TAG": tag}}
+    # The connector would bind a timestamp that has a zone as its UTC reading with none.
+    typed = [("TIMESTAMP_LTZ", value) if getattr(value, "tzinfo", None) else value for value in values]
+    cursor.execute(sql, typed or None, **tagging)
+    return list(cursor.description), [chunk for chunk in cursor.get_result_batches() or [] if chunk.rowcount]
+
+
+def _tag(query: Query) -> str:
+    tag = {"app": "sweepfleet"} | {key: value[:_TAG_VALUE_LENGTH] for key, value in query.tag.items()}
+    return json.dumps(tag, ensure_ascii=False)
+
+
+def _download(chunks: list[Any], columns: list[Column], login: Login, cancel: threading.Event) -> Iterator[pa.Table]:
+    """Give the chunks in order, fetching only a few ahead, so that memory does not grow with the result."""
+    ahead: deque[Future[pa.Table]] = deque()
+    for chunk in chunks:
+        ahead.append(_start(partial(to_table, chunk, columns)))
+        if len(ahead) == CHUNKS_AT_ONCE:
+            yield _outcome(ahead.popleft(), login, cancel)
+    while ahead:
+        yield _outcome(ahead.popleft(), login, cancel)
+
+
+def _start(call: Callable[[], T]) -> Future[T]:
+    """Make a call that cannot be interrupted, in a thread that neither a cancel nor the exit has to wait for."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="snowflake", daemon=True).start()
+    return future
+
+
+def _outcome(future: Future[T], login: Login, cancel: threading.Event) -> T:
+    while not wait([future], CANCEL_POLL).done:
+        raise_if_cancelled(cancel)
+    try:
+        return future.result()
+    except SourceError:
+        raise
+    except Exception as error:
+        raise sessions.explain(error, login) from None

@@ -1,0 +1,175 @@
+"""Takes a query's rows from a source, into memory or into Parquet, and retries passing faults."""
+
+from __future__ import annotations
+
+import io
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+
+import tenacity
+
+from sweepfleet.cache.sources.base import PassingError, Source, SourceError, raise_if_cancelled
+from sweepfleet.cache.sql import Query
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+TRIES = 5
+BACK_OFF = tenacity.wait_exponential(multiplier=2) + tenacity.wait_random(0, 1)
+ROW_GROUP_BYTES = 32 << 20
+COMPRESSION = "zstd"
+
+
+@dataclass(frozen=True)
+class Written:
+    """What a pull wrote. `memory` is the size of the rows as Arrow, in bytes."""
+
+    digest: str
+    rows: int
+    memory: int
+
+
+def fetch(source: Source, query: Query, cancel: threading.Event, *, max_rows: int) -> pa.Table:
+    """Give a small result whole, and refuse a larger one without reading it all."""
+    import pyarrow as pa
+
+    def attempt() -> pa.Table:
+        with source.read(query, cancel) as reader:
+            batches, rows = [], 0
+            for batch in reader:
+                batches.append(batch)
+                rows += batch.num_rows
+                if rows > max_rows:
+                    raise SourceError(
+                        f"This query may give at most {max_rows:,} {'row' if max_rows == 1 else 'rows'}, and gives "
+                        f"more. Narrow it with DISTINCT, WHERE or an aggregate: {query.sql.strip():.300}"
+                    )
+            return pa.Table.from_batches(batches, reader.schema)
+
+    return _with_retries(attempt, cancel)
+
+
+def pull(
+    source: Source, query: Query, open_file: Callable[[], AbstractContextManager[BinaryIO]], cancel: threading.Event
+) -> Written:
+    """Stream a result into Parquet. Each try opens a file afresh, and a failed one leaves it by an exception."""
+
+    def attempt() -> Written:
+        with source.read(query, cancel) as reader:
+            _require_storable(reader.schema)
+            with open_file() as file:
+                return _write(reader, file, cancel)
+
+    return _with_retries(attempt, cancel)
+
+
+def _with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
+    def pause(seconds: float) -> None:
+        cancel.wait(seconds)
+
+    def announce(state: tenacity.RetryCallState) -> None:
+        log.warning("%s Trying again in %.0f s.", state.outcome and state.outcome.exception(), state.upcoming_sleep)
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(PassingError),
+        stop=tenacity.stop_after_attempt(TRIES),
+        wait=BACK_OFF,
+        sleep=pause,
+        before=lambda _: raise_if_cancelled(cancel),
+        before_sleep=announce,
+        reraise=True,
+    )
+    try:
+        return retrying(attempt)
+    except PassingError as error:
+        raise SourceError(f"{error} That was the last of {TRIES} tries. Check the network, and run again.") from error
+
+
+def _write(reader: pa.RecordBatchReader, file: BinaryIO, cancel: threading.Event) -> Written:
+    import pyarrow.parquet as pq
+
+    from sweepfleet.cache.digest import RowDigest
+
+    digest, memory, sink = RowDigest(reader.schema), 0, _Sink(file)
+    with pq.ParquetWriter(sink, reader.schema, compression=COMPRESSION) as writer:
+        try:
+            for group in _row_groups(reader):
+                raise_if_cancelled(cancel)
+                for batch in group.to_batches():
+                    digest.update(batch)
+                memory += group.nbytes
+                writer.write_table(group)
+                sink.raise_if_failed()
+        except BaseException:
+            # Closing writes a footer, which would make part of a result look like a whole one.
+            sink.abandon()
+            raise
+    sink.raise_if_failed()
+    return Written(digest.hexdigest(), digest.rows, memory)
+
+
+def _row_groups(reader: pa.RecordBatchReader) -> Iterator[pa.Table]:
+    """Gather small batches, since each write to Parquet becomes a row group."""
+    import pyarrow as pa
+
+    batches, size = [], 0
+    for batch in reader:
+        batches.append(batch)
+        size += batch.nbytes
+        if size >= ROW_GROUP_BYTES:
+            yield pa.Table.from_batches(batches)
+            batches, size = [], 0
+    if batches:
+        yield pa.Table.from_batches(batches)
+
+
+def _require_storable(schema: pa.Schema) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def storable(fields: list[pa.Field]) -> bool:
+        try:
+            pq.ParquetWriter(pa.MockOutputStream(), pa.schema(fields)).close()
+        except pa.ArrowNotImplementedError:
+            return False
+        return True
+
+    if not storable(list(schema)):
+        field = next(field for field in schema if not storable([field]))
+        raise SourceError(
+            f'The column "{field.name}" is of type {field.type}, which Parquet cannot hold. '
+            "Cast it in the query, to a number or to text."
+        )
+
+
+class _Sink(io.RawIOBase):
+    """Keeps a file's own errors from passing through Arrow, which would reword them, and leaves it open."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file: BinaryIO | None = file
+        self._error: Exception | None = None
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if self._file is not None:
+            try:
+                self._file.write(data)
+            except Exception as error:
+                self._file, self._error = None, error
+        return len(data)
+
+    def abandon(self) -> None:
+        self._file = None
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error

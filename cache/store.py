@@ -1,0 +1,333 @@
+"""The store: every lasting fact, in a folder or at any fsspec URL. docs/store.md gives its layout."""
+
+import errno
+import io
+import json
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, TypeVar, cast
+from urllib.parse import urlsplit
+
+import pydantic
+import tenacity
+import xxhash
+
+from sweepfleet.cache.backends import UNFINISHED_PREFIX, Backend, FileInfo, Folder, Remote
+from sweepfleet.cache.errors import SweepfleetError
+
+FORMAT = 1
+COPY_CHUNK = 16 * 2**20
+
+_FORMAT_FILE = "format.json"
+_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_LASTING = _FULL | {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EOPNOTSUPP}
+
+
+class Record(pydantic.BaseModel, frozen=True):
+    """A JSON document in the store. Unknown fields are ignored, so a later release may add some."""
+
+
+class Blob(Record, frozen=True):
+    """A large file in the store, under a name that is never used again."""
+
+    path: str
+    size: int
+    checksum: str
+
+
+class StoreError(SweepfleetError):
+    """The store cannot be read or written."""
+
+
+class MissingFileError(StoreError):
+    """A file that a record points to is gone or damaged."""
+
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Record)
+
+
+def is_url(location: str) -> bool:
+    return re.match(r"[A-Za-z][\w+.-]*(://|::)", location) is not None
+
+
+@dataclass(frozen=True)
+class Store:
+    """Reads and writes records and blobs, retrying passing faults for up to `patience` seconds."""
+
+    url: str
+    patience: float = 120
+
+    def __post_init__(self) -> None:
+        if is_url(self.url) and (urlsplit(self.url).password or urlsplit(self.url).query):
+            raise StoreError("The store's URL holds a password or a query. Give credentials in the environment.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"url": self.url, "patience": self.patience}
+
+    def initialise(self) -> None:
+        """Make the store if it is new, and refuse one that cannot be written safely."""
+        brief = Store(self.url, patience=min(self.patience, 5))
+        known = brief.check_format()
+        probe = f"leases/probe-{uuid.uuid4().hex}"
+        try:
+            exclusive = self._backend.creates_exclusively and brief._create(probe, b"1")
+        except MissingFileError as error:
+            raise StoreError(f"The store {self.url} does not exist. Create its bucket, or correct the URL.") from error
+        exclusive = exclusive and not brief._create(probe, b"2")
+        brief.delete(probe)
+        if not exclusive:
+            raise StoreError(
+                f"The store {self.url} cannot create a file exclusively, so two writers could both win. "
+                "Use a folder (EFS too), or S3 with conditional writes."
+            )
+        if not known:
+            brief._create(_FORMAT_FILE, json.dumps({"format": FORMAT}).encode())
+
+    def check_format(self) -> bool:
+        """Refuse a store of a newer format. Returns whether there is a store at all."""
+        content = self.read_bytes(_FORMAT_FILE)
+        if content is None:
+            return False
+        try:
+            found = int(json.loads(content)["format"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise StoreError(f"{self.locate(_FORMAT_FILE)} is not sweepfleet's. Choose another store.") from error
+        if found > FORMAT:
+            raise StoreError(
+                f"The store {self.url} has format {found}, and this sweepfleet reads up to {FORMAT}: "
+                "upgrade sweepfleet."
+            )
+        return True
+
+    def locate(self, path: str) -> str:
+        """Give the full path or URL, for people."""
+        return f"{self.url.rstrip('/')}/{path}"
+
+    def read(self, path: str, kind: type[R]) -> R | None:
+        content = self.read_bytes(path)
+        return None if content is None else self._parse(path, content, kind)
+
+    def read_all(self, paths: Sequence[str], kind: type[R]) -> dict[str, R]:
+        """Read records side by side, leaving out those that do not exist."""
+        try:
+            contents: Sequence[bytes | None] = self._attempt(lambda: self._backend.read_many(paths))
+        except MissingFileError:
+            contents = [self.read_bytes(path) for path in paths]
+        found = zip(paths, contents, strict=True)
+        return {path: self._parse(path, content, kind) for path, content in found if content is not None}
+
+    def read_folder(self, folder: str, kind: type[R]) -> list[R]:
+        paths = [f"{folder}/{name}" for name in self.names(folder) if name.endswith(".json")]
+        return list(self.read_all(paths, kind).values())
+
+    def read_bytes(self, path: str) -> bytes | None:
+        try:
+            return self._attempt(lambda: self._backend.read(path))
+        except MissingFileError:
+            return None
+
+    def create(self, path: str, record: Record, *, durable: bool = True) -> bool:
+        """Write a record unless one is there. Of any number of writers, exactly one is told True."""
+        return self._create(path, record.model_dump_json().encode(), durable=durable)
+
+    def replace(self, path: str, content: Record | bytes, *, durable: bool = True) -> None:
+        """Write a small file over what is there. Readers see the old or the new, whole."""
+        raw = content if isinstance(content, bytes) else content.model_dump_json().encode()
+        self._attempt(lambda: self._backend.put(path, raw, exclusive=False, durable=durable))
+
+    def exists(self, path: str) -> bool:
+        return self._attempt(lambda: self._backend.exists(path))
+
+    def names(self, folder: str) -> list[str]:
+        names = self._attempt(lambda: self._backend.names(folder))
+        return sorted(name for name in names if not name.startswith(UNFINISHED_PREFIX))
+
+    def numbers(self, folder: str) -> list[int]:
+        """List the numbers of the entries named like 7 or 7.json, in order."""
+        stems = (name.removesuffix(".json") for name in self.names(folder))
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def walk(self, folder: str) -> list[FileInfo]:
+        return self._attempt(lambda: self._backend.walk(folder))
+
+    def delete(self, path: str) -> None:
+        with suppress(MissingFileError):
+            self._attempt(lambda: self._backend.delete(path))
+
+    def delete_tree(self, folder: str) -> None:
+        with suppress(MissingFileError):
+            self._attempt(lambda: self._backend.delete_tree(folder))
+
+    def write_blob(self, path: str, produce: Callable[["BlobWriter"], T]) -> tuple[Blob, T]:
+        """Let `produce` stream a blob. It is called again if the store fails meanwhile."""
+        for attempt in self._retrying():
+            with attempt:
+                writer = BlobWriter(self, path)
+                result = produce(writer)
+        return writer.blob, result
+
+    def upload(self, local: Path, path: str) -> Blob:
+        def produce(writer: BlobWriter) -> None:
+            with local.open("rb") as source, writer.open() as target:
+                shutil.copyfileobj(source, target, COPY_CHUNK)
+
+        return self.write_blob(path, produce)[0]
+
+    def download(self, blob: Blob, local: Path) -> None:
+        """Copy a blob to a local file, checking it against its checksum."""
+
+        def copy(target: BinaryIO) -> str:
+            target.seek(0)
+            checksum = xxhash.xxh3_128()
+            with self._backend.reader(blob.path) as source:
+                while chunk := source.read(COPY_CHUNK):
+                    checksum.update(chunk)
+                    with local_disk(local):
+                        target.write(chunk)
+            return checksum.hexdigest()
+
+        with local_disk(local), local.open("wb") as target:
+            checksum = self._attempt(lambda: copy(target))
+        if checksum != blob.checksum:
+            raise MissingFileError(f"{self.locate(blob.path)} is damaged: it does not match its checksum.")
+
+    @cached_property
+    def _backend(self) -> Backend:
+        location = self.url.removeprefix("file://")
+        if not is_url(location):
+            return Folder(Path(location))
+        try:
+            return Remote(location)
+        except (ImportError, ValueError) as error:
+            fix = ' Install sweepfleet with its "s3" extra.' if location.startswith("s3") else ""
+            raise StoreError(f"The store {self.url} cannot be opened: {error}.{fix}") from error
+
+    def _create(self, path: str, content: bytes, *, durable: bool = True) -> bool:
+        tries = 0
+
+        def create() -> bool:
+            nonlocal tries
+            tries += 1
+            try:
+                self._backend.put(path, content, exclusive=True, durable=durable)
+            except FileExistsError:
+                # A write whose answer was lost may have gone through, here or inside the client's own retries.
+                return (tries > 1 or is_url(self.url)) and self._backend.read(path) == content
+            return True
+
+        return self._attempt(create)
+
+    def _parse(self, path: str, content: bytes, kind: type[R]) -> R:
+        try:
+            return kind.model_validate_json(content)
+        except pydantic.ValidationError as error:
+            raise StoreError(f"{self.locate(path)} is damaged. Restore it from a backup, or remove it.") from error
+
+    def _attempt(self, operation: Callable[[], T]) -> T:
+        def translated() -> T:
+            with self._faults():
+                return operation()
+
+        return self._retrying()(translated)
+
+    def _retrying(self) -> tenacity.Retrying:
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_InterruptedError),
+            # Time spent inside the attempts does not count: a pull may fail in its fifteenth minute.
+            stop=lambda state: state.idle_for >= self.patience,
+            wait=tenacity.wait_exponential(multiplier=0.1, max=5),
+            reraise=True,
+        )
+
+    @contextmanager
+    def _faults(self) -> Iterator[None]:
+        """Turn whatever a backend raises into a StoreError that says whether trying again can help."""
+        try:
+            yield
+        except SweepfleetError:
+            raise
+        except FileNotFoundError as error:
+            raise MissingFileError(f"A file is missing from the store {self.url}: {error}") from error
+        except Exception as error:
+            number = getattr(error, "errno", None)
+            if number in _FULL:
+                raise StoreError(
+                    f"The store {self.url} has no space left. Free some (`sweepfleet gc`) and run again."
+                ) from error
+            if number in _LASTING or isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+                raise StoreError(
+                    f"The store {self.url} refused: {error}. Check its path, and the right to read and write there."
+                ) from error
+            raise _InterruptedError(
+                f"The store {self.url} cannot be reached: {error}. Run again once it is back; nothing is lost."
+            ) from error
+
+
+class _InterruptedError(StoreError):
+    """A fault of the store that may pass."""
+
+
+class BlobWriter:
+    """Opens a blob for writing, afresh each time, and knows its size and checksum afterwards."""
+
+    blob: Blob
+
+    def __init__(self, store: Store, path: str) -> None:
+        self._store, self._path = store, path
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        with self._store._faults():
+            writer = self._store._backend.writer(self._path)
+            sink = _Sink(writer.__enter__(), self._store)
+        try:
+            yield cast(BinaryIO, sink)
+        except BaseException as error:
+            # The producer's own error must pass untouched, so it is kept out of _faults().
+            with suppress(Exception):
+                writer.__exit__(type(error), error, error.__traceback__)
+            raise
+        with self._store._faults():
+            writer.__exit__(None, None, None)
+        self.blob = Blob(path=self._path, size=sink.tell(), checksum=sink.checksum.hexdigest())
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self, file: BinaryIO, store: Store) -> None:
+        self._file, self._store, self._size = file, store, 0
+        self.checksum = xxhash.xxh3_128()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, content: Any) -> int:
+        view = memoryview(content)
+        with self._store._faults():
+            self._file.write(view)
+        self.checksum.update(view)
+        self._size += view.nbytes
+        return view.nbytes
+
+    def tell(self) -> int:
+        return self._size
+
+
+@contextmanager
+def local_disk(path: Path) -> Iterator[None]:
+    """Name a full local disk as such, so that it is not taken for a fault of the store."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _FULL:
+            raise
+        raise SweepfleetError(
+            f"The disk of {path.parent} has no space left. Free some, lower limits.node_cache, "
+            "or set cluster.node_dir to a larger disk."
+        ) from error
