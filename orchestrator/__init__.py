@@ -1,0 +1,1 @@
+"""Everything between a fleet's definition and its winners."""

@@ -1,0 +1,1 @@
+"""What the user declares: the fleet, its subsets, its settings and its code."""

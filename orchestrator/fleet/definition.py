@@ -1,0 +1,168 @@
+"""The fleet: one model family, as its user declares it."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from datetime import timedelta
+from typing import Any, Literal
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.units import parse_duration
+from sweepfleet.orchestrator.fleet.resources import Resources, require_count
+
+MAX_TRIALS = 10_000
+
+Duration = str | float | timedelta
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """A query, its subsets, a training function and a search space. Making one does no I/O.
+
+    Args:
+        name: Names the fleet in the store and in Prefect.
+        query: The SQL for one subset's rows. Each `:name` is bound to a subset key or to one of `params`.
+        subsets: A list of dicts, or SQL that gives one row per subset.
+        train: `train(config, data)`, or a `tune.Trainable` class with `setup(self, config, data)`.
+        space: A Tune search space.
+        metric: The reported value that scores a trial.
+        mode: Whether a low or a high score is good.
+        prepare: `prepare(data)`, run once per snapshot. Trials get its value as `data.prepared`.
+        trials: Trials per sweep.
+        resources: What a trial needs, and how many run at once.
+        search: "ax", "optuna", "random", "grid", or a function that makes a Tune searcher.
+        scheduler: "asha", or a function that makes a Tune scheduler.
+        stop: A stop rule, as in Tune's `RunConfig`.
+        patience: End a sweep after so many trials in a row without a better score.
+        callbacks: A function that makes a list of Tune callbacks for one sweep.
+        params: Defaults for the `:name` values that are not subset keys.
+        trial_timeout: Fail a trial that runs longer than this.
+        checkpoint_every: How often a running trial's checkpoint is copied to the store.
+        max_age: How long a snapshot is used without asking the source.
+        watermark: Cheap SQL whose result changes whenever a subset's rows do.
+        warm_start: Begin each sweep with what did well in earlier ones.
+        seed: Seeds the search.
+        version: Stands for the code of `train` and `prepare` when deciding what to train again.
+    """
+
+    name: str
+    _: KW_ONLY
+    query: str
+    subsets: str | Sequence[Mapping[str, Any]]
+    train: Callable[..., Any]
+    space: Mapping[str, Any]
+    metric: str
+    mode: Literal["min", "max"] = "min"
+    prepare: Callable[..., Any] | None = None
+    trials: int = 20
+    resources: Resources = field(default_factory=Resources)
+    search: str | Callable[[], Any] = "ax"
+    scheduler: str | Callable[[], Any] | None = None
+    stop: Any = None
+    patience: int | None = None
+    callbacks: Callable[[], Sequence[Any]] | None = None
+    params: Mapping[str, Any] | None = None
+    trial_timeout: Duration | None = None
+    checkpoint_every: Duration = "5m"
+    max_age: Duration = "12h"
+    watermark: str | None = None
+    warm_start: bool = True
+    seed: int = 0
+    version: str | int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_module", _calling_module())
+        check_name(self.name)
+        self._require("query", isinstance(self.query, str) and self.query.strip(), "the SQL for one subset")
+        self._require("subsets", isinstance(self.subsets, str | list | tuple), "a list of dicts, or SQL")
+        self._require(
+            "train",
+            _is_trainable(self.train),
+            "a function train(config, data), or a tune.Trainable class with setup(self, config, data)",
+        )
+        self._require("prepare", self.prepare is None or _takes(self.prepare, 1), "a function prepare(data)")
+        self._require("space", isinstance(self.space, Mapping), 'a dict, such as {"lr": tune.uniform(0, 1)}')
+        self._require("metric", isinstance(self.metric, str) and self.metric, "the name of a value that trials report")
+        self._require("mode", self.mode in ("min", "max"), '"min" or "max"')
+        self._require("resources", isinstance(self.resources, Resources), "sf.Resources(...)")
+        self._require("callbacks", self.callbacks is None or _takes(self.callbacks, 0), "lambda: [MyCallback()]")
+        self._require("params", isinstance(self.params, Mapping | None), "a dict")
+        self._require("watermark", isinstance(self.watermark, str | None), "SQL")
+        self._require("seed", isinstance(self.seed, int), "a whole number")
+        self._require("version", isinstance(self.version, str | int | None), "text or a number")
+        require_count(self.trials, "trials")
+        self._require("trials", self.trials <= MAX_TRIALS, f"at most {MAX_TRIALS:,}")
+        if self.patience is not None:
+            require_count(self.patience, "patience")
+        parse_duration(self.checkpoint_every, "checkpoint_every")
+        parse_duration(self.max_age, "max_age")
+        if self.trial_timeout is not None:
+            self._require("trial_timeout", parse_duration(self.trial_timeout, "trial_timeout"), "more than 0, or None")
+
+    def _require(self, argument: str, holds: object, wanted: str) -> None:
+        if not holds:
+            found = getattr(self, argument)
+            shown = f"{found.__name__}{inspect.signature(found)}" if inspect.isfunction(found) else f"{found!r:.80}"
+            raise SweepfleetError(f'In the fleet "{self.name}", {argument} is {shown}. It must be {wanted}.')
+
+
+def module_of(fleet: Fleet) -> str:
+    """Name the module in which a fleet was made. Its folder is where the settings are looked for."""
+    return str(vars(fleet)["_module"])
+
+
+def _calling_module() -> str:
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__") in (__name__, "dataclasses"):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__", "__main__")) if frame else "__main__"
+
+
+def check_name(name: object) -> None:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise SweepfleetError(
+            f"{name!r:.80} cannot name a fleet. Use up to 64 letters, digits, dots, hyphens and underscores."
+        )
+
+
+def with_data(train: Any, data: object) -> Any:
+    """Give `train` its data, which leaves an ordinary Tune trainable: a function of the config, or a class."""
+    by_name = _takes_data_by_name(train)
+
+    def call(function: Callable[..., Any], config: dict[str, Any]) -> Any:
+        return function(config, data=data) if by_name else function(config, data)
+
+    def setup(self: Any, config: dict[str, Any]) -> None:
+        call(train.setup.__get__(self), config)
+
+    def generator(config: dict[str, Any]) -> Any:
+        yield from call(train, config)
+
+    if inspect.isclass(train):
+        return type(train.__name__, (train,), {"setup": setup})
+    return generator if inspect.isgeneratorfunction(train) else lambda config: call(train, config)
+
+
+def _takes_data_by_name(train: Any) -> bool:
+    """Stock Tune's `with_parameters` passes `data=` by name. Any other name is given its value by position."""
+    return _accepts(train, 1, "data")
+
+
+def _is_trainable(train: Any) -> bool:
+    if not callable(train) or inspect.isclass(train) != hasattr(train, "setup"):
+        return False
+    return _takes_data_by_name(train) or _accepts(train, 2)
+
+
+def _accepts(train: Any, positional: int, *named: str) -> bool:
+    setup = getattr(train, "setup", None) if inspect.isclass(train) else None
+    return _takes(setup, 1 + positional, *named) if setup else _takes(train, positional, *named)
+
+
+def _takes(function: Any, positional: int, *named: str) -> bool:
+    try:
+        inspect.signature(function).bind(*range(positional), **dict.fromkeys(named))
+    except (TypeError, ValueError):
+        return False
+    return True
