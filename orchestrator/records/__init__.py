@@ -1,0 +1,1 @@
+"""What the store remembers of sweeps and batches."""

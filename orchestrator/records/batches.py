@@ -1,0 +1,118 @@
+"""The state of a batch: one document that the terminal, Prefect, `status` and the report all read."""
+
+import time
+import uuid
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from sweepfleet.cache.processes import Process
+from sweepfleet.cache.store import Record
+from sweepfleet.cache.values import Scalar
+from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.records.models import Failure, Mode
+
+Status = Literal["done", "unchanged", "empty", "failed", "not_run"]
+State = Literal["queued", "pulling", "waiting", "running"] | Status
+
+STATES: tuple[State, ...] = (
+    "queued",
+    "pulling",
+    "waiting",
+    "running",
+    "done",
+    "unchanged",
+    "empty",
+    "failed",
+    "not_run",
+)
+FINAL_STATES = frozenset(STATES[4:])
+
+# A running batch rewrites its state well within this time, so a longer silence means that it has died.
+SILENCE_SECONDS = 300
+
+
+class SubsetState(Record, frozen=True):
+    subset: dict[str, Scalar]
+    state: State = "queued"
+    reason: str | None = None
+    pulled: bool = False
+    pull_seconds: float = 0
+    trials: int = 0
+    score: float | None = None
+    config: dict[str, Any] | None = None
+    error: Failure | None = None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.subset)
+
+
+class Span(Record, frozen=True):
+    """One stay of a sweep on a lane. `subset` is a position in the batch's list."""
+
+    subset: int
+    started: float
+    ended: float | None = None
+    staging_seconds: float = 0
+    trial_seconds: float = 0
+
+
+class LaneState(Record, frozen=True):
+    """`hosts` trials run at once on a lane, so its trial time is at most that many times its life."""
+
+    id: str
+    hosts: int
+    opened: float
+    node: str | None = None
+    placed: float | None = None
+    ready: float | None = None
+    closed: float | None = None
+    spans: tuple[Span, ...] = ()
+
+
+class BatchState(Record, frozen=True):
+    id: str
+    fleet: str
+    metric: str
+    mode: Mode
+    trials: int
+    process: Process
+    started: float
+    updated: float
+    ended: float | None = None
+    cancelled: bool = False
+    error: str | None = None
+    stopped_early: str | None = None
+    waiting_for: str | None = None
+    warnings: tuple[str, ...] = ()
+    subsets: tuple[SubsetState, ...] = ()
+    lanes: tuple[LaneState, ...] = ()
+
+    @property
+    def is_running(self) -> bool:
+        return self.ended is None and time.time() - self.updated < SILENCE_SECONDS and not self.process.known_dead()
+
+    def counts(self) -> dict[State, int]:
+        found = Counter(subset.state for subset in self.subsets)
+        return {state: found[state] for state in STATES if found[state]}
+
+    def why_waiting(self, subset: SubsetState) -> str | None:
+        return subset.reason or (self.waiting_for if subset.state == "waiting" else None)
+
+    def seconds_left(self) -> float | None:
+        """Estimate from the pace of the sweeps so far, on as many lanes as are open."""
+        spans = [span for lane in self.lanes for span in lane.spans if span.ended]
+        finished = {span.subset for span in spans if self.subsets[span.subset].state == "done"}
+        lanes = sum(lane.closed is None for lane in self.lanes)
+        if not finished or not lanes:
+            return None
+        spent = sum((span.ended or 0) - span.started for span in spans if span.subset in finished)
+        per_trial = spent / sum(self.subsets[position].trials for position in finished)
+        left = sum(max(0, self.trials - each.trials) for each in self.subsets if each.state not in FINAL_STATES)
+        return per_trial * left / lanes
+
+
+def new_batch_id() -> str:
+    """Ids sort by the time at which their batches began."""
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3] + uuid.uuid4().hex[:5]

@@ -1,0 +1,150 @@
+"""Winners and trials as Arrow tables, and those as files."""
+
+import csv
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.values import Value
+from sweepfleet.orchestrator.fleet.subsets import conform
+from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.models import Standing, Trial, WinnerRecord
+
+_SWEEPS_AT_ONCE = 64
+_WINNER_FACTS = {
+    "metric": pa.string(),
+    "score": pa.float64(),
+    "trial": pa.int64(),
+    "trials": pa.int64(),
+    "snapshot": pa.string(),
+    "code": pa.string(),
+    "batch": pa.string(),
+    "time": pa.timestamp("us", "UTC"),
+}
+# The types are stated, so that a night without failures gives the same schema as one with some.
+_WINNER_COLUMNS = {"status": pa.string(), "stale": pa.bool_(), **_WINNER_FACTS, "error": pa.string()}
+_TRIAL_COLUMNS = {
+    "trial": pa.int64(),
+    "score": pa.float64(),
+    "origin": pa.string(),
+    "reports": pa.int64(),
+    "seconds": pa.float64(),
+    **dict.fromkeys(("node", "batch", "error", "log"), pa.string()),
+}
+
+
+def winners_table(standings: Sequence[Standing]) -> pa.Table:
+    rows = []
+    for each in standings:
+        facts = winner_facts(each.winner)
+        config = _flat(each.winner.config, "config") if each.winner else {}
+        error = each.error.summary if each.error else None
+        rows.append((key_values(each), {"status": each.status, "stale": each.stale, **facts, "error": error, **config}))
+    return _table(rows, _WINNER_COLUMNS)
+
+
+def trials_table(ledger: Ledger, standings: Sequence[Standing]) -> pa.Table:
+    won = [(key_values(each), each.winner) for each in standings if each.winner]
+    rows = [
+        (
+            key,
+            {
+                "trial": trial.number,
+                "score": trial.score,
+                "origin": trial.origin,
+                **_flat(trial.config, "config"),
+                "reports": trial.reports,
+                "seconds": trial.ended - trial.started,
+                "node": trial.node,
+                "batch": trial.batch,
+                "error": trial.error.summary if trial.error else None,
+                "log": ledger.store.locate(trial.log) if trial.log else None,
+            },
+        )
+        for (key, _), trials in zip(won, trials_behind(ledger, [winner for _, winner in won]), strict=True)
+        for trial in trials
+    ]
+    return _table(rows, _TRIAL_COLUMNS)
+
+
+def trials_behind(ledger: Ledger, winners: Sequence[WinnerRecord]) -> Iterator[list[Trial]]:
+    """Give each winner's trials, or none if its sweep was removed from the store. Only a few are held at a time."""
+    for start in range(0, len(winners), _SWEEPS_AT_ONCE):
+        some = list(winners[start : start + _SWEEPS_AT_ONCE])
+        found = ledger.conclusions(some)
+        yield from (found[each.attempt].trials if each.attempt in found else [] for each in some)
+
+
+def export(table: pa.Table, file: Path) -> None:
+    """Write a table as the file's ending says."""
+    try:
+        if file.suffix.lower() == ".parquet":
+            pq.write_table(table, file)
+        elif file.suffix.lower() == ".csv":
+            # Without the byte-order mark, Excel misreads every accent.
+            with file.open("w", newline="", encoding="utf-8-sig") as stream:
+                rows = [table.column_names, *(row.values() for row in table.to_pylist())]
+                csv.writer(stream).writerows([_as_text(cell) for cell in row] for row in rows)
+        else:
+            raise SweepfleetError(f"{file} must end in .csv or .parquet. For JSON, use --json.")
+    except OSError as error:
+        raise SweepfleetError(f"{file} cannot be written: {error.strerror or error}. Choose another place.") from None
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
+        if isinstance(value, Mapping) and value:
+            yield from flatten(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _flat(config: Mapping[str, Any], under: str) -> dict[str, Any]:
+    return dict(flatten(config, f"{under}."))
+
+
+def winner_facts(record: WinnerRecord | None) -> dict[str, Any]:
+    if record is None:
+        return dict.fromkeys(_WINNER_FACTS)
+    time = datetime.fromtimestamp(record.time, UTC)
+    origins = (record.parts["rows"], record.code, record.batch, time)
+    return dict(zip(_WINNER_FACTS, (record.metric, record.score, record.trial, record.trials, *origins), strict=True))
+
+
+def key_values(standing: Standing) -> dict[str, Value]:
+    return {name: conform(value, standing.kinds[name], name) for name, value in standing.subset.items()}
+
+
+def _table(rows: Sequence[tuple[dict[str, Value], dict[str, Any]]], types: Mapping[str, pa.DataType]) -> pa.Table:
+    """Put each subset's key before its fields. A key named like a field gets "subset." in front."""
+    keys, fields = _columns([key for key, _ in rows], {}), _columns([row for _, row in rows], types)
+    named = {f"subset.{name}" if name in fields else name: column for name, column in keys.items()}
+    return pa.table(named | fields)
+
+
+def _columns(rows: Sequence[Mapping[str, Any]], types: Mapping[str, pa.DataType]) -> dict[str, pa.Array]:
+    names = dict.fromkeys([*types, *(name for row in rows for name in row)])
+    return {name: _array([row.get(name) for row in rows], types.get(name)) for name in names}
+
+
+def _array(values: Sequence[Any], kind: pa.DataType | None) -> pa.Array:
+    """A column whose values have no common type, as a choice among a number and a word has, becomes text."""
+    try:
+        if not any(isinstance(value, list | dict) for value in values):
+            return pa.array(values, kind)
+    except (pa.ArrowException, OverflowError):
+        pass
+    return pa.array(
+        [value if value is None or isinstance(value, str) else json.dumps(value, default=str) for value in values]
+    )

@@ -1,0 +1,121 @@
+"""All that the store holds of one fleet: its attempts, where each subset stands, and its batches."""
+
+import time
+from dataclasses import dataclass
+from typing import Literal
+
+from sweepfleet.cache.leases import Lease
+from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.batches import BatchState
+from sweepfleet.orchestrator.records.models import Conclusion, Failure, Pin, Standing, WinnerRecord
+
+
+@dataclass(frozen=True)
+class Ledger:
+    store: Store
+    fleet: str
+
+    @property
+    def folder(self) -> str:
+        return f"fleets/{self.fleet}"
+
+    def attempt(self, subset: str, sweep: str, number: int) -> Attempt:
+        return Attempt(self.store, f"{self.folder}/sweeps/{subset}/{sweep}/{number}")
+
+    def last_attempt_number(self, subset: str, sweep: str) -> int:
+        return max(self.store.numbers(f"{self.folder}/sweeps/{subset}/{sweep}"), default=0)
+
+    def sweep_lease(self, subset: str, sweep: str) -> Lease:
+        return Lease(self.store, f"sweeps/{self.fleet}/{subset}-{sweep}")
+
+    def pinned(self, key: str) -> Snapshot | None:
+        pin = self.store.read(self._pin_path(key), Pin)
+        return pin.snapshot if pin else None
+
+    def pin(self, key: str, snapshot: Snapshot) -> None:
+        self.store.replace(self._pin_path(key), Pin(snapshot=snapshot, time=time.time()))
+
+    def unpin(self, key: str) -> None:
+        self.store.delete(self._pin_path(key))
+
+    def standings(self) -> dict[str, Standing]:
+        """Where every subset stands, by subset id. This reads one small file per subset."""
+        standings = self.store.read_folder(f"{self.folder}/current", Standing)
+        return {Subset(standing.subset).id: standing for standing in standings}
+
+    def standing(self, subset: str) -> Standing | None:
+        return self.store.read(self._current_path(subset), Standing)
+
+    def history(self, subset: str) -> list[Standing]:
+        return sorted(self.store.read_folder(self._history(subset), Standing), key=lambda each: each.sequence)
+
+    def conclusions(self, winners: list[WinnerRecord]) -> dict[str, Conclusion]:
+        """The trials behind each winner, by its attempt."""
+        paths = {Attempt(self.store, each.attempt).conclusion_path(each.trials): each.attempt for each in winners}
+        return {paths[path]: found for path, found in self.store.read_all(list(paths), Conclusion).items()}
+
+    def publish(
+        self,
+        subset: Subset,
+        status: Literal["done", "empty", "failed"],
+        batch: str,
+        *,
+        winner: WinnerRecord | None = None,
+        error: Failure | None = None,
+    ) -> Standing:
+        """Add to a subset's history, unless it says so already. Without a new winner, the earlier one stays."""
+        while True:
+            last = self._last(subset.id)
+            earlier = last.winner if last else None
+            if last and (last.status, last.error, earlier) == (status, error, winner or earlier):
+                standing = last
+                break
+            previous_score = last.previous_score if last else None
+            if winner and earlier and winner != earlier:
+                previous_score = earlier.score if earlier.metric == winner.metric else None
+            standing = Standing(
+                sequence=last.sequence + 1 if last else 1,
+                subset=subset.json,
+                kinds=subset.kinds,
+                status=status,
+                error=error,
+                winner=winner or earlier,
+                previous_score=previous_score,
+                batch=batch,
+                time=time.time(),
+            )
+            if self.store.create(f"{self._history(subset.id)}/{standing.sequence}.json", standing):
+                break
+        self._make_current(subset.id, standing)
+        return standing
+
+    def save_batch(self, state: BatchState) -> None:
+        self.store.replace(self.batch_path(state.id), state, durable=state.ended is not None)
+
+    def batch(self, batch: str) -> BatchState | None:
+        return self.store.read(self.batch_path(batch), BatchState)
+
+    def batch_path(self, batch: str) -> str:
+        return f"{self.folder}/batches/{batch}.json"
+
+    def _make_current(self, subset: str, standing: Standing | None) -> None:
+        """Copy the newest standing to where readers look, also after a crash or a race with another batch."""
+        while standing and standing != self.standing(subset):
+            self.store.replace(self._current_path(subset), standing)
+            standing = self._last(subset)
+
+    def _last(self, subset: str) -> Standing | None:
+        number = max(self.store.numbers(self._history(subset)), default=None)
+        return None if number is None else self.store.read(f"{self._history(subset)}/{number}.json", Standing)
+
+    def _history(self, subset: str) -> str:
+        return f"{self.folder}/history/{subset}"
+
+    def _current_path(self, subset: str) -> str:
+        return f"{self.folder}/current/{subset}.json"
+
+    def _pin_path(self, key: str) -> str:
+        return f"{self.folder}/pins/{key}.json"

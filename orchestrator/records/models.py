@@ -1,0 +1,164 @@
+"""The documents that the store keeps of sweeps. They are format 1: add optional fields, and change none."""
+
+import re
+from typing import Any, Literal
+
+from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.store import Blob, Record
+from sweepfleet.cache.values import Kind, Scalar
+
+Mode = Literal["min", "max"]
+Ending = Literal["trials", "patience", "exhausted", "stop rule"]
+
+_MAX_MESSAGE = 2_000
+_MAX_TRACEBACK = 20_000
+# A query's id, an address, or a number.
+_VARYING = re.compile(r"\b[0-9a-f]{8}(-[0-9a-f]{4,12}){4}\b|\b0x[0-9a-f]+|\d+(\.\d+)?")
+
+
+class Failure(Record, frozen=True):
+    kind: str
+    message: str
+    traceback: str | None = None
+    log: str | None = None
+
+    @classmethod
+    def of(cls, kind: str, message: str, traceback: str | None = None) -> "Failure":
+        """Make a failure of bounded size, out of any text."""
+        return cls(
+            kind=kind,
+            message=_storable(message[:_MAX_MESSAGE]),
+            traceback=traceback and _storable(traceback[-_MAX_TRACEBACK:]),
+        )
+
+    def with_log(self, log: str | None) -> "Failure":
+        return self.model_copy(update={"log": log})
+
+    @property
+    def summary(self) -> str:
+        return ": ".join(filter(None, (self.kind, self.message)))
+
+    @property
+    def cause(self) -> str:
+        """The summary without what differs from subset to subset, so that like failures can be grouped."""
+        return _VARYING.sub("N", self.summary.partition("\n")[0])
+
+
+class Checkpoint(Record, frozen=True):
+    folder: str
+    files: dict[str, Blob]
+
+
+class Start(Record, frozen=True):
+    """A configuration to try, in the searchers' encoding, and where it came from."""
+
+    point: dict[str, Any]
+    origin: str
+
+
+class Trial(Start, frozen=True):
+    number: int
+    config: dict[str, Any]
+    score: float | None
+    reports: int
+    checkpoint: Checkpoint | None = None
+    error: Failure | None = None
+    log: str | None = None
+    batch: str
+    node: str
+    started: float
+    ended: float
+    peak_memory: int
+
+
+class Progress(Start, frozen=True):
+    """A trial that was under way, and all that is needed to go on with it."""
+
+    number: int
+    losses: int = 0
+    latest: Checkpoint | None = None
+    reports: int = 0
+    seconds: float = 0
+    best: Checkpoint | None = None
+    score: float | None = None
+    score_with_checkpoint: float | None = None
+
+
+class Opening(Record, frozen=True):
+    """What an attempt began with."""
+
+    subset: dict[str, Scalar]
+    metric: str
+    mode: Mode
+    parts: dict[str, str]
+    space: dict[str, Any]
+    starts: list[Start]
+    batch: str
+    time: float
+
+
+class Conclusion(Record, frozen=True):
+    """An attempt's trials in one file. Topping the attempt up adds another conclusion."""
+
+    trials: list[Trial]
+    ending: Ending
+    patience: int | None
+    batch: str
+    time: float
+
+
+class Pin(Record, frozen=True):
+    """Keeps an unfinished attempt on the snapshot that it began with."""
+
+    snapshot: Snapshot
+    time: float
+
+
+class WinnerRecord(Record, frozen=True):
+    config: dict[str, Any]
+    score: float
+    metric: str
+    mode: Mode
+    trial: int
+    checkpoint: Checkpoint | None
+    attempt: str
+    trials: int
+    parts: dict[str, str]
+    code: str
+    batch: str
+    time: float
+    rows: int
+    data_bytes: int
+    peak_memory: int
+    trial_seconds: float
+
+
+class Standing(Record, frozen=True):
+    """Where one subset stands after a batch. `stale` means that its winner is older than what was last asked for."""
+
+    sequence: int
+    subset: dict[str, Scalar]
+    kinds: dict[str, Kind | None]
+    status: Literal["done", "empty", "failed"]
+    error: Failure | None
+    winner: WinnerRecord | None
+    previous_score: float | None
+    batch: str
+    time: float
+
+    @property
+    def stale(self) -> bool:
+        return self.winner is not None and self.status != "done"
+
+
+def badness(score: float, mode: Mode) -> float:
+    return score if mode == "min" else -score
+
+
+def best_trial(trials: list[Trial], mode: Mode) -> Trial | None:
+    ranked = [(badness(trial.score, mode), trial.number, trial) for trial in trials if trial.score is not None]
+    return min(ranked, key=lambda entry: entry[:2])[2] if ranked else None
+
+
+def _storable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

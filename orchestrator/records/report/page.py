@@ -1,0 +1,104 @@
+"""Fills the report's template, and puts its style, its scripts and the chart library in the same file."""
+
+import base64
+import hashlib
+import statistics
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import UTC, datetime
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.units import counted, format_duration
+from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.report.ranges import read_ranges
+from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
+from sweepfleet.orchestrator.records.report.timeline import first_shown, read_timelines
+from sweepfleet.orchestrator.records.status import StatusReader
+
+_PACKAGE = "sweepfleet.orchestrator.records.report"
+_SCRIPTS = ("common.js", "sweep.js", "subsets.js", "timeline.js", "ranges.js", "main.js")
+
+
+def write_report(ledger: Ledger, file: Path) -> None:
+    if file.suffix.lower() not in (".html", ".htm"):
+        raise SweepfleetError(f"The report is one HTML file, and {file} is not named like one. End its name in .html.")
+    page = _render(ledger)
+    try:
+        file.write_bytes(page.encode())
+    except OSError as error:
+        raise SweepfleetError(f"{file} cannot be written: {error.strerror or error}. Choose another place.") from None
+
+
+def _render(ledger: Ledger) -> str:
+    status = StatusReader(ledger).read()
+    sweeps = list(read_sweeps(ledger, status.subsets))
+    ranges, timelines = read_ranges(ledger, sweeps), read_timelines(ledger, status)
+    winners = [each.winner for each in status.subsets if each.winner]
+    goals = {(each.metric, each.mode) for each in winners}
+    goals = goals or {(batch.state.metric, batch.state.mode) for batch in status.batches[:1]}
+    changes = [each.change for each in sweeps if each.change is not None]
+    scripts = [
+        files("plotly").joinpath("package_data", "plotly.min.js").read_text("utf-8"),
+        "\n".join(map(_asset, _SCRIPTS)),
+    ]
+    template = _environment().get_template("page.html.j2")
+    return template.render(
+        status=status,
+        store=ledger.store,
+        written=time.time(),
+        goal=goals.pop() if len(goals) == 1 else None,
+        trials=sum(each.trials for each in sweeps),
+        gain_over_first=_median(each.gain_over_first for each in sweeps),
+        gain_over_median=_median(each.gain_over_median for each in sweeps),
+        largest_gain=max((each.gain_over_first or 0 for each in sweeps), default=0),
+        better=sum(change > 0 for change in changes),
+        worse=sum(change < 0 for change in changes),
+        timelines=timelines,
+        shown=first_shown(timelines),
+        ranges=ranges,
+        data={
+            "subsets": [each.row for each in sweeps],
+            "timelines": [each.chart for each in timelines],
+            "spreads": [asdict(each) for each in ranges.spreads],
+        },
+        style=_asset("style.css"),
+        scripts=scripts,
+        script_digests=[base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts],
+    )
+
+
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.filters.update(
+        counted=counted,
+        duration=format_duration,
+        label=label_of,
+        number=lambda count: f"{count:,}",
+        percent=lambda share, digits=0: f"{share:,.{digits}%}",
+        slug=lambda name: name.replace(" ", "-").replace("_", "-"),
+        when=lambda seconds: f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC",
+        words=lambda state: state.replace("_", " "),
+    )
+    return environment
+
+
+def _asset(name: str) -> str:
+    return files(_PACKAGE).joinpath("assets", name).read_text("utf-8")
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return statistics.median(known) if known else None

@@ -1,0 +1,102 @@
+"""Each subset with the sweep behind its winner: a row of the report's table, and what that row opens."""
+
+import json
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.records.export import flatten, trials_behind
+from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.models import Trial, WinnerRecord, badness
+from sweepfleet.orchestrator.records.status import SubsetStatus
+
+_LONGEST_TRIAL_ERROR = 200
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """`point` is the winner's, and `row` is JSON for subsets.js. The gains are shares of what they are over."""
+
+    status: SubsetStatus
+    point: dict[str, Any] | None
+    trials: int
+    gain_over_first: float | None
+    gain_over_median: float | None
+    change: float | None
+    row: dict[str, Any]
+
+
+def read_sweeps(ledger: Ledger, subsets: Sequence[SubsetStatus]) -> Iterator[Sweep]:
+    trials = trials_behind(ledger, [each.winner for each in subsets if each.winner])
+    for each in subsets:
+        yield _sweep(each, next(trials) if each.winner else [], ledger.store)
+
+
+def _sweep(status: SubsetStatus, trials: list[Trial], store: Store) -> Sweep:
+    winner, error = status.winner, status.error
+    scores = [trial.score for trial in trials if trial.score is not None]
+    first, median = (scores[0], statistics.median(scores)) if scores else (None, None)
+    previous = status.standing.previous_score if status.standing else None
+    over_first, change = _gain(winner, first), _gain(winner, previous)
+    row = {
+        "label": status.label,
+        "state": status.state,
+        "stale": status.stale,
+        "reason": status.reason,
+        "error": error and error.summary,
+        "log": store.locate(error.log) if error and error.log else None,
+        "previous": previous,
+        "change": change,
+        "gain": over_first,
+        "winner": winner and _winner(winner, store),
+        **_trials(trials),
+    }
+    point = next((trial.point for trial in trials if winner and trial.number == winner.trial), None)
+    return Sweep(status, point, len(trials), over_first, _gain(winner, median), change, row)
+
+
+def _gain(winner: WinnerRecord | None, other: float | None) -> float | None:
+    """How much better the winner is than another score. Above zero is better in either mode."""
+    if winner is None or not other:
+        return None
+    return (badness(other, winner.mode) - badness(winner.score, winner.mode)) / abs(other)
+
+
+def _winner(winner: WinnerRecord, store: Store) -> dict[str, Any]:
+    return {
+        **winner.model_dump(include={"metric", "mode", "score", "trial", "batch", "rows"}),
+        "seconds": round(winner.trial_seconds, 2),
+        "config": json.dumps(winner.config, ensure_ascii=False),
+        "snapshot": winner.parts["rows"][:8],
+        "code": winner.code[:8],
+        "checkpoint": winner.checkpoint and store.locate(winner.checkpoint.folder),
+    }
+
+
+def _trials(trials: list[Trial]) -> dict[str, Any]:
+    """Trials are most of the file, so each is a bare list, without what all of them share."""
+    configs = [dict(flatten(trial.config)) for trial in trials]
+    names = dict.fromkeys(name for config in configs for name in config)
+    varied = [name for name in names if any(config.get(name) != configs[0].get(name) for config in configs)]
+    return {
+        "parameters": varied,
+        "trials": [
+            [
+                trial.number,
+                _short(trial.score, digits=7),
+                round(trial.ended - trial.started, 2),
+                trial.origin,
+                trial.error and trial.error.summary[:_LONGEST_TRIAL_ERROR],
+                *(_short(config.get(name), digits=4) for name in varied),
+            ]
+            for trial, config in zip(trials, configs, strict=True)
+        ],
+    }
+
+
+def _short(value: Any, *, digits: int) -> Any:
+    if isinstance(value, float):
+        return float(f"{value:.{digits}g}")
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict | bool) else value

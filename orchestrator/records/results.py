@@ -1,0 +1,156 @@
+"""Reads a fleet's winners and trials from the store alone."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from sweepfleet.cache.errors import SweepfleetError, did_you_mean
+from sweepfleet.cache.store import Store, is_url
+from sweepfleet.cache.values import Kind, Scalar, Value, spell
+from sweepfleet.orchestrator.fleet.definition import check_name
+from sweepfleet.orchestrator.fleet.settings import load_settings
+from sweepfleet.orchestrator.fleet.subsets import check_shape, label_of, make_subset
+from sweepfleet.orchestrator.records.attempts import download_checkpoint
+from sweepfleet.orchestrator.records.export import key_values, trials_table, winner_facts, winners_table
+from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.models import Checkpoint, Standing, WinnerRecord
+
+
+@dataclass(frozen=True)
+class Winner:
+    """A subset's best trial. `stale` means that a later sweep failed, or that the subset has since been empty."""
+
+    subset: dict[str, Scalar]
+    config: dict[str, Any]
+    metric: str
+    score: float
+    stale: bool
+    trial: int
+    trials: int
+    snapshot: str
+    code: str
+    batch: str
+    time: datetime
+    _store: Store = field(repr=False, compare=False)
+    _checkpoint: Checkpoint | None = field(repr=False, compare=False)
+
+    def download(self, folder: str | os.PathLike[str]) -> Path:
+        """Copy the winning checkpoint's files into a folder, and return that folder."""
+        if self._checkpoint is None:
+            raise SweepfleetError(
+                f"The winner of {label_of(self.subset)} has no checkpoint. "
+                "Send one with its score: tune.report(metrics, checkpoint=...)."
+            )
+        try:
+            download_checkpoint(self._store, self._checkpoint, Path(folder))
+        except OSError as error:
+            why = error.strerror or error
+            raise SweepfleetError(f"{folder} cannot be written: {why}. Choose another folder.") from None
+        return Path(folder)
+
+
+class Results:
+    """A fleet's results. Each call reads the store as it is then."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def best(self, subset: Mapping[str, Any]) -> Winner:
+        """Give one subset's current winner."""
+        standing = find_standing(self._ledger, subset)[1]
+        if standing.winner is None:
+            why = f"it failed: {standing.error.summary}" if standing.error else "it has no rows"
+            raise SweepfleetError(f"{label_of(standing.subset)} has no winner, since {why}")
+        return self._winner(standing, standing.winner)
+
+    def history(self, subset: Mapping[str, Any]) -> list[Winner]:
+        """Give each winner that a subset has had, oldest first."""
+        standings = winning_standings(self._ledger, find_standing(self._ledger, subset)[0])
+        return [self._winner(each, each.winner) for each in standings if each.winner]
+
+    def table(self) -> pa.Table:
+        """One row per subset: its key, its status and its winner, with a column per parameter."""
+        return winners_table(sorted_standings(self._ledger))
+
+    def trials(self) -> pa.Table:
+        """One row per trial of the sweeps that gave the current winners."""
+        return trials_table(self._ledger, sorted_standings(self._ledger))
+
+    def _winner(self, standing: Standing, record: WinnerRecord) -> Winner:
+        return Winner(
+            subset=standing.subset,
+            config=record.config,
+            stale=standing.stale,
+            **winner_facts(record),
+            _store=self._ledger.store,
+            _checkpoint=record.checkpoint,
+        )
+
+
+def results(name: str, *, store: str | os.PathLike[str] | None = None) -> Results:
+    """Open a fleet's results. By default the store is the one that the settings for the current folder name."""
+    return Results(open_ledger(name, store))
+
+
+def open_store(location: str | os.PathLike[str] | None) -> Store:
+    """Open a store that must exist already."""
+    url = load_settings(Path.cwd()).store if location is None else os.fspath(location)
+    store = Store(url if is_url(url) else str(Path(url).expanduser().absolute()), patience=10)
+    if not store.check_format():
+        raise SweepfleetError(f"There is no store at {store.url}. Run a fleet first, or name the store that it used.")
+    return store
+
+
+def open_ledger(name: str, location: str | os.PathLike[str] | None) -> Ledger:
+    check_name(name)
+    store = open_store(location)
+    if name not in (fleets := store.names("fleets")):
+        hint = did_you_mean(name, fleets) or f" Run it first. So far it has: {', '.join(fleets) or 'none'}."
+        raise SweepfleetError(f'The store {store.url} has no fleet "{name}".{hint}')
+    return Ledger(store, name)
+
+
+def sorted_standings(ledger: Ledger) -> list[Standing]:
+    return sorted(ledger.standings().values(), key=lambda standing: key_order(key_values(standing)))
+
+
+def key_order(subset: Mapping[str, Value]) -> list[tuple[str, str, Any]]:
+    """Sort store 9 before store 10, and compare no values of unlike types."""
+    return [
+        (name, type(value).__name__, spell(value) if isinstance(value, datetime) else value)
+        for name, value in subset.items()
+    ]
+
+
+def winning_standings(ledger: Ledger, subset: str) -> list[Standing]:
+    """The standings that gave a subset a new winner, oldest first. One that outlasts a failure is still one winner."""
+    history = ledger.history(subset)
+    before = [None, *(each.winner for each in history)]
+    return [each for each, earlier in zip(history, before, strict=False) if each.winner != earlier]
+
+
+def find_standing(ledger: Ledger, given: Mapping[str, Any]) -> tuple[str, Standing]:
+    """Find a subset, typed or not, and give its id too."""
+    check_shape([given])
+    subset = make_subset(given, dict.fromkeys(given))
+    if standing := ledger.standing(subset.id):
+        return subset.id, standing
+    standings = ledger.standings()
+    if not standings:
+        raise SweepfleetError(f'No subset of "{ledger.fleet}" has finished yet. See `sweepfleet status`.')
+    kinds: dict[str, Kind | None] = {}
+    for each in sorted(standings.values(), key=lambda each: each.time):
+        same_keys = kinds.keys() == each.kinds.keys()
+        kinds = {name: kind or (kinds[name] if same_keys else None) for name, kind in each.kinds.items()}
+    subset = make_subset(given, kinds)
+    if subset.id in standings:
+        return subset.id, standings[subset.id]
+    labels = [label_of(each.subset) for each in standings.values()]
+    nearest = difflib.get_close_matches(subset.label, labels, n=3, cutoff=0)
+    raise SweepfleetError(f'"{ledger.fleet}" has no subset {subset.label}. The nearest: {"; ".join(nearest)}.')

@@ -1,0 +1,190 @@
+"""Where a whole fleet stands: the subsets' standings, with what its recent batches say laid over them."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from sweepfleet.cache.backends import FileInfo
+from sweepfleet.cache.values import Scalar
+from sweepfleet.orchestrator.fleet.subsets import Subset, label_of
+from sweepfleet.orchestrator.records.batches import FINAL_STATES, SILENCE_SECONDS, STATES, BatchState, State
+from sweepfleet.orchestrator.records.failures import Cause, by_cause
+from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.models import Failure, Standing, WinnerRecord
+from sweepfleet.orchestrator.records.results import key_order
+
+RECENT_BATCHES = 10
+
+Phase = Literal["running", "finished", "cancelled", "stopped", "died"]
+
+_LEFT_BECAUSE: Mapping[Phase, str] = {
+    "finished": "its batch ended first",
+    "cancelled": "its batch was cancelled",
+    "stopped": "its batch stopped",
+    "died": "its batch died",
+}
+
+
+@dataclass(frozen=True)
+class BatchStatus:
+    """Whether a batch still lives is asked once, so that all that is said of it agrees."""
+
+    state: BatchState
+    phase: Phase
+
+    @classmethod
+    def of(cls, state: BatchState) -> "BatchStatus":
+        if state.ended is None:
+            return cls(state, "running" if state.is_running else "died")
+        if state.cancelled:
+            return cls(state, "cancelled")
+        return cls(state, "stopped" if state.error or state.stopped_early else "finished")
+
+    @property
+    def until(self) -> float:
+        """When it ended, or was last heard of."""
+        return self.state.ended or self.state.updated
+
+    @property
+    def error(self) -> str | None:
+        return self.state.error or self.state.stopped_early
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self.state.seconds_left() if self.phase == "running" else None
+
+    def shown(self, state: State) -> State:
+        """What a dead batch had under way is under way no longer."""
+        return state if self.phase == "running" or state in FINAL_STATES else "not_run"
+
+    def counts(self) -> dict[State, int]:
+        return _in_order(Counter(self.shown(each.state) for each in self.state.subsets))
+
+
+@dataclass(frozen=True)
+class SubsetStatus:
+    subset: dict[str, Scalar]
+    state: State
+    batch: str
+    trials: int
+    reason: str | None = None
+    standing: Standing | None = None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.subset)
+
+    @property
+    def winner(self) -> WinnerRecord | None:
+        return self.standing.winner if self.standing else None
+
+    @property
+    def stale(self) -> bool:
+        return self.standing is not None and self.standing.stale
+
+    @property
+    def error(self) -> Failure | None:
+        return self.standing.error if self.standing and self.state == "failed" else None
+
+
+@dataclass(frozen=True)
+class FleetStatus:
+    """`batches` are the recent ones, newest first."""
+
+    fleet: str
+    batches: list[BatchStatus]
+    subsets: list[SubsetStatus]
+
+    @property
+    def is_running(self) -> bool:
+        return any(batch.phase == "running" for batch in self.batches)
+
+    def counts(self) -> dict[State, int]:
+        return _in_order(Counter(each.state for each in self.subsets))
+
+    def causes(self) -> list[Cause]:
+        return by_cause((each.subset, each.error) for each in self.subsets if each.error)
+
+    def current_batches(self) -> list[BatchStatus]:
+        """The newest, those that run, and those that had the last word on some subset."""
+        speaking = {each.batch for each in self.subsets} | {batch.state.id for batch in self.batches[:1]}
+        return [batch for batch in self.batches if batch.phase == "running" or batch.state.id in speaking]
+
+
+class StatusReader:
+    """Reads one small file per subset and a few batches. Asked again, it reads only what has changed."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._standings: dict[FileInfo, Standing] = {}
+        self._ended: dict[str, BatchState] = {}
+
+    def read(self) -> FleetStatus:
+        # A standing is written before its batch tells of it. In this order, no batch tells of one that is missing.
+        batches = [BatchStatus.of(state) for state in self._read_batches()]
+        return combine(self._ledger.fleet, self._read_standings(), batches)
+
+    def _read_batches(self) -> list[BatchState]:
+        files = sorted(self._listed("batches"), key=lambda file: file.path, reverse=True)
+        recent = [file.path for file in files[:RECENT_BATCHES]]
+        # A long batch may still run when many short ones have come and gone.
+        lively = [file.path for file in files[RECENT_BATCHES:] if file.modified > time.time() - 2 * SILENCE_SECONDS]
+        unread = [path for path in recent + lively if path not in self._ended]
+        found = self._ended | self._ledger.store.read_all(unread, BatchState)
+        states = {path: found[path] for path in recent + lively if path in found}
+        self._ended = {path: state for path, state in states.items() if state.ended}
+        return [state for path, state in states.items() if path in recent or not state.ended]
+
+    def _read_standings(self) -> list[Standing]:
+        files = self._listed("current")
+        changed = {file.path: file for file in files if file not in self._standings}
+        fresh = self._ledger.store.read_all(list(changed), Standing)
+        kept = {file: self._standings[file] for file in files if file in self._standings}
+        self._standings = kept | {changed[path]: standing for path, standing in fresh.items()}
+        return list(self._standings.values())
+
+    def _listed(self, folder: str) -> list[FileInfo]:
+        files = self._ledger.store.walk(f"{self._ledger.folder}/{folder}")
+        return [file for file in files if file.path.endswith(".json")]
+
+
+def combine(fleet: str, standings: Sequence[Standing], batches: list[BatchStatus]) -> FleetStatus:
+    subsets = {Subset(standing.subset).id: _at_rest(standing) for standing in standings}
+    for batch in reversed(batches):
+        for entry in batch.state.subsets:
+            key, state = Subset(entry.subset).id, batch.shown(entry.state)
+            known = subsets.get(key)
+            if known and not _overrules(batch.state, state, known):
+                continue
+            reason = _LEFT_BECAUSE.get(batch.phase) if state == "not_run" else batch.state.why_waiting(entry)
+            standing = known.standing if known else None
+            subsets[key] = SubsetStatus(entry.subset, state, batch.state.id, entry.trials, reason, standing)
+    return FleetStatus(fleet, batches, sorted(subsets.values(), key=lambda each: key_order(each.subset)))
+
+
+def _at_rest(standing: Standing) -> SubsetStatus:
+    trials = standing.winner.trials if standing.winner and not standing.stale else 0
+    return SubsetStatus(standing.subset, standing.status, standing.batch, trials, standing=standing)
+
+
+def _overrules(batch: BatchState, state: State, known: SubsetStatus) -> bool:
+    """Say whether a batch's word on a subset counts for more than its standing and the batches begun before."""
+    if state not in FINAL_STATES:
+        # Of two batches that want one subset, the one that has got further tells what happens to it.
+        return known.state in FINAL_STATES or STATES.index(state) >= STATES.index(known.state)
+    if known.state not in FINAL_STATES:
+        return False
+    standing = known.standing
+    if standing is None:
+        return True
+    is_news = standing.time < batch.started or (standing.batch == batch.id and state != "not_run")
+    if state == "not_run":
+        # A failure stays in sight until a sweep has mended it.
+        return is_news and standing.status != "failed"
+    return is_news and standing.status == ("done" if state == "unchanged" else state)
+
+
+def _in_order(found: Mapping[State, int]) -> dict[State, int]:
+    return {state: found[state] for state in STATES if state in found}

@@ -1,0 +1,74 @@
+"""What a batch gives back to the program that ran it."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, cast
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.store import Store
+from sweepfleet.cache.units import counted
+from sweepfleet.cache.values import Scalar
+from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, Status
+
+_FAILURES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class SubsetResult:
+    subset: dict[str, Scalar]
+    status: Status
+    pulled: bool
+    trials: int
+    score: float | None
+    config: dict[str, Any] | None
+    error: str | None
+    log: str | None
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    fleet: str
+    batch: str
+    subsets: list[SubsetResult]
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+class SubsetsFailedError(SweepfleetError):
+    """Raised once the batch has ended. `result` has every subset, those that did well too."""
+
+    def __init__(self, result: BatchResult) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        failed = [subset for subset in self.result.subsets if subset.status == "failed"]
+        lines = [f'{len(failed)} of {counted(len(self.result.subsets), "subset")} of "{self.result.fleet}" failed.']
+        lines += [f"{label_of(each.subset)}: {each.error}" for each in failed[:_FAILURES_NAMED]]
+        if len(failed) > _FAILURES_NAMED:
+            lines.append("`sweepfleet status` lists them all.")
+        return "\n".join(lines)
+
+
+def summarise(state: BatchState, store: Store) -> BatchResult:
+    subsets = [
+        SubsetResult(
+            subset=each.subset,
+            status=cast(Status, each.state) if each.state in FINAL_STATES else "not_run",
+            pulled=each.pulled,
+            trials=each.trials,
+            score=each.score,
+            config=each.config,
+            error=each.error.summary if each.error else None,
+            log=store.locate(each.error.log) if each.error and each.error.log else None,
+        )
+        for each in state.subsets
+    ]
+    return BatchResult(state.fleet, state.id, subsets)
+
+
+def raise_if_failed(result: BatchResult) -> BatchResult:
+    if any(subset.status == "failed" for subset in result.subsets):
+        raise SubsetsFailedError(result)
+    return result

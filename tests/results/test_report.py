@@ -1,0 +1,172 @@
+"""What the report says. test_report_in_browser.py has what it does."""
+
+import random
+from pathlib import Path
+
+import pytest
+from ray import tune
+
+from sweepfleet.orchestrator.records.report.ranges import read_ranges, spread_of
+from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
+from sweepfleet.orchestrator.records.report.timeline import first_shown, read_timelines, timeline_of
+from sweepfleet.orchestrator.records.status import RECENT_BATCHES, BatchStatus, StatusReader
+from sweepfleet.orchestrator.search.space import Space, generator
+from tests.support.history import SPACE
+
+
+def timelines(history):
+    return read_timelines(history.ledger, StatusReader(history.ledger).read())
+
+
+def sweeps(history):
+    return list(read_sweeps(history.ledger, StatusReader(history.ledger).read().subsets))
+
+
+def with_lanes(timeline, *changes):
+    state = timeline.batch.state
+    lanes = tuple(lane.model_copy(update=each) for lane, each in zip(state.lanes, changes, strict=True))
+    return timeline_of(BatchStatus.of(state.model_copy(update={"lanes": lanes})))
+
+
+def test_lane_time_adds_up_to_the_lanes_lives(history):
+    history.batch(ago=900).done("amer", seconds=100).done("apac", seconds=60, lane=1).end()
+    (timeline,) = timelines(history)
+    expected = {"training": 128, "between trials": 24, "staging": 8, "start-up": 20, "idle": 60}
+    assert timeline.lane_seconds == pytest.approx(expected)
+    two_at_once = with_lanes(timeline, {"hosts": 2}, {"hosts": 2})
+    assert two_at_once.lane_seconds == pytest.approx(expected | {"training": 64, "between trials": 88})
+
+
+def test_lanes_of_a_dead_batch_end_when_it_was_last_heard_of(history):
+    history.batch(ago=1000).running("amer").save(silent_for=900)
+    (timeline,) = timelines(history)
+    assert timeline.lane_seconds == pytest.approx({"start-up": 10, "not measured": 90}, abs=5)
+    assert timeline.chart["nodes"][0]["rows"][0][0]["sweeps"][0]["outcome"] == "interrupted"
+
+
+def test_sweep_that_lost_its_lane_is_shown_to_have_moved(history):
+    batch = history.batch(ago=900).done("amer", lane=4)
+    batch.stay(0, 30, lost=True)
+    batch.done("apac", lane=4).end()
+    (timeline,) = timelines(history)
+    assert (timeline.sweeps, timeline.nodes, timeline.moved) == (2, 2, 1)
+    drawn = [[each["outcome"] for each in node["rows"][0][0]["sweeps"]] for node in timeline.chart["nodes"]]
+    assert drawn == [["interrupted"], ["done", "done"]]
+
+
+def test_lane_takes_the_row_of_the_one_it_follows_and_one_never_placed_has_none(history):
+    history.batch(ago=900).done("amer").done("apac", lane=1).done("emea", lane=2).end()
+    (timeline,) = timelines(history)
+    end = timeline.batch.until
+    timeline = with_lanes(timeline, {"closed": end - 5}, {"placed": end - 4}, {"node": None, "spans": ()})
+    assert [[lane["number"] for lane in row] for row in timeline.chart["nodes"][0]["rows"]] == [[1, 2]]
+
+
+def test_pull_is_saved_only_where_a_subset_got_its_rows(history):
+    history.batch(ago=9000).done("amer").end()
+    batch = history.batch(ago=900).unchanged("amer").done("apac", pulled=False).done("emea")
+    batch.lists("latam", "not_run").lists("anz", "failed").end()
+    assert [(each.pulls_made, each.pulls_saved) for each in timelines(history)] == [(1, 2), (1, 0)]
+
+
+def test_timeline_is_of_the_last_batch_that_trained_however_long_ago(history, command):
+    history.batch(ago=9000).done("amer").end()
+    trained = history.batch(ago=8000).done("amer").end()
+    for _ in range(RECENT_BATCHES + 1):
+        history.batch(ago=100).unchanged("amer").end()
+    assert first_shown(timelines(history)).batch.state.id == trained.id
+    command("report", "demand")
+    assert "trained nothing: 1 unchanged; 0 pulls." in Path("report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("mode", "before", "scores", "gain", "change"),
+    [
+        ("min", 2.0, [None, 4.0, 1.0], 0.75, 0.5),
+        ("max", 0.8, [0.5, 0.6], 0.2, -0.25),
+        ("max", -4.0, [-4.0, -3.0], 0.25, 0.25),
+        ("min", 0.0, [0.0, -1.0], None, None),
+    ],
+)
+def test_above_zero_is_better_in_either_mode(history, mode, before, scores, gain, change):
+    history.batch(ago=900, mode=mode).done("amer", [before]).end()
+    history.batch(mode=mode).done("amer", scores).end()
+    (sweep,) = sweeps(history)
+    assert (sweep.gain_over_first, sweep.change) == pytest.approx((gain, change))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "crowds"),
+    [
+        ("lr", [0.1, 0.09, 0.06, 0.07, 0.001], [("high", "0.1", 4)]),
+        ("lr", [0.002, 0.003, 0.004, 0.005, 0.006], []),
+        ("lr", [0.1, 0.1], []),
+        ("dropout", [0.0] * 10 + [0.5] * 10, [("low", "0", 10), ("high", "0.5", 10)]),
+        ("dropout", ["none", 7, None], []),
+        ("layers", [5] * 9 + [2], [("high", "5", 9)]),
+        ("layers", [1, 2, 3, 4, 5] * 50, []),
+        ("optimizer", ["adam"] * 20, []),
+    ],
+)
+def test_hint_is_given_where_winners_crowd_at_an_edge(name, values, crowds):
+    assert [(each.edge, each.bound, each.winners) for each in spread_of(name, SPACE[name], values).crowds] == crowds
+
+
+@pytest.mark.parametrize("winners", [5, 8, 30, 300])
+def test_evenly_spread_winners_seldom_get_a_hint(winners):
+    noise = random.Random(0)
+    draws = ([noise.uniform(0, 0.5) for _ in range(winners)] for _ in range(200))
+    assert sum(bool(spread_of("dropout", SPACE["dropout"], values).crowds) for values in draws) <= 8
+
+
+def test_every_winner_falls_in_its_bin():
+    tenths = {"kind": "float", "low": 0.1, "high": 0.4, "log": False, "step": 0.1}
+    spread = spread_of("x", tenths, [0.3, 0.3, 0.4])
+    assert dict(zip(spread.bins, spread.counts, strict=True)) == {"0.1": 0, "0.2": 0, "0.3": 2, "0.4": 1}
+    assert spread_of("x", {"kind": "choice", "values": [1, True, None]}, [True, None, None]).counts == [0, 1, 2]
+    assert spread_of("x", {"kind": "choice", "values": [64, 8, 16]}, [64]).counts == [0, 0, 1]
+
+
+def test_ranges_are_read_from_a_real_space():
+    space = Space(
+        {
+            "net": {"width": tune.lograndint(8, 129), "sizes": tune.choice([(8,), (8, 8)])},
+            "momentum": tune.uniform(0.999, 0.9999),
+            "dropout": tune.quniform(0, 0.3, 0.1),
+            "noise": tune.randn(),
+            "epochs": 6,
+        }
+    )
+    points = [space.draw(generator(seed)) for seed in range(10)]
+    found = (spread_of(name, each, [point.get(name) for point in points]) for name, each in space.describe().items())
+    assert {each.name: ([text for _, text in each.ticks], sum(each.counts)) for each in found if each} == {
+        "dropout": (["0", "0.1", "0.2", "0.3"], 10),
+        "momentum": (["0.999", "0.99945", "0.9999"], 10),
+        "net/sizes": (["(8,)", "(8, 8)"], 10),
+        "net/width": (["8", "32", "128"], 10),
+    }
+
+
+def test_winners_of_another_space_are_left_out_of_the_ranges(history):
+    history.batch(ago=900).done("amer").done("apac").end()
+    history.batch(space={"lr": SPACE["lr"] | {"high": 1.0}}).done("emea").end()
+    ranges = read_ranges(history.ledger, sweeps(history))
+    assert (ranges.winners, ranges.from_other_spaces) == (2, 1)
+    assert [each.name for each in ranges.spreads] == ["dropout", "layers", "lr", "optimizer"]
+
+
+def test_report_reads_one_file_of_trials_per_sweep_and_one_space(history, command, files_read):
+    history.batch().done("amer").done("apac").done("emea").end()
+    files_read.clear()
+    command("report", "demand")
+    assert sorted(path.split("/")[6] for path in files_read if "/sweeps/" in path) == [
+        *["conclusions"] * 3,
+        "opening.json",
+    ]
+
+
+@pytest.mark.parametrize(("out", "message"), [("fleet.py", "End its name in .html"), ("no/such.html", "another place")])
+def test_bad_place_for_the_report_is_refused(history, command, out, message):
+    history.batch().done("amer").end()
+    assert message in command("report", "demand", "--out", out, status=2).err
+    assert not Path(out).exists()
