@@ -1,0 +1,41 @@
+"""What the searchers and the store exchange."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from ray.tune.search import Searcher
+
+Point: TypeAlias = dict[str, Any]
+"""A configuration as it is stored: a JSON value by flat parameter name, without the constants."""
+
+Search: TypeAlias = str | Callable[[], Searcher]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """A point to try, and where it came from."""
+
+    point: Point
+    origin: str
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A finished trial. It has no score if it failed or reported nothing finite."""
+
+    point: Point
+    score: float | None
+
+
+@dataclass(frozen=True)
+class History:
+    """An earlier sweep, in trial order."""
+
+    observations: Sequence[Observation]
+
+
+def fingerprint(value: object) -> str:
+    """Give a hashable form of a point or a label. Unlike ==, it tells 1, 1.0 and True apart."""
+    return json.dumps(value, sort_keys=True)

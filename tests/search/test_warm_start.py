@@ -1,0 +1,115 @@
+import math
+
+import numpy as np
+import pytest
+from ray import tune
+from ray.tune.search import Searcher
+
+from sweepfleet.orchestrator.search import History, Observation, Space, warm_starts
+from tests.search.sweeps import history
+
+SPACE = Space({"x": tune.uniform(0, 1), "y": tune.uniform(0, 1)})
+
+
+def bowl(x, y):
+    return lambda config: math.dist((config["x"], config["y"]), (x, y))
+
+
+def fleet(*optima):
+    return [history(SPACE, bowl(*optimum), seed) for seed, optimum in enumerate(optima)]
+
+
+def winner(sweep):
+    return min(sweep.observations, key=lambda each: each.score).point
+
+
+def starts(siblings, space=SPACE, **settings):
+    defaults = {"search": "ax", "mode": "min", "trials": 20, "seed": 0, "own": None}
+    return warm_starts(space, siblings=siblings, **defaults | settings)
+
+
+@pytest.mark.parametrize("search", ["ax", "optuna", "random"])
+def test_own_winner_comes_first_and_then_the_siblings_winners(search):
+    own, *siblings = fleet((0.9, 0.9), *[(0.2, 0.2)] * 8)
+    chosen = starts(siblings, own=own, search=search)
+    assert [each.origin for each in chosen] == ["own winner"] + ["siblings"] * 4
+    assert chosen[0].point == winner(own)
+    assert all(each.point in map(winner, siblings) for each in chosen[1:])
+    assert len({each.point["x"] for each in chosen}) == 5
+
+
+def test_first_start_serves_the_majority_and_the_second_the_rest():
+    many, few = (0.2, 0.2), (0.2, 0.9)
+    first, second, *_ = starts(fleet(few, *[many] * 9, few, few))
+    assert bowl(*many)(first.point) < 0.25
+    assert bowl(*few)(second.point) < 0.25
+
+
+def test_only_ranks_carry_over():
+    siblings = fleet(*[(0.3, 0.6)] * 6)
+    rescaled = [
+        History([Observation(each.point, -(10.0**at) * math.exp(each.score)) for each in sweep.observations])
+        for at, sweep in enumerate(siblings)
+    ]
+    assert starts(rescaled, mode="max") == starts(siblings)
+
+
+def test_unlike_siblings_give_a_single_start():
+    space = Space({f"x{at}": tune.uniform(0, 1) for at in range(4)})
+
+    def sweep(seed):
+        corner = np.unravel_index(seed, (2, 2, 2, 2))
+        return history(space, lambda config: math.dist(config.values(), corner), seed)
+
+    assert len(starts([sweep(seed) for seed in range(16)], space)) == 1
+
+
+def test_points_outside_todays_space_are_left_out():
+    narrower = Space({"x": tune.uniform(0.5, 1), "y": tune.uniform(0, 1)})
+    own, *siblings = fleet(*[(0.1, 0.1)] * 4)
+    chosen = starts(siblings, narrower, own=own)
+    assert len(chosen) == 4
+    assert all(each.point["x"] >= 0.5 for each in chosen)
+    assert starts(siblings, Space({"x": tune.uniform(0, 1)})) == []
+
+
+def test_choice_is_found_again_in_a_reordered_list():
+    before = Space({"shape": tune.choice([(1,), (2,), (3,)])})
+    after = Space({"shape": tune.choice([(4,), (3,), (2,)])})
+    (start,) = starts([history(before, lambda config: config["shape"][0])], after)
+    assert after.config(start.point) == {"shape": (2,)}
+
+
+def test_failed_trials_are_never_starts():
+    failed = History([Observation({"x": 0.1, "y": 0.1}, None), Observation({"x": 0.2, "y": 0.2}, math.nan)])
+    mixed = History([*failed.observations, Observation({"x": 0.9, "y": 0.9}, 5.0)])
+    (start,) = starts([failed, History([]), mixed], own=failed)
+    assert (start.point, start.origin) == ({"x": 0.9, "y": 0.9}, "siblings")
+
+
+def test_winner_that_siblings_share_is_tried_once():
+    (sweep,) = fleet((0.5, 0.5))
+    assert [each.origin for each in starts([sweep] * 5, own=sweep)] == ["own winner"]
+
+
+def test_starts_never_outnumber_the_trials():
+    assert len(starts(fleet(*[(0.2, 0.2)] * 6), trials=2)) == 2
+
+
+def test_long_sweeps_of_many_siblings_keep_their_winners():
+    siblings = [history(SPACE, bowl(0.2, 0.2), seed, trials=30) for seed in range(64)]
+    assert [each.point in map(winner, siblings) for each in starts(siblings)] == [True] * 5
+
+
+def test_space_that_can_only_be_sampled_gets_starts_too():
+    space = Space({"x": tune.randn()})
+    siblings = [history(space, lambda config: config["x"], seed) for seed in range(6)]
+    assert [each.point in map(winner, siblings) for each in starts(siblings, space, search="random")] == [True] * 5
+
+
+@pytest.mark.parametrize(
+    ("domain", "search"), [(tune.choice, "grid"), (tune.grid_search, "random"), (tune.choice, Searcher)]
+)
+def test_grids_and_users_searchers_get_no_starts(domain, search):
+    space = Space({"x": domain([1, 2])})
+    assert starts([history(space, lambda config: config["x"])], space, search=search) == []
