@@ -1,0 +1,131 @@
+"""What batches and the dispatcher tell each other."""
+
+from dataclasses import dataclass, replace
+
+from sweepfleet.orchestrator.capacity.room import Devices
+from sweepfleet.orchestrator.capacity.shapes import NOTHING, Bundle, LaneShape, NodeType
+
+
+@dataclass(frozen=True)
+class HeldLane:
+    """A lane that a batch has opened. `DispatcherClient` fills in the last two fields from the lane's opening."""
+
+    id: str
+    shape: LaneShape
+    node: str | None
+    """Ray's node id, or None while the lane waits for a new node."""
+    busy: bool
+    """True while starting or running a sweep, False between sweeps."""
+    devices: Devices = ()
+    node_type: NodeType | None = None
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Leave to open one lane."""
+
+    id: str
+    shape: LaneShape
+    node: str | None
+    """Ray's node id, or None for one new node."""
+    devices: Devices = ()
+    node_type: NodeType | None = None
+    """For a new node, the type to ask for."""
+    avoid: frozenset[str] = frozenset()
+    """For a new node, the nodes that are not new."""
+
+    def as_held(self) -> HeldLane:
+        return HeldLane(self.id, self.shape, self.node, True, self.devices, self.node_type)
+
+
+@dataclass(frozen=True)
+class Grant:
+    """The answer to a claim."""
+
+    open: tuple[Opening, ...] = ()
+    give_back: frozenset[str] = frozenset()
+    """Lanes that run no sweep: they are between sweeps, or still wait for a node that is no longer needed."""
+    reason: str = ""
+    """Why the batch gets no more, or nothing if it has all that it wants."""
+    in_line: bool = False
+    """Whether it waits while other batches hold lanes, so that its turn will come."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """All that a batch holds and wants. Each claim replaces its last."""
+
+    batch: str
+    priority: int
+    max_lanes: int | None
+    max_nodes: int | None
+    types: tuple[NodeType, ...]
+    held: tuple[HeldLane, ...]
+    wanted: tuple[tuple[LaneShape, int], ...]
+    """Ready sweeps that are on no lane, by shape, largest first, less one for each lane that is starting."""
+
+    def after(self, grant: Grant) -> "Claim":
+        """This claim once the batch has acted on `grant`, and has put its idle lanes to work."""
+        wanted = dict(self.wanted)
+        held = []
+        for lane in self.held:
+            if lane.id not in grant.give_back:
+                held.append(lane)
+            elif lane.busy:
+                wanted[lane.shape] = wanted.get(lane.shape, 0) + 1
+        opened = [opening.as_held() for opening in grant.open]
+        for lane in (*opened, *(lane for lane in held if not lane.busy)):
+            for shape, count in wanted.items():
+                if count and lane.shape.holds(shape):
+                    wanted[shape] -= 1
+                    break
+        return replace(
+            self,
+            held=(*(lane if lane.busy else replace(lane, busy=True) for lane in held), *opened),
+            wanted=tuple((shape, count) for shape, count in wanted.items() if count),
+        )
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A claim, with what only the dispatcher knows of its batch."""
+
+    claim: Claim
+    waited: float = 0
+    """Seconds for which the batch has wanted a lane and had none on a node."""
+    newcomer: bool = False
+    """Whether it has yet to have its first."""
+    served: bool = True
+    """Whether it has put a lane to work since it last had none."""
+
+    def later(self, claim: Claim, seconds: float) -> "Standing":
+        """The standing on a new claim, `seconds` after this one."""
+        if any(lane.node for lane in claim.held):
+            return Standing(claim, served=self.served)
+        waited = self.waited + seconds if claim.wanted or claim.held else 0
+        return Standing(claim, waited, self.newcomer, served=False)
+
+    def after(self, grant: Grant) -> "Standing":
+        """The standing once the batch has acted on `grant`."""
+        put_to_work = any(not lane.busy and lane.id not in grant.give_back for lane in self.claim.held)
+        return replace(self, claim=self.claim.after(grant), served=self.served or put_to_work)
+
+
+@dataclass(frozen=True)
+class Node:
+    """A live node, as admission sees it."""
+
+    id: str
+    size: Bundle
+    type_name: str = ""
+    head: bool = False
+    draining: bool = False
+    outside: Bundle = NOTHING
+    """What is in use other than by the lanes of live batches."""
+    refuses: frozenset[LaneShape] = frozenset()
+    """Shapes that Ray lately failed to place here although the sums allowed it."""
+
+    def is_of(self, kind: NodeType) -> bool:
+        if self.type_name:
+            return self.type_name == kind.name
+        return (self.size.cpu, self.size.gpu) == (kind.cpu, kind.gpu)

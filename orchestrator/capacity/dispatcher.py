@@ -1,0 +1,123 @@
+"""The one actor per cluster that answers claims, and a batch's line to it."""
+
+import contextlib
+import logging
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayError, RuntimeEnvSetupError
+
+from sweepfleet.orchestrator.capacity.claims import Claim, Grant, HeldLane, Opening
+from sweepfleet.orchestrator.capacity.ledger import Ledger
+from sweepfleet.orchestrator.capacity.ray_internals import HEAD_RESOURCE, node_reports
+from sweepfleet.orchestrator.capacity.reservation import open_lane_ids
+
+NAME = "dispatcher"
+NAMESPACE = "sweepfleet"
+_OBSERVE_EVERY = 0.5
+_PATIENCE = 1.0
+
+logger = logging.getLogger(__name__)
+
+
+class Dispatcher:
+    """Keeps a ledger up to date with the cluster, and ends once no batch has used it for `linger` seconds."""
+
+    def __init__(self, linger: float) -> None:
+        self._lock = threading.Lock()
+        self._ledger = Ledger(time.monotonic(), open_lane_ids())
+        self._observe()
+        self._last_used = time.monotonic()
+        itself = ray.get_runtime_context().current_actor
+        threading.Thread(target=self._watch, args=(itself, linger), daemon=True).start()
+
+    def restate(self, claim: Claim) -> Grant:
+        with self._lock:
+            # A lane can land on a new node between two looks, and the cap must count that node at once.
+            if not self._ledger.has_seen(lane.node for lane in claim.held if lane.node):
+                self._observe()
+            self._last_used = time.monotonic()
+            return self._ledger.restate(claim, self._last_used)
+
+    def leave(self, batch: str) -> None:
+        with self._lock:
+            self._ledger.leave(batch, time.monotonic())
+
+    def _observe(self) -> None:
+        self._ledger.observe(node_reports(), time.monotonic())
+
+    def _watch(self, itself: Any, linger: float) -> None:
+        try:
+            while not (self._ledger.is_empty() and time.monotonic() - self._last_used > linger):
+                time.sleep(_OBSERVE_EVERY)
+                with self._lock:
+                    self._observe()
+        except Exception:
+            # A blind dispatcher would grant by a stale view for ever, while a dead one is rebuilt.
+            logger.exception("The dispatcher lost sight of the cluster.")
+        ray.kill(itself)
+
+
+class DispatcherClient:
+    """One batch's line to the dispatcher, which it starts if the cluster has none."""
+
+    def __init__(self, *, linger: float = 60.0) -> None:
+        self._linger = linger
+        self._batch: str | None = None
+        self._openings: dict[str, Opening] = {}
+        self._unanswered: Any = None
+        self._trouble = "the dispatcher is starting"
+        self._actor = self._find_or_start()
+
+    def restate(self, claim: Claim) -> Grant:
+        """Tell the dispatcher all that the batch holds and wants. If it does not answer soon, nothing is granted."""
+        self._batch = claim.batch
+        self._openings = {lane.id: self._openings[lane.id] for lane in claim.held if lane.id in self._openings}
+        claim = replace(claim, held=tuple(self._complete(lane) for lane in claim.held))
+        try:
+            if self._unanswered is not None:
+                # Its answer is stale, and the next claim undoes it. Waiting for it keeps calls from piling up.
+                ray.get(self._unanswered, timeout=_PATIENCE)
+            self._unanswered = self._actor.restate.remote(claim)
+            grant: Grant = ray.get(self._unanswered, timeout=_PATIENCE)
+        except GetTimeoutError:
+            return Grant(reason=self._trouble)
+        except (RayActorError, ActorUnschedulableError, RuntimeEnvSetupError) as error:
+            self._unanswered = None
+            self._trouble = f"the dispatcher is restarting ({str(error).strip().splitlines()[-1]})"
+            # Ray raises this if another batch's new dispatcher dies between being named and being looked up.
+            with contextlib.suppress(ValueError):
+                self._actor = self._find_or_start()
+            return Grant(reason=self._trouble)
+        self._unanswered = None
+        self._trouble = "the dispatcher is slow to answer"
+        self._openings.update((opening.id, opening) for opening in grant.open)
+        return grant
+
+    def leave(self) -> None:
+        """Give the batch's share back now, and not when its silence is noticed."""
+        if self._batch is not None and ray.is_initialized():
+            with contextlib.suppress(RayError):
+                ray.get(self._actor.leave.remote(self._batch), timeout=_PATIENCE)
+        self._batch = None
+
+    def _complete(self, lane: HeldLane) -> HeldLane:
+        """Add what the lane's opening said, which a rebuilt dispatcher would not know."""
+        if (opening := self._openings.get(lane.id)) is None:
+            return lane
+        return replace(lane, node=lane.node or opening.node, devices=opening.devices, node_type=opening.node_type)
+
+    def _find_or_start(self) -> Any:
+        options = {
+            "name": NAME,
+            "namespace": NAMESPACE,
+            "get_if_exists": True,
+            "lifetime": "detached",
+            "num_cpus": 0,
+            "resources": {HEAD_RESOURCE: 0.001},
+            "scheduling_strategy": "DEFAULT",
+        }
+        return ray.remote(Dispatcher).options(**options).remote(self._linger)

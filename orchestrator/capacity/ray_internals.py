@@ -1,0 +1,108 @@
+"""All that sweepfleet asks of Ray's core beyond its public API. What it asks of Tune is in lanes/seam.py."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from unittest import mock
+
+from ray._private import ray_constants, services, worker
+from ray._private.node import Node
+from ray._private.resource_and_label_spec import ResourceAndLabelSpec
+from ray._private.state import state
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.core.generated import autoscaler_pb2
+
+from sweepfleet.orchestrator.capacity.shapes import NOTHING, Bundle
+
+HEAD_RESOURCE = "node:__internal_head__"
+_GROUP_RESOURCE = re.compile(r"(CPU|GPU|memory)_group_([0-9a-f]+)")
+_STATUS = autoscaler_pb2.NodeStatus  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class NodeReport:
+    """One live node at one instant, up to a second or two ago."""
+
+    id: str
+    size: Bundle
+    used: Bundle = NOTHING
+    groups: tuple[Bundle, ...] = ()
+    """What each placement group holds here. All of it is in `used`."""
+    type_name: str = ""
+    head: bool = False
+    draining: bool = False
+    autoscaled: bool = False
+
+
+def node_reports() -> tuple[NodeReport, ...]:
+    """Read every live node. Ray's public calls give use only for the cluster as a whole, or need the dashboard."""
+    reports = []
+    gcs = worker.global_worker.gcs_client  # type: ignore[attr-defined]
+    for node in get_cluster_resource_state(gcs).node_states:
+        if node.status == _STATUS.DEAD:
+            continue
+        total, free = dict(node.total_resources), dict(node.available_resources)
+        groups: dict[str, dict[str, float]] = defaultdict(dict)
+        for name, amount in total.items():
+            if match := _GROUP_RESOURCE.fullmatch(name):
+                groups[match[2]][match[1]] = amount
+        reports.append(
+            NodeReport(
+                id=node.node_id.hex(),
+                size=_bundle(total),
+                used=_bundle({name: amount - free.get(name, 0) for name, amount in total.items()}),
+                groups=tuple(_bundle(group) for group in groups.values()),
+                type_name=node.ray_node_type_name,
+                head=HEAD_RESOURCE in total,
+                draining=node.status == _STATUS.DRAINING,
+                autoscaled=bool(node.instance_id),
+            )
+        )
+    return tuple(sorted(reports, key=lambda report: report.id))
+
+
+def draining_nodes() -> frozenset[str]:
+    """The nodes that Ray is draining, as after a spot notice."""
+    return frozenset(state.get_draining_nodes())
+
+
+def detect_resources() -> Bundle:
+    """What `ray.init()` would find on this machine."""
+    # The address only names a resource. Left out, Ray would open a socket to learn it.
+    return _bundle(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
+
+
+@contextmanager
+def on_loopback() -> Iterator[None]:
+    """Make a Ray that is started in this block listen on loopback, and connect to nothing else."""
+    with (
+        mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        # Ray reads that variable once, on import, and that has happened by now.
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Even with the dashboard and usage reports off, this process starts, and probes the clouds' metadata addresses.
+        mock.patch.object(services, "start_api_server", return_value=("", None)),
+        # One machine has nothing to scale, and trials' output is kept in the store.
+        mock.patch.multiple(Node, start_monitor=mock.DEFAULT, start_log_monitor=mock.DEFAULT),
+        # Prefect cancels by a SIGTERM to the whole process group, and the batch needs Ray in order to stop.
+        # Ray's processes still die with this one.
+        mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0)),
+    ):
+        yield
+
+
+def without_notices() -> AbstractContextManager[object]:
+    """Keep Ray from printing that a process or a node has died. A batch says what that means for its sweeps."""
+    return mock.patch.object(worker, "print_to_stdstream")
+
+
+def without_crash_handler() -> AbstractContextManager[object]:
+    """Keep `ray.init` from treating SIGTERM as a crash, which aborts this process in the middle of stopping."""
+    return mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+
+
+def _bundle(amounts: Mapping[str, float]) -> Bundle:
+    return Bundle(round(amounts.get("CPU", 0), 4), round(amounts.get("GPU", 0), 4), int(amounts.get("memory", 0)))
