@@ -1,0 +1,106 @@
+"""What a fleet's earlier sweeps tell a new one: where to start, and how much memory and time it will take."""
+
+import bisect
+import statistics
+import threading
+from dataclasses import dataclass
+
+from sweepfleet.orchestrator import search
+from sweepfleet.orchestrator.batch.brief import Brief
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.records.models import Conclusion, Start, WinnerRecord
+
+_SIBLINGS = 64
+_NEIGHBOURS = 3
+_MOSTLY_LIBRARIES = 500_000_000
+
+
+@dataclass(frozen=True, order=True)
+class _Cost:
+    data_bytes: int
+    peak_memory: int
+    seconds_per_trial: float
+
+
+class Experience:
+    def __init__(self, brief: Brief) -> None:
+        self._brief = brief
+        self._lock = threading.Lock()
+        standings = brief.ledger.standings()
+        self.winners = {subset: each.winner for subset, each in standings.items() if each.winner}
+        self._costs = sorted(map(_cost_of, self.winners.values()))
+        self.largest_peak = 0
+        self._siblings: dict[str, search.History] | None = None
+
+    def add(self, subset: Subset, winner: WinnerRecord, conclusion: Conclusion) -> None:
+        with self._lock:
+            bisect.insort(self._costs, _cost_of(winner))
+            self.largest_peak = max(self.largest_peak, winner.peak_memory)
+            if self._brief.fleet.warm_start:
+                siblings = self._recent()
+                siblings.pop(subset.id, None)
+                siblings[subset.id] = _history_of(conclusion)
+                if len(siblings) > _SIBLINGS:
+                    del siblings[next(iter(siblings))]
+
+    def starts(self, subset: Subset) -> list[Start]:
+        brief, fleet = self._brief, self._brief.fleet
+        if not fleet.warm_start:
+            return []
+        own = [winner] if (winner := self.winners.get(subset.id)) and self._is_comparable(winner) else []
+        with self._lock:
+            siblings = [history for other, history in reversed(self._recent().items()) if other != subset.id]
+        proposals = search.warm_starts(
+            brief.space,
+            search=fleet.search,
+            mode=fleet.mode,
+            trials=fleet.trials,
+            seed=brief.seed(subset),
+            own=next(map(_history_of, brief.ledger.conclusions(own).values()), None),
+            siblings=siblings,
+        )
+        return [Start(point=proposal.point, origin=proposal.origin) for proposal in proposals]
+
+    def peak_memory(self, data_bytes: int) -> int | None:
+        """The most that a trial used on data of about this size, scaled up where this data is larger."""
+        estimates = []
+        for cost in self._nearest(data_bytes):
+            extra = max(0, data_bytes - cost.data_bytes)
+            # On small data the peak is the libraries, and says nothing of how memory grows with the rows.
+            per_byte = max(0, cost.peak_memory - _MOSTLY_LIBRARIES) / max(cost.data_bytes, 1)
+            estimates.append(cost.peak_memory + int(extra * min(max(per_byte, 1), 8)))
+        return max(estimates, default=None)
+
+    def seconds_per_trial(self, subset: Subset, data_bytes: int | None) -> float | None:
+        if winner := self.winners.get(subset.id):
+            return _cost_of(winner).seconds_per_trial
+        costs = self._costs if data_bytes is None else self._nearest(data_bytes)
+        return statistics.median(cost.seconds_per_trial for cost in costs) if costs else None
+
+    def _nearest(self, data_bytes: int) -> list[_Cost]:
+        with self._lock:
+            position = bisect.bisect_left(self._costs, data_bytes, key=lambda cost: cost.data_bytes)
+            start = max(0, min(position - 1, len(self._costs) - _NEIGHBOURS))
+            return self._costs[start : start + _NEIGHBOURS]
+
+    def _recent(self) -> dict[str, search.History]:
+        """Oldest first. They are read only once a sweep runs, so a batch with nothing to do does not pay for them."""
+        if self._siblings is None:
+            comparable = [entry for entry in self.winners.items() if self._is_comparable(entry[1])]
+            recent = sorted(comparable, key=lambda entry: entry[1].time)[-_SIBLINGS:]
+            found = self._brief.ledger.conclusions([winner for _, winner in recent])
+            self._siblings = {
+                subset: _history_of(found[winner.attempt]) for subset, winner in recent if winner.attempt in found
+            }
+        return self._siblings
+
+    def _is_comparable(self, winner: WinnerRecord) -> bool:
+        return (winner.metric, winner.mode) == (self._brief.fleet.metric, self._brief.fleet.mode)
+
+
+def _cost_of(winner: WinnerRecord) -> _Cost:
+    return _Cost(winner.data_bytes, winner.peak_memory, winner.trial_seconds / winner.trials)
+
+
+def _history_of(conclusion: Conclusion) -> search.History:
+    return search.History([search.Observation(trial.point, trial.score) for trial in conclusion.trials])

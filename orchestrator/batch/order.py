@@ -1,0 +1,75 @@
+"""What a caller leaves in the store for its Ray job, and the lease by which the job knows that it is still there."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.leases import Lease
+from sweepfleet.cache.store import Record, Store
+from sweepfleet.cache.values import Kind, Value, as_value, kind_of, parse, spell
+from sweepfleet.orchestrator.batch.brief import Request
+
+# The job ends once its caller has been silent for this long.
+CALLER_SILENCE_SECONDS = 60.0
+
+# JSON alone would turn dates and decimals into text.
+_Typed = dict[str, tuple[Kind | None, str | None]]
+
+
+class Order(Record, frozen=True):
+    bundle: str
+    subsets: list[_Typed] | None
+    subsets_file: str | None
+    params: _Typed
+    refresh: bool
+    force: bool
+    priority: int
+
+
+def place_order(store: Store, batch: str, bundle: str, request: Request) -> None:
+    order = Order(
+        bundle=bundle,
+        subsets=None if request.subsets is None else [_typed(subset) for subset in request.subsets],
+        subsets_file=request.subsets_file.name if request.subsets_file else None,
+        params=_typed(request.params),
+        refresh=request.refresh,
+        force=request.force,
+        priority=request.priority,
+    )
+    if request.subsets_file:
+        try:
+            content = request.subsets_file.read_bytes()
+        except OSError as error:
+            raise SweepfleetError(f"{request.subsets_file} cannot be read: {error.strerror}.") from None
+        store.replace(f"jobs/{batch}.subsets", content)
+    store.replace(f"jobs/{batch}.json", order)
+
+
+def read_order(store: Store, batch: str, folder: Path) -> tuple[str, Request] | None:
+    """Give the bundle's URL and the request. A subsets file is put in `folder`."""
+    if (order := store.read(f"jobs/{batch}.json", Order)) is None:
+        return None
+    file = folder / order.subsets_file if order.subsets_file else None
+    if file:
+        file.write_bytes(store.read_bytes(f"jobs/{batch}.subsets") or b"")
+    subsets = None if order.subsets is None else [_untyped(subset) for subset in order.subsets]
+    return order.bundle, Request(subsets, file, _untyped(order.params), order.refresh, order.force, order.priority)
+
+
+def remove_order(store: Store, batch: str) -> None:
+    store.delete(f"jobs/{batch}.json")
+    store.delete(f"jobs/{batch}.subsets")
+
+
+def caller_lease(store: Store, batch: str) -> Lease:
+    return Lease(store, f"jobs/{batch}", stall=CALLER_SILENCE_SECONDS)
+
+
+def _typed(values: Mapping[str, Any]) -> _Typed:
+    plain = {name: as_value(value) for name, value in values.items()}
+    return {name: (kind_of(value), spell(value)) for name, value in plain.items()}
+
+
+def _untyped(typed: _Typed) -> dict[str, Value]:
+    return {name: None if kind is None or text is None else parse(text, kind) for name, (kind, text) in typed.items()}

@@ -1,0 +1,129 @@
+"""What a batch would do, worked out without changing anything."""
+
+import statistics
+import threading
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sweepfleet.cache import sources
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.snapshots import Snapshots
+from sweepfleet.cache.store import is_url
+from sweepfleet.orchestrator.batch import ray_session
+from sweepfleet.orchestrator.batch.brief import Brief
+from sweepfleet.orchestrator.batch.decisions import decide, snapshot_at_hand
+from sweepfleet.orchestrator.batch.experience import Experience
+from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for, node_types, plan, this_machine
+from sweepfleet.orchestrator.fleet.subsets import Subset
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`trials` is how many would run at most, and `data_bytes` is None before a first pull."""
+
+    subset: Subset
+    action: Literal["run", "skip"]
+    reason: str
+    trials: int = 0
+    data_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Preview:
+    fleet: str
+    shape: LaneShape
+    plan: Plan
+    subsets: list[Forecast]
+    notes: list[str]
+    seconds: float | None
+    node_hours: float | None
+
+    def to_json(self) -> dict[str, Any]:
+        trial = self.shape.trial
+        return {
+            "fleet": self.fleet,
+            "per_trial": {"cpu": trial.cpu, "gpu": trial.gpu, "memory": trial.memory},
+            "concurrent_trials": self.plan.concurrent_trials,
+            "concurrent_sweeps": self.plan.concurrent_sweeps,
+            "expected_seconds": self.seconds,
+            "expected_node_hours": self.node_hours,
+            "explanation": [*self.plan.explanation, *self.notes],
+            "subsets": [
+                {"subset": each.subset.json, "action": each.action, "reason": each.reason} for each in self.subsets
+            ],
+        }
+
+
+def preview(brief: Brief) -> Preview:
+    fleet, limits, never = brief.fleet, brief.settings.limits, threading.Event()
+    types = _node_types(brief)
+    brief.store.check_format()
+    subsets = brief.list_subsets(lambda query, rows: sources.fetch(brief.source, query, never, max_rows=rows))
+    snapshots = Snapshots(brief.store, brief.source, pulls=limits.pulls, place=lambda work: work(never), cancel=never)
+    experience = Experience(brief)
+    forecasts = [_forecast(brief, snapshots, experience, subset) for subset in subsets]
+
+    def fit(data_bytes: int) -> tuple[LaneShape, Plan]:
+        shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=experience.peak_memory(data_bytes))
+        return shape, plan(shape, types, max_sweeps=limits.sweeps, max_nodes=limits.nodes)
+
+    sizes = [each.data_bytes for each in forecasts if each.data_bytes is not None]
+    shape, typical = fit(statistics.median_low(sizes or [0]))
+    notes = list(brief.warnings)
+    if not sizes and fleet.resources.memory is None:
+        notes.append("Nothing has been pulled yet, so memory is planned as for a small subset.")
+    if (largest := fit(max(sizes, default=0))[1]).concurrent_sweeps < typical.concurrent_sweeps:
+        notes.append(f"The largest subset needs more memory: {largest.concurrent_sweeps} of its size run at once.")
+
+    to_run = [each for each in forecasts if each.action == "run"]
+    paces = [experience.seconds_per_trial(each.subset, each.data_bytes) for each in to_run]
+    if not to_run or None in paces:
+        return Preview(fleet.name, shape, typical, forecasts, notes, None, None)
+    sweeps = [(pace or 0) * each.trials / shape.parallel_trials for pace, each in zip(paces, to_run, strict=True)]
+    lanes = min(len(sweeps), typical.concurrent_sweeps)
+    seconds = max(*sweeps, sum(sweeps) / lanes)
+    nodes = plan(shape, types, max_sweeps=lanes, max_nodes=limits.nodes).nodes
+    return Preview(fleet.name, shape, typical, forecasts, notes, seconds, seconds * nodes / 3600)
+
+
+def _node_types(brief: Brief) -> tuple[NodeType, ...]:
+    cluster = brief.settings.cluster
+    if cluster.config:
+        return node_types(cluster.config, live=False)
+    if ray_session.is_embedded(cluster):
+        return (this_machine(),)
+    if cluster.address and is_url(cluster.address):
+        raise SweepfleetError("`plan` cannot see a remote cluster's nodes. Set cluster.config to the cluster's YAML.")
+    with ray_session.connected(cluster):
+        return node_types(None, live=True)
+
+
+def _forecast(brief: Brief, snapshots: Snapshots, experience: Experience, subset: Subset) -> Forecast:
+    fleet, winner = brief.fleet, experience.winners.get(subset.id)
+    at_hand = snapshot_at_hand(brief, snapshots, subset)
+    latest = None if at_hand else snapshots.latest(brief.need(subset).query)
+    snapshot = at_hand or (latest.snapshot if latest else None)
+    parts = brief.identity.parts_for(at_hand.digest) if at_hand else brief.identity.parts
+    changed = [name for name, digest in parts.items() if winner and winner.parts.get(name) != digest]
+    change = f"{', '.join(changed)} changed" if changed else "--force" if brief.request.force else None
+
+    if snapshot is None:
+        reason = change or ("its query or params changed" if winner else "new")
+        return Forecast(subset, "run", reason, fleet.trials, winner.data_bytes if winner else None)
+    if at_hand is None:
+        why = "--refresh" if brief.request.refresh else "its snapshot is out of date"
+        reason = change or f"{why}: it trains again if its rows have changed"
+        return Forecast(subset, "run", reason, fleet.trials, snapshot.memory)
+    if not snapshot.rows:
+        return Forecast(subset, "skip", "empty")
+    work = Work(0, subset)
+    work.snapshot = snapshot
+    decision = decide(brief, work)
+    if decision.settled:
+        return Forecast(subset, "skip", "unchanged", data_bytes=snapshot.memory)
+    finished = decision.attempt.count_trials()
+    if finished:
+        change = f"{finished} of {fleet.trials} trials have finished"
+    reason = change or ("its last sweep failed" if decision.attempt.number > 1 else "new")
+    return Forecast(subset, "run", reason, max(0, fleet.trials - finished), snapshot.memory)

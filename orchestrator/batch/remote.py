@@ -1,0 +1,156 @@
+"""A batch that runs as a Ray job on another machine, and is watched through the store."""
+
+import json
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.store import StoreError
+from sweepfleet.orchestrator.batch import job
+from sweepfleet.orchestrator.batch.board import Board
+from sweepfleet.orchestrator.batch.brief import Brief
+from sweepfleet.orchestrator.batch.jobs_api import Ending, JobsApi
+from sweepfleet.orchestrator.batch.order import caller_lease, place_order, remove_order
+from sweepfleet.orchestrator.batch.stored_project import store_project
+from sweepfleet.orchestrator.records.batches import FINAL_STATES, SILENCE_SECONDS, BatchState, new_batch_id
+from sweepfleet.orchestrator.records.ledger import Ledger
+
+_POLL_SECONDS = 0.5
+_SUBSETS_READ_PER_SECOND = 2_000
+_LOG_LINES = 15
+
+
+class JobFailedError(SweepfleetError):
+    """The job ended before its batch did, and not through bad input."""
+
+
+class RemoteBatch:
+    """Starts as it is made, like a Batch."""
+
+    def __init__(self, brief: Brief, batch: str | None = None) -> None:
+        self.ledger: Ledger = brief.ledger
+        self._brief, self._id = brief, batch or new_batch_id()
+        self._job = f"sweepfleet-{brief.fleet.name}-{self._id}"
+        self._state = Board(self._id, brief.fleet).state()
+        self._saved: BatchState | None = None
+        self._cancelled, self._ended = threading.Event(), threading.Event()
+        self._error: BaseException | None = None
+        # A store that is away is only asked again at the next look, so that a cancel does not wait for it.
+        self._impatient = Ledger(replace(brief.store, patience=0), brief.fleet.name)
+        threading.Thread(target=self._run, name="sweepfleet-job", daemon=True).start()
+
+    def state(self) -> BatchState:
+        return self._state
+
+    def wait(self, timeout: float) -> bool:
+        return self._ended.wait(timeout)
+
+    def cancel(self) -> None:
+        if not self._ended.is_set():
+            self._cancelled.set()
+
+    def raise_if_broken(self) -> None:
+        if self._error:
+            raise self._error
+
+    def _run(self) -> None:
+        try:
+            self._submit_and_watch()
+        except BaseException as error:
+            self._error = error
+        self._state = self._last_state()
+        with suppress(StoreError):
+            # A job that was killed has left a state that says it is running.
+            if self._saved and self._saved.ended is None:
+                self._impatient.save_batch(self._state)
+        self._ended.set()
+
+    def _submit_and_watch(self) -> None:
+        brief, cluster, store = self._brief, self._brief.settings.cluster, self._brief.store
+        api = JobsApi(cluster)
+        # Everything in a job inherits its runtime environment, so the bundle need not hold that.
+        on_head = cluster.model_copy(update={"address": "auto", "runtime_env": {}})
+        stored = store_project(brief, brief.settings.model_copy(update={"cluster": on_head}))
+        place_order(store, self._id, stored.url, brief.request)
+        try:
+            with caller_lease(store, self._id).held(threading.Event()):
+                if self._cancelled.is_set():
+                    return
+                api.submit(self._job, [job.__name__, json.dumps(job.versions()), store.url, self._id])
+                ending = self._watch(api)
+        finally:
+            with suppress(StoreError):
+                remove_order(self._impatient.store, self._id)
+        if not self._cancelled.is_set():
+            self._read(self.ledger)
+            self._judge(ending, api)
+
+    def _watch(self, api: JobsApi) -> Ending | None:
+        """Give None if the Jobs API cannot say how the job ended. A dropped tunnel does not stop a batch."""
+        heard, told_to_stop = time.monotonic(), False
+        while True:
+            if self._cancelled.is_set() and not told_to_stop:
+                if not api.stop(self._job):
+                    # The job also stops when it finds the caller's lease released.
+                    return None
+                told_to_stop = True
+            reachable, ending = api.ending(self._job)
+            with suppress(StoreError):
+                if self._read(self._impatient):
+                    heard = time.monotonic()
+            if reachable:
+                heard = time.monotonic()
+            if ending or (not reachable and self._state.ended) or time.monotonic() - heard > SILENCE_SECONDS:
+                return ending
+            pause = max(_POLL_SECONDS, len(self._state.subsets) / _SUBSETS_READ_PER_SECOND)
+            time.sleep(_POLL_SECONDS / 2) if told_to_stop else self._cancelled.wait(pause)
+
+    def _read(self, ledger: Ledger) -> bool:
+        """Say whether the job has written anything new."""
+        saved = ledger.batch(self._id)
+        if saved is None or saved == self._saved:
+            return False
+        self._state = self._saved = saved
+        return True
+
+    def _judge(self, ending: Ending | None, api: JobsApi) -> None:
+        state = self._state
+        if state.ended and not state.error and not state.cancelled:
+            return
+        again = "Finished trials are kept, and the same command goes on from them."
+        if state.cancelled or (ending and ending.stopped):
+            why = "on the cluster" if ending and ending.stopped else "since it no longer heard from this process"
+            raise JobFailedError(f"The Ray job {self._job} was stopped {why}. {again}")
+        if ending is None:
+            raise JobFailedError(state.error or f"The Ray job {self._job} has fallen silent. Is the head up? {again}")
+        lines = api.output(self._job, ending).strip().splitlines()
+        if marked := [line for line in lines if line.startswith(job.ERROR_MARK)]:
+            raise SweepfleetError(json.loads(marked[-1].removeprefix(job.ERROR_MARK)))
+        tail = "\n".join(f"  {line}" for line in lines[-_LOG_LINES:])
+        if ending.environment_failed:
+            raise SweepfleetError(f"cluster.runtime_env cannot be set up on the cluster's head. Mend it:\n{tail}")
+        if ending.exit_code == 127 or "Error while finding module specification for 'sweepfleet" in tail:
+            raise SweepfleetError(
+                "`python` on the cluster's head has no sweepfleet. Install it there, and start Ray with that "
+                f"environment first on its PATH.\n{tail}"
+            )
+        status = "" if ending.exit_code is None else f" with status {ending.exit_code}"
+        raise JobFailedError(f"The Ray job {self._job} failed{status}. {again} Its last output:\n{tail}")
+
+    def _last_state(self) -> BatchState:
+        state, error = self._state, self._error
+        subsets = tuple(
+            each if each.state in FINAL_STATES else each.model_copy(update={"state": "not_run", "reason": None})
+            for each in state.subsets
+        )
+        return state.model_copy(
+            update={
+                "subsets": subsets,
+                "ended": state.ended or time.time(),
+                "waiting_for": None,
+                "cancelled": state.cancelled or self._cancelled.is_set(),
+                "error": error and (str(error) if isinstance(error, SweepfleetError) else repr(error)),
+            }
+        )

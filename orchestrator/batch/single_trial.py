@@ -1,0 +1,137 @@
+"""One trial in this process and on this thread, where a debugger works. Nothing but the snapshot is stored."""
+
+import inspect
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, chdir, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.queue import Queue
+
+from sweepfleet.cache import mapped
+from sweepfleet.cache.data import Data, Staged, TrainPlacement
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.node_cache import NodeCache, node_folder
+from sweepfleet.cache.snapshots import Snapshots
+from sweepfleet.orchestrator import search
+from sweepfleet.orchestrator.batch import ray_session
+from sweepfleet.orchestrator.batch.brief import Brief
+from sweepfleet.orchestrator.capacity import Bundle, LaneShape, train_placement
+from sweepfleet.orchestrator.fleet.definition import Fleet, with_data
+from sweepfleet.orchestrator.fleet.settings import ClusterSettings
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.lanes import seam
+from sweepfleet.orchestrator.lanes.messages import Fault, finite, lack_of_score
+from sweepfleet.orchestrator.records.models import Failure, badness
+
+
+@dataclass
+class Tried:
+    subset: Subset
+    rows: int
+    config: dict[str, Any]
+    reports: list[dict[str, Any]] = field(default_factory=list)
+    score: float | None = None
+    failure: Failure | None = None
+    exception: BaseException | None = None
+
+
+class _Stopped(BaseException):
+    """A stop rule has ended the trial. User code that catches Exception must not swallow this."""
+
+
+def try_trial(brief: Brief, on_start: Callable[[Tried], None], on_report: Callable[[dict[str, Any]], None]) -> Tried:
+    """Run a sampled configuration on the first subset that has rows."""
+    fleet, store, never = brief.fleet, brief.store, threading.Event()
+    store.initialise()
+    snapshots = Snapshots(
+        store, brief.source, pulls=brief.settings.limits.pulls, place=lambda work: work(never), cancel=never
+    )
+    for subset in brief.list_subsets(lambda query, rows: snapshots.query(query, max_rows=rows)):
+        if (snapshot := snapshots.fresh(brief.need(subset)) or snapshots.obtain(brief.need(subset))[0]).rows:
+            break
+    else:
+        raise SweepfleetError(f"The query gives no rows for {subset.label}. Try another with --subset.")
+
+    config = brief.space.sample(fleet.seed)
+    tried = Tried(subset, snapshot.rows, search.plain(config))
+    on_start(tried)
+    cache = NodeCache(node_folder(None) / "cache", brief.settings.limits.node_cache)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        parquet = stack.enter_context(cache.pinned(store, snapshot.file, ".parquet"))
+        placement = _train_placement(fleet, folder, stack) if fleet.resources.workers_per_trial else None
+        # As under Tune, a trial works in a folder of its own.
+        stack.enter_context(chdir(folder))
+        try:
+            staged = _prepare(fleet, Staged(subset.values, cache, parquet, snapshot.memory), folder)
+            _Trial(fleet, tried, on_report).run(config, Data(staged, placement), folder)
+        except Exception as error:
+            tried.failure, tried.exception = Fault.of(error).failure, error
+    if tried.score is None and not tried.failure:
+        last = tried.reports[-1] if tried.reports else None
+        tried.failure = lack_of_score(fleet.metric, None if last is None else seam.own_metrics(last))
+    return tried
+
+
+def _prepare(fleet: Fleet, staged: Staged, folder: Path) -> Staged:
+    if fleet.prepare is None:
+        return staged
+    value = fleet.prepare(Data(staged))
+    with (folder / "prepared").open("wb") as file:
+        mapped.dump(value, file)
+    return replace(staged, prepared=folder / "prepared")
+
+
+def _train_placement(fleet: Fleet, folder: Path, stack: ExitStack) -> TrainPlacement:
+    """Ray Train needs a Ray. Its workers run on this machine, with no CPU or GPU booked, so that any number fits."""
+    stack.enter_context(ray_session.connected(ClusterSettings()))
+    shape = LaneShape(Bundle(cpu=0.01), workers_per_trial=fleet.resources.workers_per_trial)
+    return TrainPlacement(train_placement(shape, ray.get_runtime_context().get_node_id()), False, folder / "train")
+
+
+class _Trial:
+    def __init__(self, fleet: Fleet, tried: Tried, on_report: Callable[[dict[str, Any]], None]) -> None:
+        self._fleet, self._tried, self._on_report = fleet, tried, on_report
+        self._scores: dict[bool, list[float]] = {True: [], False: []}
+
+    def run(self, config: dict[str, Any], data: Data, folder: Path) -> None:
+        trainable = with_data(self._fleet.train, data)
+        from_train = Queue(actor_options={"num_cpus": 0}) if self._fleet.resources.workers_per_trial else None
+        with seam.reporting_to(self._report, folder, from_train), suppress(_Stopped):
+            if inspect.isclass(trainable):
+                instance: Any = trainable(config)  # type: ignore[call-arg]
+                try:
+                    while True:
+                        self._report(instance.train())
+                finally:
+                    instance.stop()
+            output = trainable(config)
+            while from_train is not None and not from_train.empty():
+                self._report(from_train.get())
+            for metrics in output if inspect.isgenerator(output) else [output]:
+                if isinstance(metrics, dict):
+                    self._report(metrics)
+
+    def _report(self, metrics: dict[str, Any], checkpoint: object = None) -> None:
+        fleet, tried = self._fleet, self._tried
+        result = {"training_iteration": len(tried.reports) + 1, **metrics}
+        tried.reports.append(result)
+        self._on_report(seam.own_metrics(result))
+        if (score := finite(seam.lookup(result, fleet.metric))) is not None:
+            self._scores[checkpoint is not None].append(score)
+            tried.score = min(self._scores[True] or self._scores[False], key=lambda each: badness(each, fleet.mode))
+        if result.get("done") or _should_stop(fleet.stop, result):
+            raise _Stopped
+
+
+def _should_stop(rule: Any, result: dict[str, Any]) -> bool:
+    if isinstance(rule, dict):
+        return any((value := seam.lookup(result, name)) is not None and value >= limit for name, limit in rule.items())
+    if isinstance(rule, list):
+        return any(_should_stop(each, result) for each in rule)
+    return rule is not None and bool(rule("try", result) or getattr(rule, "stop_all", bool)())

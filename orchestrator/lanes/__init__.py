@@ -1,0 +1,1 @@
+"""Lanes: slices of one node that run sweeps one after another."""

@@ -1,0 +1,101 @@
+"""A berth: one bundle of a lane, as the driver sees it, with whichever host lives there now."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import ray
+from ray.exceptions import OutOfMemoryError, RayError
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.units import format_size
+from sweepfleet.orchestrator.lanes.health import private_memory
+from sweepfleet.orchestrator.lanes.messages import Fault, Loss
+from sweepfleet.orchestrator.records.models import Failure
+
+_MAX_FAILED_STARTS = 3
+
+
+class UnloadableError(SweepfleetError):
+    """No sweep can run on this node, so the batch stops."""
+
+    @classmethod
+    def of(cls, fault: Fault) -> "UnloadableError":
+        return cls(
+            f"The fleet's code cannot be loaded on the node: {fault.failure.summary}. A library must be in the "
+            "nodes' image or in cluster.runtime_env, and a project file under the project's folder.\n"
+            f"{fault.failure.traceback}"
+        )
+
+
+class Berth:
+    def __init__(self, spawn: Callable[[], Any], payload: bytes, memory: int) -> None:
+        self._spawn, self._payload, self._memory = spawn, payload, memory
+        self._failed_starts = 0
+        self._closed = False
+        self.peak: int
+        self._start()
+
+    def is_ready(self, timeout: float = 0) -> bool:
+        """Say whether the host is warm and alive. One that died while idle is replaced, and no trial is blamed."""
+        if self._pid is None and ray.wait([self._loading], timeout=timeout)[0]:
+            self._finish_loading()
+        if self._pid is not None and not _is_alive(self._pid):
+            self.replace()
+        return self._pid is not None
+
+    def wait(self) -> None:
+        while not self.is_ready(timeout=1):
+            pass
+
+    def replace(self) -> None:
+        self.kill()
+        if not self._closed:
+            self._start()
+
+    def close(self) -> None:
+        self._closed = True
+        self.kill()
+
+    def kill(self) -> None:
+        ray.kill(self.host)
+
+    def watch_memory(self) -> None:
+        with suppress(psutil.Error):
+            if self._pid is not None:
+                self.peak = max(self.peak, private_memory(self._pid))
+
+    def loss(self, error: RayError) -> Loss:
+        """Say why the host died. The kernel kills without a word, so a host over its share counts as out of memory."""
+        if isinstance(error, OutOfMemoryError) or self.peak > self._memory:
+            message = f"the host used {format_size(self.peak)}, and {format_size(self._memory)} was planned"
+            return Loss(Failure.of("Out of memory", f"{message}. Raise Resources(memory=...).", str(error)), "memory")
+        message = "the process that ran it crashed or was killed"
+        return Loss(Failure.of("Host died", message, str(error)))
+
+    def _start(self) -> None:
+        self.host = self._spawn()
+        self.peak = 0
+        self._pid: int | None = None
+        self._loading = self.host.load.remote(self._payload, self._memory)
+
+    def _finish_loading(self) -> None:
+        try:
+            answer = ray.get(self._loading)
+        except RayError:
+            self._failed_starts += 1
+            if self._failed_starts >= _MAX_FAILED_STARTS:
+                raise
+            self.replace()
+            return
+        if isinstance(answer, Fault):
+            raise UnloadableError.of(answer)
+        self._pid, self._failed_starts = answer, 0
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,324 @@
+"""Every use of Tune's internals. It makes a real Tuner lease a lane's warm hosts where it would start actors.
+
+Tune's controller keeps its own loop, searcher, scheduler, stop rules and callbacks. Only its actor manager is
+replaced. `check` compares what this file relies on with the installed Ray, and each lane calls it as it starts.
+"""
+
+import inspect
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Protocol
+from unittest import mock
+
+import ray
+import ray.train._internal.storage
+import ray.tune.tune
+from ray import tune
+from ray.air.execution._internal.tracked_actor import TrackedActor
+from ray.train._internal.session import _checked_resources, _TrainingResult, get_session
+from ray.tune.execution.tune_controller import TuneController
+from ray.tune.impl.tuner_internal import TunerInternal
+from ray.tune.result import AUTO_RESULT_KEYS, RESULT_DUPLICATE, SHOULD_CHECKPOINT, TRIAL_INFO
+from ray.tune.trainable.function_trainable import FunctionTrainable, wrap_function
+from ray.tune.utils import flatten_dict
+
+from sweepfleet.cache.errors import SweepfleetError
+
+_THREAD_EXIT_SECONDS = 5
+
+# What the controller asks of its actor manager, apart from actor reuse and trial export, which are switched off.
+_MANAGER_MEMBERS = {
+    "_actor_task_events",
+    "_live_actors_to_ray_actors_resources",
+    "add_actor",
+    "cleanup",
+    "clear_actor_task_futures",
+    "get_live_actors_resources",
+    "is_actor_failed",
+    "is_actor_started",
+    "next",
+    "num_actor_tasks",
+    "num_live_actors",
+    "num_pending_actors",
+    "num_total_actors",
+    "remove_actor",
+    "schedule_actor_task",
+}
+
+
+def check() -> None:
+    """Refuse a Ray whose internals differ from those that this file was written for."""
+    controller = inspect.getsource(TuneController)
+    holds = (
+        set(re.findall(r"\._actor_manager\.(\w+)", controller)) == _MANAGER_MEMBERS
+        and "self._class_cache.get(" in controller
+        and all(hasattr(TuneController, name) for name in ("step", "checkpoint", "_update_trial_queue"))
+        and all(hasattr(ray.tune.tune, name) for name in ("TuneController", "ExperimentAnalysis"))
+        and hasattr(ray.train._internal.storage, "_get_ray_train_session_dir")
+    )
+    if not holds:
+        raise SweepfleetError(
+            f"sweepfleet's lanes do not work with Ray {ray.__version__}, whose Tune controller has changed. "
+            "Install the Ray version that sweepfleet requires, here and on the cluster."
+        )
+
+
+def keep_staging_in(folder: Path) -> None:
+    """Tune stages files, and gives trials a working directory, under Ray's session folder, and never removes them."""
+    ray.train._internal.storage._get_ray_train_session_dir = lambda: str(folder)  # type: ignore[attr-defined]
+    # It also announces each checkpoint, by a path that is soon gone.
+    ray.train._internal.storage.logger.setLevel(logging.WARNING)
+
+
+def lookup(result: dict[str, Any], metric: str) -> Any:
+    """Find a metric as Tune does, where "val/loss" names result["val"]["loss"] too."""
+    return result[metric] if metric in result else flatten_dict(result).get(metric)
+
+
+def own_metrics(result: dict[str, Any]) -> dict[str, Any]:
+    """Give what the user reported, flat, without what Tune adds."""
+    added = (*AUTO_RESULT_KEYS, "config", "done", "checkpoint_dir_name", "experiment_tag")
+    return dict(flatten_dict({name: value for name, value in result.items() if name not in added}))
+
+
+# In the driver
+
+
+class Lessor(Protocol):
+    """Lends hosts to trials. A trial is started, steps until Tune has had enough or it fails, and is stopped."""
+
+    def start(self, trial_id: str, arguments: dict[str, Any]) -> None: ...
+    def step(self, trial_id: str) -> "ray.ObjectRef[Any]": ...
+    def stepped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception: ...
+    def checkpoint(self, trial_id: str) -> tuple[Path | None, dict[str, Any]]: ...
+    def stop(self, trial_id: str) -> "ray.ObjectRef[Any]": ...
+    def stopped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> None: ...
+    def tick(self) -> None: ...
+    def abort(self) -> None: ...
+
+
+class LaneTrial(tune.Trainable):
+    """What Tune registers. Its registry is per job and by name, so real trainables there would swap their data."""
+
+
+@contextmanager
+def leasing(lessor: Lessor) -> Iterator[None]:
+    """Within this block, a Tuner of `LaneTrial` runs its trials on the lessor's hosts."""
+
+    class Controller(TuneController):
+        def __init__(self, **arguments: Any) -> None:
+            super().__init__(**arguments)
+            self._actor_manager = _Leases(lessor)  # type: ignore[assignment]
+            self._class_cache = SimpleNamespace(get=lambda trainable: trainable)  # type: ignore[assignment]
+
+        def step(self) -> None:
+            try:
+                super().step()  # type: ignore[no-untyped-call]
+            except BaseException:
+                # Tune now stops the running trials, which must not pass for finished ones.
+                lessor.abort()
+                raise
+
+        def checkpoint(self, force: bool = False, wait: bool = False) -> None:
+            """A sweep goes on from the store, so Tune's snapshots would only cost time."""
+
+        def _update_trial_queue(self, blocking: bool = False, timeout: int = 600) -> bool:
+            # Blocking would sleep, while the host that the searcher waits for is freed only by this loop.
+            return super()._update_trial_queue(blocking=False)
+
+    def no_analysis(**_: Any) -> Any:
+        return SimpleNamespace(trials=[])
+
+    with (
+        mock.patch.multiple(ray.tune.tune, TuneController=Controller, ExperimentAnalysis=no_analysis),
+        # A Tuner pickles itself as it is made, to be restored from. Ours holds live hosts, and is never restored.
+        mock.patch.object(TunerInternal, "__getstate__", return_value={}),
+    ):
+        yield
+
+
+def original(error: BaseException) -> BaseException:
+    """Tune wraps what a scheduler, a stop rule or a callback raises."""
+    while isinstance(error, tune.TuneError) and (inner := error.__cause__ or error.__context__):
+        error = inner
+    return error
+
+
+def folders_of(arguments: dict[str, Any]) -> list[Path]:
+    """Give the folders that take a trial's checkpoints and its working files."""
+    storage = arguments["storage"]
+    return [Path(storage.trial_fs_path), Path(storage.trial_working_directory)]
+
+
+@dataclass
+class _Call:
+    actor: TrackedActor
+    receive: Callable[["ray.ObjectRef[Any]"], None]
+
+
+class _Leases:
+    """Stands in for Tune's RayActorManager."""
+
+    # The controller asks each new actor for default metrics, which the first result brings anyway.
+    _HANDLE = SimpleNamespace(get_auto_filled_metrics=SimpleNamespace(remote=lambda **_: None))
+
+    def __init__(self, lessor: Lessor) -> None:
+        self._lessor = lessor
+        self._trials: dict[TrackedActor, str] = {}
+        self._due: deque[tuple[TrackedActor, Callable[[], None]]] = deque()
+        self._calls: dict[ray.ObjectRef[Any], _Call] = {}
+        self._added = 0
+
+    num_pending_actors = num_actor_tasks = 0
+    # Were this 0 while a host starts, the controller would warn of a lack of resources.
+    num_live_actors = 1
+
+    @property
+    def num_total_actors(self) -> int:
+        return len(self._trials)
+
+    @property
+    def _live_actors_to_ray_actors_resources(self) -> dict[TrackedActor, tuple[Any]]:
+        return dict.fromkeys(self._trials, (self._HANDLE,))
+
+    def get_live_actors_resources(self) -> dict[str, float]:
+        return {}
+
+    def is_actor_started(self, tracked_actor: TrackedActor) -> bool:
+        return tracked_actor in self._trials
+
+    def add_actor(self, kwargs: dict[str, Any], on_start: Any, on_stop: Any, **_: Any) -> TrackedActor:
+        self._added += 1
+        actor = TrackedActor(self._added, on_stop=on_stop)
+        self._trials[actor] = kwargs["config"][TRIAL_INFO].trial_id
+        self._lessor.start(self._trials[actor], kwargs)
+        self._due.append((actor, lambda: on_start(actor)))
+        return actor
+
+    def schedule_actor_task(
+        self, tracked_actor: TrackedActor, method_name: str, on_result: Any = None, on_error: Any = None, **_: Any
+    ) -> None:
+        actor, trial = tracked_actor, self._trials[tracked_actor]
+
+        def stepped(answer: "ray.ObjectRef[Any]") -> None:
+            result = self._lessor.stepped(trial, answer)
+            (on_error if isinstance(result, Exception) else on_result)(actor, result)
+
+        def stopped(answer: "ray.ObjectRef[Any]") -> None:
+            del self._trials[actor]
+            self._lessor.stopped(trial, answer)
+            if actor._on_stop:
+                actor._on_stop(actor)
+
+        if method_name == "train":
+            self._calls[self._lessor.step(trial)] = _Call(actor, stepped)
+        elif method_name == "stop":
+            self._calls[self._lessor.stop(trial)] = _Call(actor, stopped)
+        elif method_name == "save":
+            folder, metrics = self._lessor.checkpoint(trial)
+            saved = _TrainingResult(tune.Checkpoint.from_directory(folder) if folder else None, metrics)
+            self._due.append((actor, lambda: on_result(actor, saved)))
+        else:
+            raise SweepfleetError(f'The scheduler asked a trial to "{method_name}", which a lane cannot do.')
+
+    def clear_actor_task_futures(self, tracked_actor: TrackedActor) -> None:
+        self._due = deque(entry for entry in self._due if entry[0] != tracked_actor)
+        self._calls = {answer: call for answer, call in self._calls.items() if call.actor != tracked_actor}
+
+    def remove_actor(self, tracked_actor: TrackedActor, **_: Any) -> bool:
+        """The "stop" that was just scheduled ends the lease, and the lessor sees to it that it returns."""
+        return True
+
+    def next(self, timeout: float) -> bool:
+        if self._due:
+            self._due.popleft()[1]()
+            return True
+        self._lessor.tick()
+        if not self._calls:
+            time.sleep(0.002)
+            return False
+        ready, _ = ray.wait(list(self._calls), timeout=timeout)
+        for answer in ready:
+            self._calls.pop(answer).receive(answer)
+        return bool(ready)
+
+    def cleanup(self) -> None:
+        while self._calls:
+            self.next(timeout=0.1)
+
+
+# In a host
+
+
+def is_echo(result: dict[str, Any]) -> bool:
+    """A function that returns makes Tune repeat its last result. That is no report."""
+    return RESULT_DUPLICATE in result
+
+
+class Hosted:
+    """The user's function or class as a live Trainable, in this process."""
+
+    def __init__(self, train: Any, arguments: dict[str, Any]) -> None:
+        # Tune refuses a task that the trial has no room for, but only the first time in a process.
+        _checked_resources.clear()
+        trainable: Any = train if inspect.isclass(train) else wrap_function(train)
+        self._trainable = trainable(**arguments)
+        self.is_class = not isinstance(self._trainable, FunctionTrainable)
+
+    def restore(self, folder: Path, *, reports: int, seconds: float) -> None:
+        metrics = {"training_iteration": reports, "time_total_s": seconds}
+        self._trainable.restore(_TrainingResult(tune.Checkpoint.from_directory(folder), metrics))
+
+    def step(self) -> tuple[dict[str, Any], bool]:
+        """Give the next result, and whether the trial wants a checkpoint taken with it."""
+        result = self._trainable.train()
+        return result, bool(result.pop(SHOULD_CHECKPOINT, False))
+
+    def save(self) -> Path | None:
+        if type(self._trainable).save_checkpoint is tune.Trainable.save_checkpoint:
+            return None
+        return Path(self._trainable.save().checkpoint.path)
+
+    def stop(self) -> bool:
+        """End the trial. Returns whether its code has really stopped running."""
+        session = None if self.is_class else get_session()
+        if session and session.training_started:
+            # Tune's own clean-up does not wait for the function, whose `finally` blocks may still report or print.
+            session.finish(timeout=_THREAD_EXIT_SECONDS)
+        self._trainable.stop()
+        return not (session and session.training_thread.is_alive())
+
+
+def with_checkpoint(result: dict[str, Any]) -> dict[str, Any]:
+    """Mark a result so that Tune tells the user's callbacks of its checkpoint."""
+    return {**result, SHOULD_CHECKPOINT: True}
+
+
+# Without Tune
+
+
+@contextmanager
+def reporting_to(report: Callable[..., None], folder: Path, train_queue: Any) -> Iterator[None]:
+    """Let `tune.report` and its kin work on this thread, with no Tuner, so that a debugger can follow the trial."""
+    session = SimpleNamespace(
+        report=report,
+        loaded_checkpoint=None,
+        experiment_name="try",
+        trial_name="try",
+        trial_id="try",
+        trial_dir=str(folder),
+        world_rank=None,
+        _get_or_create_inter_actor_queue=lambda: train_queue,
+    )
+    with (
+        mock.patch("ray.train._internal.session._session", session),
+        mock.patch("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(folder)),
+    ):
+        yield

@@ -1,0 +1,40 @@
+"""The examples in examples/, each for one trial, on a lane that takes all the CPUs of its node."""
+
+from pathlib import Path
+
+import pytest
+import ray
+import torch
+
+from sweepfleet.cache.data import Data, TrainPlacement
+from sweepfleet.starter import starter_files
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.mark.parametrize(
+    ("example", "workers", "model"), [("ray_train", 2, "model.pt"), ("ray_lightning", 1, "checkpoint.ckpt")]
+)
+def test_train_s_workers_stay_on_the_lane_s_node_and_report_to_the_sweep(make_workspace, example, workers, model):
+    workspace = make_workspace()
+    (workspace.folder / "data" / "sales.parquet").unlink()
+    workspace.write("data/sales.csv", starter_files("test", None)["data/sales.csv"].decode())
+    source = (EXAMPLES / f"{example}.py").read_text().replace("cpu=1", f"cpu={16 // workers}")
+    workspace.write("fleet.py", source.replace("trials=8", 'trials=1, search="random"'))
+    before = set(ray._private.state.actors())
+
+    state = workspace.run(subsets=[{"region": "emea"}])
+
+    [subset], [lane] = state.subsets, state.lanes
+    assert subset.state == "done", subset.error
+    [trial] = workspace.trials("emea", state.fleet)
+    assert trial.reports == 2
+    assert torch.load(workspace.results(state.fleet).best({"region": "emea"}).download(workspace.folder) / model)
+    started = [actor for key, actor in ray._private.state.actors().items() if key not in before]
+    nodes = [actor["Address"]["NodeID"] for actor in started if actor["ActorClassName"] == "RayTrainWorker"]
+    assert nodes == [lane.node] * workers
+
+
+@pytest.mark.parametrize(("shares_gpu", "backend"), [(True, "gloo"), (False, None)])
+def test_train_s_workers_use_gloo_when_they_share_a_gpu(shares_gpu, backend):
+    assert Data(None, TrainPlacement({}, shares_gpu, Path())).torch_config().backend == backend

@@ -1,0 +1,44 @@
+"""A store that the first release wrote. amer has had two winners, emea's is stale, and apac was cut off mid-trial."""
+
+import sweepfleet as sf
+from sweepfleet.orchestrator.batch.brief import Brief, Request
+from sweepfleet.orchestrator.batch.launch import launched
+from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.records.attempts import Attempt, download_checkpoint
+from tests.support.workspace import finish, statuses
+
+
+def test_its_winners_trials_and_models_can_be_read(format_1, command):
+    command("gc", "--older-than", "0s")
+    results = sf.results("demand")
+
+    models = [each.download("model").joinpath("model.txt").read_text() for each in results.history({"region": "amer"})]
+    assert models == ["1 units", "5 units"]
+    assert results.best({"region": "emea"}).stale
+    assert results.trials().num_rows == 4
+
+
+def test_its_status_and_report_can_be_made(format_1, command):
+    status = command("status", "demand", "--json").json
+    command("report", "demand")
+
+    assert status["counts"] == {"done": 1, "empty": 1, "failed": 1, "not_run": 1}
+    assert "negative units" in (format_1 / "report.html").read_text()
+
+
+def test_the_same_code_and_rows_are_still_unchanged(format_1):
+    with launched(load_project("fleet.py"), Request([{"region": "amer"}])) as batch:
+        assert statuses(finish(batch)) == {"amer": "unchanged"}
+
+
+def test_its_unfinished_trial_can_go_on_from_its_checkpoint(format_1):
+    brief = Brief(load_project("fleet.py"), Request())
+    [file] = (format_1 / "store").rglob("progress/*.json")
+    attempt = Attempt(brief.store, file.parents[1].relative_to(format_1 / "store").as_posix())
+
+    [progress] = attempt.progress()
+    download_checkpoint(brief.store, progress.latest, format_1 / "resumed")
+
+    assert progress.point in brief.space
+    assert attempt.opening().subset == {"region": "apac"}
+    assert (format_1 / "resumed" / "model.txt").read_text() == "3 units"
