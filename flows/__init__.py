@@ -1,0 +1,1 @@
+"""The Prefect side: the flow, its task runs and artifacts, and deployments."""

@@ -1,0 +1,89 @@
+"""The flow that deployments run. Its entrypoint, `sweepfleet.flows.deployed.run_fleet`, is public."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import State, flow, get_client, get_run_logger
+from prefect.context import FlowRunContext
+from prefect.exceptions import CancelledRun, FailedRun
+from prefect.runtime import flow_run
+from prefect.states import Completed
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.flows.flow import FLOW_NAME, ended_by, run_name
+from sweepfleet.flows.mirror import mirror
+from sweepfleet.flows.turns import turn
+from sweepfleet.orchestrator.batch.brief import Request
+from sweepfleet.orchestrator.batch.launch import launched
+from sweepfleet.orchestrator.batch.stored_project import stored_project
+from sweepfleet.orchestrator.fleet.project import Project, load_project
+from sweepfleet.orchestrator.records.batches import new_batch_id
+from sweepfleet.orchestrator.records.ledger import Ledger
+
+BUNDLE_VARIABLE = "SWEEPFLEET_BUNDLE"
+FLEET_VARIABLE = "SWEEPFLEET_FLEET"
+
+
+@flow(name=FLOW_NAME, persist_result=False)
+def run_fleet(
+    subsets: list[dict[str, Any]] | None = None,
+    params: dict[str, Any] | None = None,
+    refresh: bool = False,
+    force: bool = False,
+    priority: int = 0,
+) -> State[Any]:
+    """Run a batch of a fleet: pull what is not fresh, and train what has changed.
+
+    Args:
+        subsets: Run only these, such as [{"region": "apac"}]. The fleet need not list them.
+        params: Values for the query's :names, over the fleet's own.
+        refresh: Pull again, however fresh the snapshots are.
+        force: Train again, although nothing has changed.
+        priority: A batch with a higher number gets lanes first.
+    """
+    try:
+        request = Request(subsets, params=params or {}, refresh=refresh, force=force, priority=priority)
+        with _project() as project:
+            return _run(project, request)
+    except SweepfleetError as error:
+        logging.getLogger("prefect.flow_runs").addFilter(_is_news)
+        return ended_by(error)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Prefect raises the state that a deployed flow returns, and would log that as an unexpected exception."""
+    return not (record.exc_info and isinstance(record.exc_info[1], CancelledRun | FailedRun))
+
+
+def _run(project: Project, request: Request) -> State[Any]:
+    batch_id, context = new_batch_id(), FlowRunContext.get()
+    with ExitStack() as stack:
+        if context and context.flow_run and context.flow_run.auto_scheduled:
+            ledger = Ledger(project.settings.open_store(), project.fleet.name)
+            if earlier := stack.enter_context(turn(ledger, batch_id)):
+                return Completed(name="Skipped", message=f"The scheduled batch {earlier} is still running.")
+        batch = stack.enter_context(launched(project, request, batch_id))
+        with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+            client.set_flow_run_name(UUID(flow_run.id), run_name(batch))
+        mirror(batch)
+    return Completed(message=", ".join(f"{count} {state}" for state, count in batch.state().counts().items()) + ".")
+
+
+@contextmanager
+def _project() -> Iterator[Project]:
+    if bundle := os.environ.get(BUNDLE_VARIABLE):
+        get_run_logger().info("The code and settings are those of %s.", bundle)
+        with stored_project(bundle, overrides=True) as project:
+            yield project
+    elif reference := os.environ.get(FLEET_VARIABLE):
+        yield load_project(reference)
+    else:
+        raise SweepfleetError(
+            f"This deployment names no fleet. Make it with `sweepfleet deploy`, or add {FLEET_VARIABLE}, "
+            "the fleet's file, to `env` in its job variables."
+        )

@@ -1,0 +1,130 @@
+"""The Prefect API that a flow run reports to: the one that is configured, or a temporary one on loopback."""
+
+import fcntl
+import logging
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from urllib.parse import urlsplit
+
+import httpx
+from prefect import get_client
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogHandler
+from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.node_cache import locked
+
+_START_SECONDS = 180
+_RESTART_SECONDS = 60
+_SERVER_SETTINGS = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    # Nobody is there to be told of automations, and matching events against them costs CPU.
+    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+    "PREFECT_SERVER_UI_ENABLED": "false",
+    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+}
+
+
+@contextmanager
+def prefect_api() -> Iterator[None]:
+    if get_current_settings().api.url:
+        require_server()
+        yield
+        return
+    with _temporary_server() as url, temporary_settings({PREFECT_API_URL: url}):
+        try:
+            yield
+        finally:
+            # Left alone, these would try the stopped server again when this process exits.
+            EventsWorker.drain_all(timeout=5)
+            APILogHandler().flush()
+
+
+def require_server() -> None:
+    """Refuse to go on unless the configured Prefect API answers."""
+    url = urlsplit(get_current_settings().api.url or "")
+    if not url.netloc:
+        raise SweepfleetError(
+            "No Prefect server is configured. Start one (`prefect server start`), and set PREFECT_API_URL."
+        )
+    with get_client(sync_client=True) as client:
+        if error := client.api_healthcheck():
+            shown = url._replace(netloc=url.netloc.rpartition("@")[2]).geturl()
+            raise SweepfleetError(
+                f"The Prefect server at {shown} cannot be reached ({type(error).__name__}). "
+                "Start it, correct PREFECT_API_URL, or unset that to run without a server."
+            )
+
+
+def impatient() -> AbstractContextManager[object]:
+    """Prefect's client tries each request for a minute, which adds up to many at the end of a flow run."""
+    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 2})
+
+
+def await_server() -> None:
+    """Give a server that is restarting the time to come back."""
+    deadline = time.monotonic() + _RESTART_SECONDS
+    with get_client(sync_client=True) as client:
+        while client.api_healthcheck() and time.monotonic() < deadline:
+            time.sleep(1)
+
+
+@contextmanager
+def without_console_logs() -> Iterator[None]:
+    """Keep Prefect's lines off the terminal. They still go to its API."""
+
+    def is_not_prefects(record: logging.LogRecord) -> bool:
+        return not record.name.startswith("prefect")
+
+    loggers = [logging.getLogger(name) for name in ("", "prefect", "prefect.flow_runs", "prefect.task_runs")]
+    consoles = {each for logger in loggers for each in logger.handlers if isinstance(each, logging.StreamHandler)}
+    for console in consoles:
+        console.addFilter(is_not_prefects)
+    try:
+        yield
+    finally:
+        for console in consoles:
+            console.removeFilter(is_not_prefects)
+
+
+@contextmanager
+def _temporary_server() -> Iterator[str]:
+    settings = get_current_settings()
+    environment = {**os.environ, **settings.to_environment_variables(exclude_unset=True), **_SERVER_SETTINGS}
+    with tempfile.TemporaryFile() as log, ExitStack() as stack:
+        # Two servers that set up the one database at the same time both fail.
+        with locked(settings.home, fcntl.LOCK_EX):
+            with socket.create_server(("127.0.0.1", 0)) as listener:
+                url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
+                server = subprocess.Popen(
+                    # -P keeps the current folder, where the user may have a flows/ or a cache/, off the path.
+                    [sys.executable, "-P", "-m", f"{__package__}.temporary_server", str(listener.fileno())],
+                    stdin=subprocess.PIPE,
+                    stdout=log,
+                    stderr=log,
+                    env=environment,
+                    pass_fds=[listener.fileno()],
+                    # Ctrl-C must not end it before the flow run has been told.
+                    start_new_session=True,
+                )
+            stack.enter_context(server)
+            try:
+                httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
+            except BaseException as error:
+                server.kill()
+                if not isinstance(error, httpx.HTTPError):
+                    raise
+                log.seek(0)
+                raise SweepfleetError(
+                    f"Prefect's temporary server did not start. If its database in {settings.home} is from another "
+                    f"version, set PREFECT_HOME to a new folder.\n{log.read().decode(errors='replace')[-1500:]}"
+                ) from None
+        yield url

@@ -1,0 +1,88 @@
+import pytest
+
+from tests.support.waiting import free_port, wait_until
+from tests.support.workspace import Workspace
+
+NIGHTLY = ("--cron", "0 2 * * *", "--timezone", "Europe/Paris")
+
+
+@pytest.fixture(scope="module")
+def pool(server):
+    """A pool without a Prefect worker, so that nothing runs."""
+    template = {"job_configuration": {"env": "{{ env }}"}, "variables": {"properties": {"env": {"type": "object"}}}}
+    return server.ask("POST", "work_pools/", name="idle", type="process", base_job_template=template)["name"]
+
+
+def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command, pool):
+    workspace = Workspace(tmp_path)
+    workspace.write_fleet(name="twice")
+    workspace.write("passwords.txt", "swordfish")
+
+    def deploy(*flags):
+        return command(workspace, "deploy", "fleet.py", "--pool", pool, "--json", *flags).json
+
+    first, made = deploy(*NIGHTLY), server.deployment("twice")
+    assert (first["deployment"], first["id"], first["changed"]) == ("sweepfleet/twice", made["id"], True)
+    assert list(made["parameter_openapi_schema"]["properties"]) == ["subsets", "params", "refresh", "force", "priority"]
+    assert made["entrypoint"] == "sweepfleet.flows.deployed.run_fleet"
+    assert made["job_variables"] == {"env": {"SWEEPFLEET_BUNDLE": first["bundle"]}}
+    [schedule] = made["schedules"]
+    assert (schedule["schedule"]["cron"], schedule["schedule"]["timezone"]) == ("0 2 * * *", "Europe/Paris")
+    for subject in ("prefect worker start --pool idle", "passwords.txt", f"{tmp_path}/.sweepfleet", f"{tmp_path}/data"):
+        assert sum(subject in warning for warning in first["warnings"]) == 1
+
+    upcoming = wait_until(lambda: server.runs_of("twice"))
+    assert deploy(*NIGHTLY) == first | {"changed": False}
+    assert server.runs_of("twice")[0]["id"] == upcoming[0]["id"]
+    assert len(workspace.store.names("bundles")) == 1
+
+    by_hand = {"env": {"OWNER": "ana", **made["job_variables"]["env"]}}
+    server.ask("PATCH", f"deployments/{made['id']}", tags=["ml"], parameters={"priority": 2}, job_variables=by_hand)
+    server.ask("PATCH", f"deployments/{made['id']}/schedules/{schedule['id']}", active=False)
+    workspace.write_fleet(name="twice", trials=3)
+    second, updated = deploy(*NIGHTLY), server.deployment("twice")
+    assert (second["id"], second["changed"]) == (first["id"], True)
+    assert updated["job_variables"] == {"env": {"OWNER": "ana", "SWEEPFLEET_BUNDLE": second["bundle"]}}
+    assert (updated["tags"], updated["parameters"]) == (["ml"], {"priority": 2})
+    assert [each["active"] for each in updated["schedules"]] == [False]
+    assert any("paused" in warning for warning in second["warnings"])
+
+    assert any("schedule has been removed" in warning for warning in deploy()["warnings"])
+    assert server.deployment("twice")["schedules"] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "Give one of --pool POOL"),
+        (["--pool", "idle", "--serve"], "Give one of --pool POOL"),
+        (["--pool", "idel"], 'no work pool "idel". Did you mean "idle"?'),
+        (["--pool", "idle", "--cron", "nightly"], '"nightly" is not a cron expression'),
+        (["--pool", "idle", "--cron", "0 25 * * *"], '"0 25 * * *" is not a cron expression'),
+        (["--pool", "idle", "--cron", "0 2 * * *", "--timezone", "Paris"], '"Paris" is not a time zone'),
+        (["--pool", "idle", "--timezone", "UTC"], "--timezone is for a schedule"),
+    ],
+)
+def test_bad_flag_gives_one_message_and_stores_nothing(tmp_path, command, pool, flags, message):
+    workspace = Workspace(tmp_path)
+    workspace.write_fleet(name="refused")
+
+    [line] = command(workspace, "deploy", "fleet.py", *flags, status=2).err.splitlines()
+
+    assert message in line
+    assert not (tmp_path / ".sweepfleet").exists()
+
+
+def test_missing_prefect_server_gives_one_message(tmp_path, command, monkeypatch):
+    workspace, nowhere = Workspace(tmp_path), f"http://127.0.0.1:{free_port()}/api"
+    workspace.write_fleet(name="refused")
+
+    [unreachable] = command(workspace, "deploy", "fleet.py", "--serve", api=nowhere, status=2).err.splitlines()
+    [unset] = command(workspace, "deploy", "fleet.py", "--serve", api=None, status=2).err.splitlines()
+    monkeypatch.setenv("PREFECT_API_URL", nowhere)
+    [before_running] = command(workspace, "run", "fleet.py", api=nowhere, status=2).err.splitlines()
+
+    assert f"{nowhere} cannot be reached" in unreachable
+    assert before_running == unreachable
+    assert not (tmp_path / ".sweepfleet").exists()
+    assert "set PREFECT_API_URL" in unset
