@@ -1,0 +1,34 @@
+"""Hundreds of per-dataset hyperparameter sweeps on one shared Ray cluster."""
+
+import importlib as _importlib
+import typing as _typing
+
+if _typing.TYPE_CHECKING:
+    from sweepfleet.api import run
+    from sweepfleet.cache.data import Data
+    from sweepfleet.cache.errors import SweepfleetError
+    from sweepfleet.orchestrator.fleet.definition import Fleet
+    from sweepfleet.orchestrator.fleet.resources import Resources
+    from sweepfleet.orchestrator.records.results import results
+
+__all__ = ["Data", "Fleet", "Resources", "SweepfleetError", "results", "run"]
+
+_HOMES = {
+    "Data": "cache.data",
+    "Fleet": "orchestrator.fleet.definition",
+    "Resources": "orchestrator.fleet.resources",
+    "SweepfleetError": "cache.errors",
+    "results": "orchestrator.records.results",
+    "run": "api",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        """Import each name when it is first used, so that `import sweepfleet` costs nothing."""
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,7 @@
+"""`python -m sweepfleet`."""
+
+import sys
+
+from sweepfleet.cli import main
+
+sys.exit(main())

@@ -1,0 +1,99 @@
+"""What the commands share: exit statuses, flags, and standard output."""
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TextIO
+
+from cyclopts import Parameter
+
+from sweepfleet.cache.errors import SweepfleetError
+
+if TYPE_CHECKING:
+    from sweepfleet.orchestrator.batch.brief import Request
+    from sweepfleet.orchestrator.records.ledger import Ledger
+
+SUBSET_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+FleetFile = Annotated[str, Parameter(help="The fleet's file: demand.py, or demand.py:name.")]
+FleetOrName = Annotated[str, Parameter(help="The fleet's file, or its name.")]
+StoreOption = Annotated[str | None, Parameter(help="The store's folder or URL. By default, the settings name it.")]
+Json = Annotated[bool, Parameter(help="Print one JSON document, and nothing else, on standard output.")]
+Params = Annotated[list[str] | None, Parameter(help="A value for a :name in the SQL, as name=value. May be repeated.")]
+
+
+@Parameter(name="*")
+@dataclass(frozen=True)
+class BatchFlags:
+    subset: Annotated[
+        list[str] | None,
+        Parameter(help="Run only this subset: k=v, k=v,k=v or a JSON object. May be repeated.", json_list=False),
+    ] = None
+    subsets_file: Annotated[Path | None, Parameter(help="Run only the subsets in this CSV or text file.")] = None
+    param: Params = None
+    refresh: Annotated[bool, Parameter(help="Pull again, however fresh the snapshots are.")] = False
+    force: Annotated[bool, Parameter(help="Train again, although nothing has changed.")] = False
+    priority: Annotated[int, Parameter(help="A batch with a higher number gets lanes first.")] = 0
+
+    def request(self) -> "Request":
+        from sweepfleet.orchestrator.batch.brief import Request
+        from sweepfleet.orchestrator.fleet.subsets import parse_subset
+
+        params = {}
+        for text in self.param or ():
+            name, sign, params[text.partition("=")[0].strip()] = text.partition("=")
+            if not (name and sign):
+                raise SweepfleetError(f'--param "{text}" cannot be read. Write it like --param as_of=2026-01-31.')
+        subsets = [parse_subset(text) for text in self.subset] if self.subset else None
+        return Request(subsets, self.subsets_file, params, self.refresh, self.force, self.priority)
+
+
+class Output:
+    """With --json, whatever else is printed, by the user's code too, goes to standard error."""
+
+    _current: ClassVar["Output"]
+
+    def __init__(self, document: TextIO | None) -> None:
+        self._document = document
+
+    @classmethod
+    @contextmanager
+    def opened(cls, *, as_json: bool) -> Iterator["Output"]:
+        if not as_json:
+            cls._current = cls(None)
+            yield cls._current
+            return
+        sys.stdout.flush()
+        with os.fdopen(os.dup(1), "w") as document, redirect_stdout(sys.stderr):
+            os.dup2(2, 1)
+            try:
+                cls._current = cls(document)
+                yield cls._current
+            finally:
+                os.dup2(document.fileno(), 1)
+
+    @classmethod
+    def json(cls, document: Any) -> None:
+        """Print the command's document. Only the first one counts."""
+        stream, cls._current._document = cls._current._document, None
+        if stream:
+            print(json.dumps(document, indent=2, allow_nan=False, default=str), file=stream, flush=True)
+
+    def error(self, message: str) -> None:
+        print(message, file=sys.stderr)
+        self.json({"error": message})
+
+
+def ledger_of(fleet: str, store: str | None) -> "Ledger":
+    """Open the records of a fleet given by its file or by its name."""
+    from sweepfleet.orchestrator.fleet.project import load_project
+    from sweepfleet.orchestrator.records.results import open_ledger
+
+    if not (fleet.endswith(".py") or ".py:" in fleet):
+        return open_ledger(fleet, store)
+    project = load_project(fleet)
+    return open_ledger(project.fleet.name, store or project.settings.store)

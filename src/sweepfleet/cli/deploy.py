@@ -1,0 +1,58 @@
+"""`sweepfleet deploy`."""
+
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.units import counted, format_size
+from sweepfleet.cli.common import FleetFile, Json, Output
+
+
+def deploy(
+    fleet: FleetFile,
+    /,
+    *,
+    pool: Annotated[str | None, Parameter(help="The Prefect work pool whose workers start the runs.")] = None,
+    serve: Annotated[bool, Parameter(help="Start the runs from this process instead, until Ctrl-C.")] = False,
+    cron: Annotated[str | None, Parameter(help='The schedule, such as "0 2 * * *". By default, none.')] = None,
+    timezone: Annotated[str | None, Parameter(help="The schedule's time zone. By default, UTC.")] = None,
+    json: Json = False,
+) -> None:
+    """Make or update the Prefect deployment `sweepfleet/NAME`, where NAME is the fleet's."""
+    from sweepfleet.orchestrator.fleet.project import load_project
+
+    if bool(pool) == serve:
+        raise SweepfleetError("Give one of --pool POOL, for a Prefect work pool, and --serve, to start runs from here.")
+    project = load_project(fleet)
+
+    from sweepfleet.flows import deployment
+    from sweepfleet.orchestrator.batch.brief import Brief, Request
+
+    schedule = deployment.cron_schedule(cron, timezone)
+    deployed = deployment.deploy(Brief(project, Request()), pool or None, schedule)
+    stored = deployed.stored
+    for warning in deployed.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    where = f'on the work pool "{pool}"' if pool else "to be served from here"
+    print(f"Deployed {deployed.name} {where}." if deployed.changed else f"{deployed.name} is up to date.")
+    print(f"  Schedule  {f'{schedule.cron} ({schedule.timezone})' if schedule else 'none'}")
+    print(f"  Bundle    {stored.url} ({counted(stored.files, 'file')}, {format_size(stored.size)})")
+    print(f"  Run now   prefect deployment run {deployed.name}", flush=True)
+    Output.json(
+        {
+            "fleet": project.fleet.name,
+            "deployment": deployed.name,
+            "id": str(deployed.id),
+            "changed": deployed.changed,
+            "pool": pool,
+            "cron": schedule and schedule.cron,
+            "timezone": schedule and schedule.timezone,
+            "bundle": stored.url,
+            "warnings": deployed.warnings,
+        }
+    )
+    if serve:
+        print("Serving. Ctrl-C ends that, and pauses the schedule.", flush=True)
+        deployment.serve(deployed)

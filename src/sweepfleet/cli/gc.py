@@ -1,0 +1,37 @@
+"""`sweepfleet gc`."""
+
+from collections import Counter
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sweepfleet.cache.units import counted, format_size, parse_duration
+from sweepfleet.cli.common import Json, Output, StoreOption, ledger_of
+
+
+def gc(
+    fleet: Annotated[str | None, Parameter(help="A fleet's file or name, only to find its store.")] = None,
+    /,
+    *,
+    store: StoreOption = None,
+    older_than: Annotated[str, Parameter(help="Also free the snapshots of queries not run for this long.")] = "7d",
+    dry_run: Annotated[bool, Parameter(help="Say what would be freed, and remove nothing.")] = False,
+    json: Json = False,
+) -> None:
+    """Free old snapshots, losing checkpoints and orphans in the whole store. Safe beside a running batch."""
+    from sweepfleet.orchestrator.records.garbage import find_garbage, remove
+    from sweepfleet.orchestrator.records.results import open_store
+
+    seconds = parse_duration(older_than, "--older-than")
+    opened = ledger_of(fleet, store).store if fleet else open_store(store)
+    garbage = find_garbage(opened, older_than=seconds)
+    if not dry_run:
+        remove(opened, garbage)
+    files, sizes = Counter(each.kind for each in garbage), Counter[str]()
+    for each in garbage:
+        sizes[each.kind] += each.file.size
+    for kind, count in files.items():
+        print(f"{kind}: {counted(count, 'file')}, {format_size(sizes[kind])}")
+    print(f"{'Would free' if dry_run else 'Freed'} {format_size(sizes.total())} in {opened.url}.")
+    listed = [{"kind": each.kind, "path": each.file.path, "bytes": each.file.size} for each in garbage]
+    Output.json({"store": opened.url, "dry_run": dry_run, "bytes": sizes.total(), "files": listed})

@@ -1,0 +1,33 @@
+"""`sweepfleet plan`."""
+
+from collections import defaultdict
+
+from sweepfleet.cache.units import counted, format_duration
+from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output
+
+
+def plan(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = False) -> None:
+    """Say what a batch would run and why, and how it fits the cluster. Changes nothing."""
+    from sweepfleet.display.words import console, some_of, table
+    from sweepfleet.orchestrator.batch.brief import Brief
+    from sweepfleet.orchestrator.batch.preview import preview
+    from sweepfleet.orchestrator.fleet.project import load_project
+
+    found = preview(Brief(load_project(fleet), (flags or BatchFlags()).request()))
+    if json:
+        Output.json(found.to_json())
+        return
+    out = console()
+    out.print("\n".join([*found.plan.explanation, *found.notes]), end="\n\n")
+    groups = defaultdict(list)
+    for each in found.subsets:
+        groups[each.action, each.reason].append(each.subset.label)
+    rows = ((action, f"{len(labels):,}", why, some_of(labels)) for (action, why), labels in sorted(groups.items()))
+    out.print(table(("action", "subsets", "why", "which"), rows, right=("subsets",)))
+    to_run = sum(each.action == "run" for each in found.subsets)
+    out.print(f"\n{to_run:,} of {counted(len(found.subsets), 'subset')} would run.")
+    if found.seconds is not None:
+        out.print(
+            f"Going by earlier sweeps, their trials take about {format_duration(found.seconds)} "
+            f"and {found.node_hours:.2g} node-hours. Pulls and start-up come on top."
+        )

@@ -1,0 +1,54 @@
+"""`sweepfleet try`."""
+
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from sweepfleet.cache.units import counted
+from sweepfleet.cli.common import SUBSET_FAILED, BatchFlags, FleetFile, Json, Output, Params
+
+
+def try_(
+    fleet: FleetFile,
+    /,
+    *,
+    subset: Annotated[str | None, Parameter(help="The subset to use. By default, the first that has rows.")] = None,
+    param: Params = None,
+    pdb: Annotated[bool, Parameter(help="Open the debugger where the trial raises.")] = False,
+    json: Json = False,
+) -> int:
+    """Run one trial in this process, where a debugger works."""
+    from sweepfleet.display.words import number, settings_line
+    from sweepfleet.orchestrator.batch.brief import Brief
+    from sweepfleet.orchestrator.batch.single_trial import try_trial
+    from sweepfleet.orchestrator.fleet.project import load_project
+
+    brief = Brief(load_project(fleet), BatchFlags(subset=[subset] if subset else None, param=param).request())
+    tried = try_trial(
+        brief,
+        on_start=lambda begun: print(
+            f"{begun.subset.label}, {counted(begun.rows, 'row')}: {settings_line(begun.config)}"
+        ),
+        on_report=lambda metrics: print(f"  {settings_line(metrics)}", flush=True),
+    )
+    failure = tried.failure
+    Output.json(
+        {
+            "fleet": brief.fleet.name,
+            "subset": tried.subset.json,
+            "config": tried.config,
+            "reports": len(tried.reports),
+            "score": None if failure else tried.score,
+            "error": failure and failure.summary,
+        }
+    )
+    if not failure:
+        print(f"{brief.fleet.metric} {number(tried.score)}")
+        return 0
+    print(failure.traceback or failure.summary, file=sys.stderr)
+    if pdb and tried.exception:
+        from pdb import post_mortem
+
+        post_mortem(tried.exception.__traceback__)
+    return SUBSET_FAILED

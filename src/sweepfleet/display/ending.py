@@ -1,0 +1,49 @@
+"""What is printed once a batch has ended: its winners, and its failures by cause."""
+
+from rich.console import Console
+from rich.text import Text
+
+from sweepfleet.cache.store import Store
+from sweepfleet.cache.units import counted, format_duration
+from sweepfleet.display.words import harmless, number, settings_line, some_of, state_counts, state_word, table
+from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.records.batches import BatchState
+from sweepfleet.orchestrator.records.failures import Cause, by_cause
+
+_ROWS_SHOWN = 200
+_TRACEBACK_LINES = 12
+
+
+def print_ending(out: Console, state: BatchState, store: Store) -> None:
+    shown = [subset for subset in state.subsets if subset.state != "not_run"]
+    rows = (
+        (each.label, state_word(each.state), str(each.trials or ""), number(each.score), settings_line(each.config))
+        for each in shown[:_ROWS_SHOWN]
+    )
+    if shown:
+        headings = ("subset", "status", "trials", state.metric, "winning configuration")
+        out.print(table(headings, rows, right=("trials", state.metric)))
+    if len(shown) > _ROWS_SHOWN:
+        out.print(f"and {len(shown) - _ROWS_SHOWN:,} more: `sweepfleet best` lists them all.")
+    for cause in by_cause((each.subset, each.error) for each in state.subsets if each.error):
+        _print_cause(out, cause, store)
+    pulls = counted(sum(subset.pulled for subset in state.subsets), "pull")
+    took = format_duration((state.ended or state.updated) - state.started)
+    out.print(Text.assemble(f"\n{state.fleet}: ", state_counts(state.counts()), f"; {pulls}; {took}."))
+    if state.stopped_early and not state.error:
+        out.print(f"{state.stopped_early} Mend that, and run again.")
+
+
+def _print_cause(out: Console, cause: Cause, store: Store) -> None:
+    """Print the subsets that it struck, and the first one's traceback and log."""
+    failure, labels = cause.example, [label_of(subset) for subset, _ in cause.struck]
+    out.print(Text(f"\nFailed: {some_of(labels)}", "red bold"), soft_wrap=True)
+    lines = (failure.traceback or "").rstrip().splitlines()
+    if len(lines) > _TRACEBACK_LINES:
+        # The first frame is the user's own, and the last ones say what went wrong.
+        lines[3 : 4 - _TRACEBACK_LINES] = ["  ..."]
+    if cause.headline not in "\n".join(lines):
+        lines = failure.summary.splitlines()
+    if failure.log:
+        lines.append(f"Its output: {store.locate(failure.log)}")
+    out.print(harmless("\n".join(f"  {line}" for line in lines)), soft_wrap=True)

@@ -1,0 +1,107 @@
+"""The default: no settings, a Ray on this machine, and Prefect's temporary server."""
+
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.workspace import COMMAND, finish_command
+
+CODE = """
+def train(config, data):
+    print("a trial's own output")
+    time.sleep(0.5)
+    assert data.subset["region"] != "amer", "no [bold]model[/bold] for amer"
+    report(config["x"], saved=data.subset["region"])
+"""
+ONE_CPU = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))))
+# What the product must switch off by itself.
+SWITCHES = ("RAY_", "DO_NOT_TRACK", "PREFECT_SERVER_ANALYTICS", "AWS_", "SNOWFLAKE_", "http_proxy")
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """A user's plain environment, with a mark that every process started from it inherits."""
+    mark = uuid.uuid4().hex
+    plain = {name: value for name, value in os.environ.items() if not name.startswith(SWITCHES)}
+    yield plain | {"HOME": str(tmp_path), "MARK": mark, "SPT_NOENV": "1"}
+    marked = [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("MARK") == mark]
+    assert [each.cmdline() for each in marked] == []
+
+
+def start(command, environment, **streams):
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, text=True, **streams)
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_batch_on_one_cpu_stays_on_loopback_and_prints_one_document(workspace, environment, tmp_path):
+    workspace.write_fleet(CODE, resources="sf.Resources(cpu=0.5)")
+    trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,sendmmsg", "-o", tmp_path / "calls"]
+
+    printed = finish_command(start([*trace, *ONE_CPU, COMMAND, "run", "fleet.py", "--json"], environment), status=1)
+
+    assert printed.json.keys() == {"fleet", "batch", "error", "subsets"}
+    amer, emea = printed.json["subsets"]
+    assert (amer["status"], amer["error"]) == ("failed", "AssertionError: no [bold]model[/bold] for amer")
+    assert "a trial's own output" in Path(amer["log"]).read_text()
+    assert (emea["status"], emea["pulled"], emea["trials"], emea["score"]) == ("done", True, 2, emea["config"]["x"])
+    assert not re.search(r"INFO|WARNING|token|\x1b|a trial's own output", printed.err)
+    addresses = set(re.findall(r'inet_addr\("(.+?)"\)|inet_pton\(AF_INET6, "(.+?)"', (tmp_path / "calls").read_text()))
+    assert {"".join(each).removeprefix("::ffff:") for each in addresses} - {"::1"} == {"127.0.0.1"}
+
+
+def test_a_terminal_shows_the_lanes_and_then_the_winners_and_failures(workspace, environment):
+    workspace.write_fleet(CODE, trials=4)
+    ours, theirs = pty.openpty()
+    process = start([COMMAND, "run", "fleet.py"], environment | {"TERM": "xterm"}, stdout=theirs, stderr=theirs)
+    os.close(theirs)
+    shown = b""
+    with os.fdopen(ours, "rb", buffering=0) as terminal, suppress(OSError):
+        while chunk := terminal.read(65536):
+            shown += chunk
+
+    text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
+    assert process.wait() == 1
+    assert re.search(r"lane \d +node \w+ +region=emea +\d of 4 trials", text)
+    assert re.search(r"region=emea +done +4 +0\.\d+ +x=0\.\d+", text)
+    assert re.search(r"Failed: region=amer.*no \[bold\]model\[/bold\] for amer.*Its output: ", text, re.DOTALL)
+
+
+def test_run_works_twice_in_one_process_and_with_ray_already_started(workspace):
+    workspace.write_fleet(CODE, trials=1)
+    script = """
+    import ray
+    import sweepfleet as sf
+    from fleet import fleet
+
+    first = sf.run(fleet, subsets=[{"region": "emea"}])
+    assert not ray.is_initialized()
+    ray.init(include_dashboard=False)
+    try:
+        sf.run("fleet.py")
+    except sf.SweepfleetError as error:
+        print([each.status for result in (first, error.result) for each in result.subsets])
+    assert ray.is_initialized()
+    ray.shutdown()
+    """
+    workspace.write("script.py", script)
+
+    printed = finish_command(start([sys.executable, "script.py"], os.environ))
+
+    assert printed.out.strip() == "['done', 'failed', 'unchanged']"
+
+
+@pytest.mark.parametrize("statement", ["import sweepfleet", "from sweepfleet.cli import main; main(['--help'])"])
+def test_help_and_import_load_no_heavy_library(statement):
+    program = f"import sys; {statement}; print(sorted({{'ray', 'prefect', 'torch'}} & set(sys.modules)))"
+
+    assert finish_command(start([sys.executable, "-c", program], os.environ)).out.splitlines()[-1] == "[]"

@@ -1,0 +1,28 @@
+import pytest
+import torch
+
+from tests.support.workspace import Workspace
+
+CODE = """
+import torch
+
+def train(config, data):
+    note(data, devices=torch.cuda.device_count())
+    numbers = torch.ones(4, device="cuda")
+    if len(notes(data)) == 1:
+        # A device-side assert, after which every CUDA call of this process fails.
+        numbers[torch.tensor([9], device="cuda")].item()
+    return {"loss": numbers.sum().item()}
+"""
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_host_whose_gpu_state_is_spoilt_is_replaced_and_a_sound_one_is_kept(tmp_path):
+    workspace = Workspace(tmp_path, ["emea"])
+    workspace.write_fleet(CODE, trials=3, resources="sf.Resources(gpu=0.5)")
+
+    workspace.run()
+
+    spoilt, fresh, again = workspace.journal.read(devices=1)
+    assert spoilt["pid"] != fresh["pid"] == again["pid"]
+    assert [trial.score for trial in workspace.trials("emea")] == [None, 4, 4]

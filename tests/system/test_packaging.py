@@ -1,0 +1,92 @@
+"""sweepfleet as users install it, run outside the checkout from a folder with a cache/ and a flows/ of its own."""
+
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+
+CHECKOUT = Path(__file__).parents[2]
+PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+
+
+def run(*command, cwd=None):
+    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree, committed to a repository of its own."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).splitlines():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(CHECKOUT / name, folder / name, follow_symlinks=False)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for step in (["init"], ["add", "."], ["commit", "-m", "test"]):
+        run(*git, *step, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(repository, tmp_path_factory):
+    """Built from the sdist, which must hold the folders behind the links."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository)
+    return next(folder.glob("*.whl"))
+
+
+def install(requirement, folder):
+    """Install into a new venv, which borrows the libraries of this one, and give its command and a user's folder."""
+    venv.create(folder / "venv", symlinks=True)
+    [site] = (folder / "venv").glob("lib/python*/site-packages")
+    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    run(*PIP, "--python", folder / "venv/bin/python", "install", "--ignore-installed", *OFFLINE, requirement)
+    for name in ("cache", "flows", "orchestrator"):
+        (folder / "work" / name).mkdir(parents=True)
+        (folder / "work" / name / "__init__.py").write_text("raise ImportError('this is the user\\'s own package')")
+    where = run(folder / "venv/bin/python", "-c", "import sweepfleet.flows as f; print(f.__file__)")
+    assert where.startswith(str(site))
+    return folder / "venv/bin/sweepfleet", site
+
+
+def packaged(names):
+    return {name for name in names if name.startswith("sweepfleet/") and "__pycache__" not in name}
+
+
+def test_the_wheel_holds_every_file_under_the_one_name(wheel):
+    names = zipfile.ZipFile(wheel).namelist()
+    tracked = run("git", "ls-files", "cache", "cluster_configs", "flows", "orchestrator", cwd=CHECKOUT).splitlines()
+
+    assert {f"sweepfleet/{name}" for name in tracked} <= packaged(names)
+    assert {name.partition("/")[0].partition("-")[0] for name in names} == {"sweepfleet"}
+
+
+def test_the_demo_runs_from_the_wheel_and_beats_the_baseline(wheel, tmp_path):
+    command, _ = install(wheel, tmp_path)
+    write = "import pathlib, sweepfleet.demo as demo; demo.write_project(pathlib.Path('sweepfleet-demo'))"
+    run(command.with_name("python"), "-P", "-c", write, cwd=tmp_path / "work")
+    # The demo keeps a project that is there, so one destination can stand for the eight.
+    fleet = tmp_path / "work" / "sweepfleet-demo" / "flights.py"
+    fleet.write_text(fleet.read_text().replace('"destinations": 8', '"destinations": 1'))
+
+    printed = run(command, "demo", cwd=tmp_path / "work")
+
+    errors = re.findall(r"^[A-Z]{3} +([\d.]+) +([\d.]+)", printed, re.MULTILINE)
+    assert [float(model) < float(naive) for model, naive in errors] == [True]
+    assert (tmp_path / "work" / "sweepfleet-demo" / "report.html").is_file()
+
+
+def test_a_git_url_installs_the_same_files_as_the_wheel(repository, wheel, tmp_path):
+    command, site = install(f"git+file://{repository}", tmp_path)
+
+    installed = (file.relative_to(site).as_posix() for file in site.rglob("*") if file.is_file())
+    assert packaged(installed) == packaged(zipfile.ZipFile(wheel).namelist())
+    assert "Wrote fleet.py" in run(command, "init", cwd=tmp_path / "work")
