@@ -1,0 +1,30 @@
+"""The long chaos run: kills at random on three nodes, on a folder and on S3. A broken promise is an error."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.chaos import survive
+from tests.support.s3 import s3_server
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50, help="on each kind of store")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder, s3_server() as s3:
+        for offset, (kind, store) in enumerate((("folder", f"{folder}/store"), ("s3", s3.new_store_url()))):
+            began = time.monotonic()
+            kills, trials, starts = survive(Path(folder, kind), store, kills=options.kills, seed=options.seed + offset)
+            print(
+                f"{kind}: {sum(kills.values())} kills {kills} in {time.monotonic() - began:.0f} s. {trials} trials are "
+                f"recorded, none lost or repeated; {starts - trials} unfinished ones began again.",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

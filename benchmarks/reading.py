@@ -1,0 +1,60 @@
+"""Times the reading of a large fleet: its winners, its status and its report, beside a plain read of the same files.
+
+    python -m benchmarks.reading [--subsets 1000] [--trials 20]
+
+The store is a local folder with two batches of made-up records. A plain read opens the same files one after another
+and gives each to json.loads. Each figure is the best of five.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+from unittest import mock
+
+import sweepfleet as sf
+from sweepfleet.cache.backends import Folder
+from sweepfleet.display.status import status_document
+from sweepfleet.orchestrator.records.report import write_report
+from sweepfleet.orchestrator.records.status import StatusReader
+from tests.support.history import large_fleet
+
+
+def best_time(work: Callable[[], object]) -> float:
+    return min(timeit.repeat(work, setup="gc.enable()", number=1, repeat=5))
+
+
+def measure(name: str, work: Callable[[], object], store: Path, command: list[str]) -> None:
+    with mock.patch.object(Folder, "read", autospec=True, side_effect=Folder.read) as read:
+        work()
+    files = [store / call.args[1] for call in read.call_args_list]
+    plain, ours = best_time(lambda: [json.loads(file.read_bytes()) for file in files]), best_time(work)
+    line = [sys.executable, "-m", "sweepfleet", *command, "--store", str(store)]
+    whole = best_time(lambda: subprocess.run(line, check=True, stdout=subprocess.DEVNULL))
+    print(f"{name:<16}{len(files):7,}{plain:10.3f} s{ours:10.3f} s{ours / plain:8.1f}{whole:14.2f} s", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--subsets", type=int, default=1000)
+    parser.add_argument("--trials", type=int, default=20)
+    sizes = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        store, report = Path(folder, "store"), Path(folder, "report.html")
+        ledger = large_fleet(store, sizes.subsets, sizes.trials).ledger
+        print(f"{'':<16}{'files':>7}{'plain read':>12}{'in Python':>12}{'ratio':>8}{'whole command':>16}")
+        measure("winners", lambda: sf.results("demand", store=store).table(), store, ["best", "demand"])
+        measure(
+            "status", lambda: status_document(StatusReader(ledger).read(), ledger.store), store, ["status", "demand"]
+        )
+        measure("report", lambda: write_report(ledger, report), store, ["report", "demand", "--out", str(report)])
+        print(f"\nThe report is {report.stat().st_size / 1e6:.1f} MB.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""Many small sweeps: sweepfleet against stock Tune, and against a plain loop. Start-up is included on all sides."""
+
+import argparse
+import statistics
+import tempfile
+from pathlib import Path
+
+import sweepfleet as sf
+from benchmarks.harness import run_batch, run_stock
+from benchmarks.mlp import write_project
+
+TRIALS = 8
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--subsets", type=int, default=48)
+    parser.add_argument("--steps", type=int, default=140, help="of the optimizer in a trial")
+    options = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = write_project(Path(temporary), subsets=options.subsets, trials=TRIALS, steps=options.steps)
+        ours = run_batch(folder, "fleet.py")
+        seconds = sf.results("mlp", store=folder / ".sweepfleet").trials()["seconds"].to_pylist()
+        print(
+            f"sweepfleet  {ours.seconds:6.1f} s, {len(seconds)} trials of {statistics.median(seconds):.2f} s",
+            flush=True,
+        )
+        for name, side in (("plain loop", "loop"), ("stock Tune", "tune")):
+            other = run_stock(folder, "fleet.py", side)
+            trials, ratio = sum(len(scores) for _, scores in other.json), other.seconds / ours.seconds
+            print(f"{name}  {other.seconds:6.1f} s, {trials} trials: {ratio:.2f} times sweepfleet's time", flush=True)
+
+
+if __name__ == "__main__":
+    main()
