@@ -15,7 +15,7 @@ import numpy as np
 import sweepfleet as sf
 from benchmarks.harness import run_batch, run_stock
 from sweepfleet.demo import write_project
-from sweepfleet.orchestrator.search.space import Array
+from sweepfleet.orchestrator.search.points import Array
 
 TRIALS = 20
 SHOWN = (1, 2, 3, 5, 8, 10, 20)

@@ -30,8 +30,7 @@ from sweepfleet.orchestrator.search import (
     preload,
     warm_starts,
 )
-from sweepfleet.orchestrator.search.points import fingerprint
-from sweepfleet.orchestrator.search.space import Array
+from sweepfleet.orchestrator.search.points import Array, fingerprint
 
 Subset: TypeAlias = Callable[[Point], float]
 Method: TypeAlias = Callable[[Sequence[History], int], list[Proposal]]

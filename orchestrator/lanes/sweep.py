@@ -121,7 +121,10 @@ class Sweep:
         claim.live = LiveTrial(self._rules, claim.berth, tally, assignment, [folder, *seam.folders_of(arguments)])
 
     def step(self, trial_id: str) -> "ray.ObjectRef[Any]":
-        return self._live(trial_id).step(draining=self._draining)
+        answer = self._live(trial_id).step(draining=self._draining)
+        # Any sooner, the thinking would hold up the start of the trial.
+        self._searcher.think_ahead()
+        return answer
 
     def stepped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception:
         return self._live(trial_id).stepped(answer)

@@ -1,29 +1,40 @@
-"""Bayesian optimisation with Ax.
+"""Bayesian optimisation with Ax's model.
 
-Ray's AxSearch does not work with current Ax, and Ax's Client takes several times as long per suggestion: it optimises
-by gradient, once per combination of discrete values. Here Ax's model rates batches of real, untried points.
+Ray's AxSearch does not work with current Ax, and a host would wait half a second for each suggestion of Ax's Client.
+Here the slow part, fitting the model's settings, leaves out the latest trial, so it can be done while that trial runs.
+The next point is then chosen in milliseconds, from every score.
 """
 
 import gc
 import importlib
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from sweepfleet.orchestrator.search.engine import Progress
-from sweepfleet.orchestrator.search.points import Point, Proposal
+from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS, Progress
+from sweepfleet.orchestrator.search.gaussian import Posterior, Prior
+from sweepfleet.orchestrator.search.points import Array, Observation, Point, Proposal
 from sweepfleet.orchestrator.search.sampling import RandomEngine
-from sweepfleet.orchestrator.search.scores import loss, normal_ranks
-from sweepfleet.orchestrator.search.space import Array, generator
+from sweepfleet.orchestrator.search.scores import loss, tempered
+from sweepfleet.orchestrator.search.space import Space, generator
 
 _CANDIDATES = 192
 _PARENTS = 4
 _STRIDES = (0.3, 0.12, 0.03)
+_FEWEST_TO_FIT = 2
+
+# GPyTorch's settings are the whole process's, so all fits share one thread.
+_fitting = ThreadPoolExecutor(1, "sweepfleet-ax")
 
 
 class AxEngine(RandomEngine):
-    """The centre of the space and Sobol points, as Ax begins by default, and then its Gaussian process."""
+    """The centre of the space and Sobol points, as Ax begins by default, and then expected improvement."""
+
+    def __init__(self, space: Space, mode: str, seed: int) -> None:
+        super().__init__(space, mode, seed)
+        self._priors: dict[int, Future[Prior | None]] = {}
 
     @staticmethod
     def preload() -> None:
@@ -33,6 +44,8 @@ class AxEngine(RandomEngine):
         collecting = gc.isenabled()
         gc.disable()
         try:
+            # A sweep needs Sobol points before it needs a model.
+            importlib.import_module("scipy.stats")
             importlib.import_module("sweepfleet.orchestrator.search.ax_model")
         finally:
             if collecting:
@@ -46,6 +59,10 @@ class AxEngine(RandomEngine):
                 return Proposal(point, "sobol")
         return super().propose(trial_id, progress)
 
+    def think_ahead(self, progress: Progress) -> None:
+        if len(progress) >= INITIAL_TRIALS and len(progress.finished) >= _FEWEST_TO_FIT:
+            self._prior(progress.finished)
+
     def _spread(self, at_least: int) -> Iterator[Point]:
         dimensions = len(self.space.axes)
         yield self.space.from_unit(np.full(dimensions, 0.5))
@@ -55,42 +72,51 @@ class AxEngine(RandomEngine):
         yield from map(self.space.from_unit, sobol.random_base2(at_least.bit_length()))
 
     def _optimise(self, progress: Progress) -> Point | None:
+        finished = progress.finished
+        if (prior := self._prior(finished[: max(len(finished) - 1, _FEWEST_TO_FIT)]).result()) is None:
+            return None
+        model = Posterior(prior, *self._table(finished))
+        if progress.running:
+            model = model.awaiting(self.space.features(progress.running))
+        points = map(self.space.from_unit, self._candidates(model, progress))
+        return next((point for point in points if point not in progress), None)
+
+    def _prior(self, finished: Sequence[Observation]) -> Future[Prior | None]:
+        """A sweep's finished trials are only added to, so their number stands for them."""
+        if len(finished) not in self._priors:
+            self._priors[len(finished)] = _fitting.submit(self._fit, tuple(finished))
+        return self._priors[len(finished)]
+
+    def _fit(self, finished: Sequence[Observation]) -> Prior | None:
         # Importing Ax takes seconds, which a sweep's first trials need not wait for.
         self.preload()
         from sweepfleet.orchestrator.search import ax_model
 
-        rng = self.rng(progress)
-        features = self.space.features
-        gains = -normal_ranks([loss(each, self.mode) for each in progress.finished])
-        try:
-            with ax_model.isolated(int(rng.integers(2**32))):
-                tried = features([each.point for each in progress.finished])
-                rate = ax_model.fit(tried, gains, pending=features(progress.running))
-                return self._maximise(lambda points: rate(features(points)), progress, rng)
-        except ax_model.NUMERICAL_ERRORS:
-            return None
+        return ax_model.fit(*self._table(finished))
 
-    def _maximise(
-        self, rate: Callable[[Sequence[Point]], Array], progress: Progress, rng: np.random.Generator
-    ) -> Point | None:
-        """Rate points from all over the space and near the best trials, then close in on the highest rated."""
-        axes = self.space.axes
+    def _table(self, finished: Sequence[Observation]) -> tuple[Array, Array]:
+        features = self.space.features([each.point for each in finished])
+        return features, tempered([loss(each, self.mode) for each in finished])
 
-        def near(parents: Sequence[Point], stride: float) -> Array:
-            centres = np.array([[axis.to_unit(point[name]) for name, axis in axes.items()] for point in parents])
-            steps = rng.normal(0, stride, (_CANDIDATES, len(axes)))
+    def _candidates(self, model: Posterior, progress: Progress) -> Array:
+        """Rate positions from all over the space and near the best trials, close in, and give them best first."""
+        space, rng = self.space, self.rng(progress)
+        dimensions = len(space.axes)
+
+        def near(parents: Array, stride: float) -> Array:
+            steps = rng.normal(0, stride, (_CANDIDATES, dimensions))
             # Among many dimensions, a step in all of them at once is almost never a gain.
-            steps *= rng.random(steps.shape) < 8 / len(axes)
-            return np.asarray(np.clip(rng.choice(centres, _CANDIDATES) + steps, 0, 1))
+            steps *= rng.random(steps.shape) < 8 / dimensions
+            return np.asarray(np.clip(rng.choice(parents, _CANDIDATES) + steps, 0, 1))
 
-        def untried(positions: Array) -> list[Point]:
-            return [point for point in map(self.space.from_unit, positions) if point not in progress]
+        def rate(positions: Array) -> Array:
+            return model.expected_improvement(space.features_at(positions))
 
-        winners = [each.point for each in sorted(progress.finished, key=lambda each: loss(each, self.mode))[:_PARENTS]]
-        points = untried(np.vstack([rng.random((_CANDIDATES, len(axes))), near(winners, 0.2)]))
-        if not points:
-            return None
+        winners = sorted(progress.finished, key=lambda each: loss(each, self.mode))[:_PARENTS]
+        anywhere = rng.random((_CANDIDATES, dimensions))
+        positions = np.vstack([anywhere, near(space.positions([each.point for each in winners]), 0.2)])
+        ratings = rate(positions)
         for stride in _STRIDES:
-            leaders = [points[at] for at in np.argsort(-rate(points))[:_PARENTS]]
-            points = leaders + untried(near(leaders, stride))
-        return points[int(np.argmax(rate(points)))]
+            closer = near(positions[np.argsort(-ratings)[:_PARENTS]], stride)
+            positions, ratings = np.vstack([positions, closer]), np.concatenate([ratings, rate(closer)])
+        return positions[np.argsort(-ratings)]

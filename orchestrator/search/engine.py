@@ -43,7 +43,7 @@ class Progress:
 
 
 class Engine(ABC):
-    """The built-in engines keep no state: a proposal follows from the seed and the progress, so a resume is exact."""
+    """A built-in engine's proposal follows from the seed and the progress alone, so a resume is exact."""
 
     def __init__(self, space: Space, mode: str, seed: int) -> None:
         self.space = space
@@ -57,6 +57,9 @@ class Engine(ABC):
     @abstractmethod
     def propose(self, trial_id: str, progress: Progress) -> Proposal | None:
         """Choose an untried point, or give None to wait for a running trial. May raise ExhaustedError."""
+
+    def think_ahead(self, progress: Progress) -> None:  # noqa: B027
+        """Begin, in the background, what the next proposal will need. It must not change that proposal."""
 
     def report(self, trial_id: str, result: dict[str, Any]) -> None:  # noqa: B027
         """Hear a running trial's report."""

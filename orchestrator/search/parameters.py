@@ -8,13 +8,14 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any, TypeAlias
 
+import numpy as np
 from ray.tune.search import sample
 from ray.tune.search.variant_generator import parse_spec_vars
 
 from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.values import Scalar
 from sweepfleet.orchestrator.search.labels import is_json, label, native
-from sweepfleet.orchestrator.search.points import fingerprint
+from sweepfleet.orchestrator.search.points import Array, fingerprint
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,18 @@ class Range:
     def to_unit(self, value: float) -> float:
         start, end = self._ends
         return ((math.log(value) if self.log else value) - start) / (end - start) if end > start else 0.5
+
+    def round_unit(self, positions: Array) -> Array:
+        """Move each position to that of the value which `from_unit` gives for it."""
+        if self.size == 1:
+            return np.full_like(positions, self.to_unit(self.low))
+        if self.step is None:
+            return positions
+        start, end = self._ends
+        scaled = start + positions * (end - start)
+        steps = np.round((np.exp(scaled) if self.log else scaled) / self.step)
+        values = np.clip(steps * self.step, self.low, self.high)
+        return np.asarray(((np.log(values) if self.log else values) - start) / (end - start))
 
     def describe(self) -> dict[str, Any]:
         kind = "int" if self.integer else "float"
@@ -96,6 +109,10 @@ class Choice:
 
     def to_unit(self, value: Scalar) -> float:
         return (self._places[fingerprint(value)] + 0.5) / len(self._axis)
+
+    def round_unit(self, positions: Array) -> Array:
+        count = len(self._axis)
+        return (np.minimum(np.floor(positions * count), count - 1) + 0.5) / count
 
     def value_of(self, held: Scalar) -> Any:
         return self.values[self._positions[fingerprint(held)]]

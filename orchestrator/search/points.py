@@ -5,12 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
 from ray.tune.search import Searcher
 
 Point: TypeAlias = dict[str, Any]
 """A configuration as it is stored: a JSON value by flat parameter name, without the constants."""
 
 Search: TypeAlias = str | Callable[[], Searcher]
+Array: TypeAlias = NDArray[np.float64]
 
 
 @dataclass(frozen=True)

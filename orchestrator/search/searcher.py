@@ -64,7 +64,7 @@ class SweepSearcher(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         """Give a configuration, Searcher.FINISHED, or None when the next step depends on a running trial."""
-        progress = Progress(self._finished, [each.point for each in self._running.values()])
+        progress = self._progress()
         if self.ended or len(progress) >= self._trials:
             return Searcher.FINISHED
         if not self._unfinished and self._out_of_patience():
@@ -81,6 +81,11 @@ class SweepSearcher(Searcher):
             return None
         self._proposals[trial_id] = self._running[trial_id] = proposal
         return self._space.config(proposal.point)
+
+    def think_ahead(self) -> None:
+        """Use the time that the running trials take. It returns at once, and may be called at any time."""
+        if len(progress := self._progress()) < self._trials:
+            self._engine.think_ahead(progress)
 
     def proposal(self, trial_id: str) -> Proposal:
         return self._proposals[trial_id]
@@ -101,6 +106,9 @@ class SweepSearcher(Searcher):
 
     def save(self, checkpoint_path: str) -> None:
         """Write nothing: a sweep goes on from the store, never from Tune's snapshot."""
+
+    def _progress(self) -> Progress:
+        return Progress(self._finished, [each.point for each in self._running.values()])
 
     def _next(self, trial_id: str, progress: Progress) -> Proposal | None:
         if self._unfinished:

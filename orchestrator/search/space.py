@@ -5,18 +5,15 @@ import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from ray.tune.search.variant_generator import generate_variants
 
 from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.orchestrator.search.labels import is_json, label, native
 from sweepfleet.orchestrator.search.parameters import Choice, Drawn, Parameter, Range, read_parameter
-from sweepfleet.orchestrator.search.points import Point
-
-Array: TypeAlias = NDArray[np.float64]
+from sweepfleet.orchestrator.search.points import Array, Point
 
 
 class Space:
@@ -78,16 +75,25 @@ class Space:
         """Give the point at a position in the unit cube, which has a dimension per axis."""
         return {name: axis.from_unit(float(at)) for (name, axis), at in zip(self.axes.items(), positions, strict=True)}
 
+    def positions(self, points: Sequence[Point]) -> Array:
+        """Place points in the unit cube, a row each."""
+        rows = [[axis.to_unit(point[name]) for name, axis in self.axes.items()] for point in points]
+        return np.array(rows, dtype=float).reshape(len(points), len(self.axes))
+
     def features(self, points: Sequence[Point]) -> Array:
         """Place points in 0..1 for a model: a column per ordered axis, and one per value of any other."""
+        return self.features_at(self.positions(points))
+
+    def features_at(self, positions: Array) -> Array:
+        """Give the features of the points at these positions, without the cost of making the points."""
         columns: list[Any] = []
-        for name, axis in self.axes.items():
-            positions = np.array([axis.to_unit(point[name]) for point in points])
+        for axis, column in zip(self.axes.values(), positions.T, strict=True):
+            rounded = axis.round_unit(column)
             if isinstance(axis, Range) or axis.ordered or axis.size <= 2:
-                columns.append(positions)
+                columns.append(rounded)
             else:
-                columns.extend(positions == axis.to_unit(each) for each in axis)
-        return np.array(columns, dtype=float).reshape(len(columns), len(points)).T
+                columns.extend(rounded == axis.to_unit(each) for each in axis)
+        return np.array(columns, dtype=float).reshape(len(columns), len(positions)).T
 
     def values(self, point: Point) -> dict[str, Any]:
         """Give the real objects of a point, by flat name."""

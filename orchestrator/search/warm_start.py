@@ -13,18 +13,23 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS
-from sweepfleet.orchestrator.search.points import History, Point, Proposal, Search, fingerprint
+from sweepfleet.orchestrator.search.gaussian import similarity
+from sweepfleet.orchestrator.search.points import Array, History, Point, Proposal, Search, fingerprint
 from sweepfleet.orchestrator.search.scores import loss, normal_ranks
-from sweepfleet.orchestrator.search.space import Array, Space, generator
+from sweepfleet.orchestrator.search.space import Space, generator
 
 # Ranks have a variance of about 1. Half is taken to be common to the fleet, and half each subset's own.
 _COMMON = 0.5
 _NOISE = 0.1
+# A rank is a broad trend plus a quirk of that very point. Their reach is in units of the spread of the space.
+_TREND_REACH = 3
+_QUIRK_REACH = 0.1
+_QUIRK = 0.3
 # The model's cost grows with the cube of this.
 _MOST_TRIALS = 768
 _RANDOM_POINTS = 64
-# The winners of unrelated subsets beat half of all random points, and those of LCBench about 70%.
-_ALIKE = 0.57
+# The winners of unrelated subsets beat half of all random points at most, and those of LCBench about 70%.
+_ALIKE = 0.55
 _ENOUGH_TO_JUDGE = 4
 
 _BLAS = ThreadpoolController().select(user_api="blas")
@@ -56,8 +61,7 @@ def warm_starts(
     winners = list({fingerprint(sweep.winner): sweep.winner for sweep in sweeps}.values())
     # BLAS's threads would spin on the cores that trials are using. Its limit is the whole process's, hence the lock.
     with _limiting, _BLAS.limit(limits=1):
-        # Unlike siblings give one start, which is as good as the random point whose place it takes.
-        wanted = INITIAL_TRIALS if _alike(others, random_points) else 1 + bool(mine)
+        wanted = INITIAL_TRIALS if _alike(others, random_points) else int(mine is not None)
         ranks = _predict(sweeps, space.features(winners), random_points)
     chosen = _portfolio(ranks, [0] if mine else [], min(wanted, trials, len(winners)))
     return [Proposal(winners[at], "own winner" if mine and at == 0 else "siblings") for at in chosen]
@@ -87,21 +91,19 @@ def _alike(sweeps: Sequence[_Sweep], random_points: Array) -> bool:
 
 def _predict(sweeps: Sequence[_Sweep], targets: Array, random_points: Array) -> Array:
     """Estimate the rank of each target in each sweep, up to a constant per sweep."""
-    # Similarity fades over the distance between two random points, whatever the dimensions of the space.
-    reach = 2 * random_points.var(axis=0).sum() or 1.0
+    spread = math.sqrt(random_points.var(axis=0).sum()) or 1.0
 
-    def similarity(a: Array, b: Array) -> Array:
-        squared = (a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - 2 * a @ b.T
-        return np.asarray(np.exp(-squared / reach))
+    def kernel(a: Array, b: Array) -> Array:
+        return similarity(a, b, _TREND_REACH * spread) + _QUIRK * similarity(a, b, _QUIRK_REACH * spread)
 
     tried = np.vstack([sweep.features for sweep in sweeps])
     owner = np.repeat(np.arange(len(sweeps)), [len(sweep.ranks) for sweep in sweeps])
     same = owner[:, None] == owner
     # Each sweep has a level of its own, since a warm one ranks among better points than a cold one.
-    covariance = similarity(tried, tried) * np.where(same, 1, _COMMON) + same + _NOISE * np.eye(len(tried))
+    covariance = kernel(tried, tried) * np.where(same, 1, _COMMON) + same + _NOISE * np.eye(len(tried))
     weights = np.linalg.solve(covariance, np.concatenate([sweep.ranks for sweep in sweeps]))
     shares = np.where(np.arange(len(sweeps))[:, None] == owner, 1, _COMMON)
-    return np.asarray((shares * weights) @ similarity(tried, targets))
+    return np.asarray((shares * weights) @ kernel(tried, targets))
 
 
 def _portfolio(ranks: Array, first: list[int], size: int) -> list[int]:

@@ -54,14 +54,16 @@ def test_only_ranks_carry_over():
     assert starts(rescaled, mode="max") == starts(siblings)
 
 
-def test_unlike_siblings_give_a_single_start():
+def test_unlike_siblings_give_no_start():
     space = Space({f"x{at}": tune.uniform(0, 1) for at in range(4)})
 
     def sweep(seed):
         corner = np.unravel_index(seed, (2, 2, 2, 2))
         return history(space, lambda config: math.dist(config.values(), corner), seed)
 
-    assert len(starts([sweep(seed) for seed in range(16)], space)) == 1
+    own, *siblings = [sweep(seed) for seed in range(16)]
+    assert starts(siblings, space) == []
+    assert [each.origin for each in starts(siblings, space, own=own)] == ["own winner"]
 
 
 def test_points_outside_todays_space_are_left_out():
