@@ -8,12 +8,12 @@ NAMES = ("speed", "lane_use", "scale", "flights", "shared_memory", "pull", "read
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; by default all")
-parser.add_argument("--lcbench", metavar="FILE", help="also replay warm starts on this LCBench extract")
+parser.add_argument("--lcbench", metavar="FILE", help="also measure warm starts on this LCBench extract")
 options = parser.parse_args()
 
 commands = [[name] for name in options.names or NAMES]
 if options.lcbench:
-    commands.append(["warm_start", options.lcbench])
+    commands += [["lcbench", options.lcbench], ["warm_start", options.lcbench]]
 for name, *arguments in commands:
     print(f"\n== {name}", flush=True)
     if status := subprocess.call([sys.executable, "-m", f"benchmarks.{name}", *arguments]):

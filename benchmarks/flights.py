@@ -7,90 +7,74 @@ import argparse
 import re
 import shutil
 import tempfile
-from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 
-import sweepfleet as sf
+from benchmarks.curves import TRIALS, best_so_far, header, mean_curve, row, trials_to_reach
 from benchmarks.harness import run_batch, run_stock
 from sweepfleet.demo import write_project
 from sweepfleet.orchestrator.search.points import Array
 
-TRIALS = 20
-SHOWN = (1, 2, 3, 5, 8, 10, 20)
+MORE_TRIALS = 4
 
 
 class Flights:
-    def __init__(self, folder: Path, destinations: int) -> None:
+    def __init__(self, folder: Path, destinations: int, seeds: int) -> None:
         write_project(folder)
-        self._folder = folder
+        self._folder, self._seeds = folder, seeds
         self._source = (
             (folder / "flights.py").read_text().replace('"destinations": 8', f'"destinations": {destinations}')
         )
 
-    def ours(self, trials: int, **arguments: object) -> tuple[Array, float]:
-        """Give the error after each trial, and the seconds that the batch took on an empty store."""
-        self._write(trials=trials, **arguments)
-        seconds, scores = run_batch(self._folder, "flights.py").seconds, defaultdict(list)
-        for trial in sf.results("flights", store=self._folder / ".sweepfleet").trials().to_pylist():
-            scores[trial["dest"]].append(np.inf if trial["score"] is None else trial["score"])
-        shutil.rmtree(self._folder / ".sweepfleet")
-        return _errors(list(scores.values())), seconds
+    def ours(self, trials: int, *, warm: bool) -> tuple[Array, float]:
+        """Give the error after each trial, and the seconds that a batch takes on an empty store, over all seeds."""
+        curves, seconds = [], []
+        for seed in range(self._seeds):
+            self._write(trials=trials, warm_start=warm, seed=seed)
+            seconds.append(run_batch(self._folder, "flights.py").seconds)
+            curves.append(best_so_far(self._folder, "flights", "dest"))
+            shutil.rmtree(self._folder / ".sweepfleet")
+        errors, by_seed = np.mean(curves, axis=0), ", ".join(f"{curve[-1]:.3f}" for curve in curves)
+        note = f"{errors[-1]:.4f} in {np.mean(seconds):.0f} s; by seed: {by_seed}"
+        row(f"{'warm' if warm else 'cold'}, {trials} trials", errors, note)
+        return errors, float(np.mean(seconds))
 
     def stock(self) -> tuple[Array, float]:
         self._write(trials=TRIALS)
         run = run_stock(self._folder, "flights.py")
-        return _errors([scores for _, scores in run.json]), run.seconds
+        errors = mean_curve([scores for _, scores in run.json])
+        row("stock Tune, Ax", errors, f"{errors[-1]:.4f} in {run.seconds:.0f} s")
+        return errors, run.seconds
 
     def _write(self, **arguments: object) -> None:
         text = ", ".join(f"{name}={value!r}" for name, value in arguments.items())
         (self._folder / "flights.py").write_text(re.sub(r"trials=\d+", text, self._source))
 
 
-def _errors(scores: list[list[float]]) -> Array:
-    return np.asarray(np.minimum.accumulate(scores, axis=1).mean(axis=0))
-
-
-def _show(label: str, errors: Array, note: str = "") -> None:
-    print(
-        f"{label:16}", *(f"{errors[at - 1]:7.3f}" if at <= len(errors) else " " * 7 for at in SHOWN), note, flush=True
-    )
-
-
-def _trials_to_reach(errors: Array, target: float) -> int | None:
-    return next((at + 1 for at, error in enumerate(errors) if error <= target), None)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--destinations", type=int, default=12)
+    parser.add_argument("--destinations", type=int, default=32)
     parser.add_argument("--seeds", type=int, default=3)
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        flights = Flights(Path(folder), options.destinations)
-        print(f"{'trials':16}", *(f"{at:7}" for at in SHOWN))
-        means = {}
-        for name in ("cold", "warm"):
-            runs = [flights.ours(TRIALS, warm_start=name == "warm", seed=seed) for seed in range(options.seeds)]
-            means[name] = np.mean([errors for errors, _ in runs], axis=0)
-            _show(
-                name, means[name], "by seed: " + ", ".join(f"{errors[-1]:.3f} in {took:.0f} s" for errors, took in runs)
-            )
-        print(f"Warm trials that match {TRIALS} cold ones: {_trials_to_reach(means['warm'], means['cold'][-1])}")
+        flights = Flights(Path(folder), options.destinations, options.seeds)
+        header()
+        cold, _ = flights.ours(TRIALS, warm=False)
+        warm, warm_seconds = flights.ours(TRIALS, warm=True)
+        print(f"Warm trials that match {TRIALS} cold ones: {trials_to_reach(warm, cold[-1])}")
 
         stock, stock_seconds = flights.stock()
-        _show("stock Tune, Ax", stock, f"{stock_seconds:.0f} s")
-        # Shorter sweeps teach each other less, so the error is checked in a batch of that many trials.
-        for trials in range(_trials_to_reach(means["warm"], stock[-1]) or TRIALS, TRIALS, 2):
-            errors, seconds = flights.ours(trials)
-            _show(f"warm, {trials} trials", errors, f"{errors[-1]:.3f} in {seconds:.0f} s")
+        # Shorter sweeps teach each other less, so the error is checked in batches of that many trials.
+        first = trials_to_reach(warm, stock[-1]) or TRIALS + MORE_TRIALS
+        for trials in range(first, 2 * TRIALS + 1, MORE_TRIALS):
+            errors, seconds = (warm, warm_seconds) if trials == TRIALS else flights.ours(trials, warm=True)
             if errors[-1] <= stock[-1]:
                 print(f"Stock Tune's error is reached in {seconds / stock_seconds:.2f} of its time")
                 break
         else:
-            print(f"Stock Tune's error was not reached in fewer than {TRIALS} trials")
+            print(f"Stock Tune's error was not reached in {2 * TRIALS} trials")
 
 
 if __name__ == "__main__":

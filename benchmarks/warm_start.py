@@ -1,71 +1,43 @@
-"""Replays fleets through the product's searcher, with and without warm starts.
+"""Sets warm starts beside the plain method on LCBench, and beside cold sweeps on subsets that are unlike each other.
 
     python -m benchmarks.warm_start lcbench22.csv.gz
 
-The file holds LCBench's final validation accuracy for the same configurations on many data sets. Each is a subset, and
-a trial is answered by the nearest row. Regret is 0 at a subset's best row and 1 at its median.
+Fleets are replayed through the product's searcher without Ray, one sweep after another, so that many seeds are quick.
 A sweep learns only from the trials that earlier sweeps of the same replay ran.
 """
 
 import argparse
-import csv
-import gzip
-import json
-import time
-from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
-from ray import tune
+import pyarrow.compute
+import pyarrow.csv
+from threadpoolctl import threadpool_limits
 
-from sweepfleet.orchestrator.search import (
-    History,
-    Observation,
-    Point,
-    Proposal,
-    Space,
-    SweepSearcher,
-    preload,
-    warm_starts,
-)
+from benchmarks import lcbench_fleet
+from benchmarks.curves import TRIALS, header, mean_curve, row, trials_to_reach
+from sweepfleet.orchestrator import search
+from sweepfleet.orchestrator.search import History, Observation, Point, Proposal
 from sweepfleet.orchestrator.search.points import Array, fingerprint
 
 Subset: TypeAlias = Callable[[Point], float]
 Method: TypeAlias = Callable[[Sequence[History], int], list[Proposal]]
 
-TRIALS = 20
-SHOWN = (1, 2, 3, 5, 10, 20)
-SPACE = Space(
-    {
-        "batch_size": tune.lograndint(16, 513),
-        "max_dropout": tune.uniform(0, 1),
-        "max_units": tune.lograndint(64, 1025),
-        "num_layers": tune.randint(1, 5),
-        "learning_rate": tune.loguniform(1e-4, 1e-1),
-        "momentum": tune.uniform(0.1, 0.99),
-        "weight_decay": tune.uniform(1e-5, 0.1),
-    }
-)
+SPACE = search.Space(lcbench_fleet.SPACE)
+BOWLS = 22
 
 
-def lcbench(path: Path) -> list[Subset]:
-    tasks = defaultdict(list)
-    with gzip.open(path, "rt") as file:
-        for row in csv.DictReader(file):
-            tasks[row.pop("task")].append({name: float(value) for name, value in row.items()})
-
-    def subset(rows: list[Point]) -> Subset:
-        places = SPACE.features(rows)
-        accuracy = np.array([row["val_accuracy"] for row in rows])
-        regret = (accuracy.max() - accuracy) / (accuracy.max() - np.median(accuracy))
-        return lambda point: float(regret[((places - SPACE.features([point])) ** 2).sum(axis=1).argmin()])
-
-    return [subset(rows) for rows in tasks.values()]
+def lcbench(path: Path, seed: int) -> list[Subset]:
+    table = pyarrow.csv.read_csv(path)
+    tasks = table["task"].unique().to_pylist()
+    return [lcbench_fleet.Lookup(table.filter(pyarrow.compute.field("task") == task)).regret for task in tasks]
 
 
-def unrelated(count: int, seed: int) -> list[Subset]:
+def unrelated(seed: int) -> list[Subset]:
     """Make bowls, each with its own optimum and its own parameters that matter."""
     rng = np.random.default_rng([seed, 1])
     places = SPACE.features([SPACE.draw(rng) for _ in range(2000)])
@@ -74,7 +46,7 @@ def unrelated(count: int, seed: int) -> list[Subset]:
         median = np.median((places - optimum) ** 2 @ weights)
         return lambda point: float((SPACE.features([point])[0] - optimum) ** 2 @ weights / median)
 
-    return [subset(optimum, rng.lognormal(size=len(optimum))) for optimum in places[:count]]
+    return [subset(optimum, rng.lognormal(size=len(optimum))) for optimum in places[:BOWLS]]
 
 
 def cold(siblings: Sequence[History], seed: int) -> list[Proposal]:
@@ -88,13 +60,13 @@ def plain(siblings: Sequence[History], seed: int) -> list[Proposal]:
 
 
 def ours(siblings: Sequence[History], seed: int) -> list[Proposal]:
-    return warm_starts(SPACE, search="ax", mode="min", trials=TRIALS, seed=seed, own=None, siblings=siblings)
+    return search.warm_starts(SPACE, search="ax", mode="min", trials=TRIALS, seed=seed, own=None, siblings=siblings)
 
 
-def sweep(subset: Subset, starts: Sequence[Proposal], search: str, seed: int) -> History:
-    searcher = SweepSearcher(
+def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, seed: int) -> History:
+    searcher = search.SweepSearcher(
         SPACE,
-        search=search,
+        search=engine,
         metric="regret",
         mode="min",
         seed=seed,
@@ -113,74 +85,50 @@ def sweep(subset: Subset, starts: Sequence[Proposal], search: str, seed: int) ->
     return History(observations)
 
 
-def replay(subsets: Sequence[Subset], method: Method, search: str, lanes: int, seed: int) -> Array:
-    """Give the regret after each trial of each sweep. The sweeps on the other lanes are not yet there to learn from."""
-    rng = np.random.default_rng(seed)
+def replay(make_fleet: Callable[[int], list[Subset]], method: Method, engine: str, seed: int) -> Array:
+    """Give a fleet's mean regret after each trial. Its first sweep is left out, since that is cold for all methods."""
+    subsets, rng = make_fleet(seed), np.random.default_rng(seed)
     histories: list[History] = []
     for at, sweep_seed in zip(rng.permutation(len(subsets)), rng.integers(2**32, size=len(subsets)), strict=True):
-        siblings = histories[: max(0, len(histories) - lanes + 1)]
-        histories.append(sweep(subsets[at], method(siblings, int(sweep_seed)), search, int(sweep_seed)))
-    regrets = np.array([[trial.score for trial in each.observations] for each in histories])
-    return np.minimum.accumulate(regrets, axis=1)
+        histories.append(sweep(subsets[at], method(histories, int(sweep_seed)), engine, int(sweep_seed)))
+    return mean_curve([[trial.score or 0 for trial in each.observations] for each in histories[1:]])
 
 
-def report(title: str, regrets: dict[str, Array], lanes: int) -> None:
-    """Print mean regrets, from arrays of seed x sweep x trial. The first sweep of each lane is cold for all methods."""
+def report(curves: dict[str, Array]) -> None:
+    """Each method has a curve for each seed. Warm sweeps inherit from one another, so a whole fleet is one sample."""
+    header()
+    target = curves["cold"].mean(axis=0)[-1]
+    for name, each in curves.items():
+        row(name, each.mean(axis=0), f"trials to match {TRIALS} cold: {trials_to_reach(each.mean(axis=0), target)}")
+    for name in sorted(curves.keys() - {"ours"}):
+        gaps = curves["ours"] - curves[name]
+        row(f"ours - {name}", gaps.mean(axis=0))
+        row("  standard error", gaps.std(axis=0, ddof=1) / np.sqrt(len(gaps)))
 
-    def line(name: str, cells: Sequence[str]) -> None:
-        print(f"{name:<24}", *(f"{cell:>15}" for cell in cells))
 
-    later = {name: each[:, lanes:].reshape(-1, TRIALS) for name, each in regrets.items()}
-    print(f"\n{title}: {len(later['cold'])} sweeps that had a finished sibling")
-    line("trials", [*map(str, SHOWN), f"to match {TRIALS} cold"])
-    whole = {f"{name}, all sweeps": each.reshape(-1, TRIALS) for name, each in regrets.items()}
-    for group in (later, whole):
-        target = next(iter(group.values()))[:, -1].mean()
-        for name, each in group.items():
-            means = each.mean(axis=0)
-            matches = next((str(at + 1) for at, mean in enumerate(means) if mean <= target + 1e-12), "-")
-            line(name, [*(f"{means[trials - 1]:.3f}" for trials in SHOWN), matches])
-    for name in sorted(later.keys() - {"ours"}):
-        gaps = later["ours"] - later[name]
-        means, errors = gaps.mean(axis=0), gaps.std(axis=0, ddof=1) / np.sqrt(len(gaps))
-        line(f"ours - {name} (± s.e.)", [f"{means[trials - 1]:+.3f} ± {errors[trials - 1]:.3f}" for trials in SHOWN])
-    # Warm sweeps inherit from one another, so the standard errors above understate how much whole fleets differ.
-    for name, each in regrets.items():
-        print(f"{name} at {TRIALS} trials, by seed:", *(f"{mean:.3f}" for mean in each[:, lanes:, -1].mean(axis=1)))
+def _warm_up(engine: str) -> None:
+    search.preload(engine)
+    threadpool_limits(1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", type=Path, help="the LCBench extract, as gzipped CSV")
     parser.add_argument("--search", choices=["ax", "optuna", "random"], default="ax")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--lanes", type=int, default=1, help="sweeps at once")
-    parser.add_argument("--json", type=Path, help="also write every sweep's regrets here")
-    args = parser.parse_args()
-    if not args.path.is_file():
-        parser.error(f"{args.path} is not a file")
+    parser.add_argument("--seeds", type=int, default=10)
+    options = parser.parse_args()
+    if not options.path.is_file():
+        parser.error(f"{options.path} is not a file")
 
-    preload(args.search)
-    tasks = lcbench(args.path)
-    fleets: dict[str, tuple[list[list[Subset]], list[Method]]] = {
-        "LCBench": ([tasks] * args.seeds, [cold, plain, ours]),
-        "Unrelated subsets": ([unrelated(len(tasks), seed) for seed in range(args.seeds)], [cold, ours]),
-    }
-    document = {}
-    for title, (by_seed, methods) in fleets.items():
-        started = time.process_time()
-        regrets = {
-            method.__name__: np.array(
-                [replay(subsets, method, args.search, args.lanes, seed) for seed, subsets in enumerate(by_seed)]
-            )
-            for method in methods
-        }
-        report(title, regrets, args.lanes)
-        seconds = (time.process_time() - started) / (len(methods) * args.seeds * len(tasks))
-        print(f"{seconds:.2f} CPU seconds per sweep of {TRIALS} trials", flush=True)
-        document[title] = {name: each.tolist() for name, each in regrets.items()}
-    if args.json:
-        args.json.write_text(json.dumps(document))
+    fleets: list[tuple[str, Callable[[int], list[Subset]], list[Method]]] = [
+        ("LCBench", partial(lcbench, options.path), [cold, plain, ours]),
+        ("Unrelated subsets", unrelated, [cold, ours]),
+    ]
+    with ProcessPoolExecutor(initializer=_warm_up, initargs=(options.search,)) as processes:
+        for title, make_fleet, methods in fleets:
+            print(f"\n{title}", flush=True)
+            runs = {each.__name__: partial(replay, make_fleet, each, options.search) for each in methods}
+            report({name: np.array(list(processes.map(run, range(options.seeds)))) for name, run in runs.items()})
 
 
 if __name__ == "__main__":
