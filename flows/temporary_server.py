@@ -4,6 +4,7 @@ Prefect's own launcher leaves the server running when its parent is killed, and 
 """
 
 import asyncio
+import gc
 import os
 import socket
 import sys
@@ -11,13 +12,19 @@ import threading
 import time
 
 import uvicorn
-from prefect.server.api.server import create_app
+
+from sweepfleet.cache.importing import collector_paused
 
 _GRACE_SECONDS = 3
 
 
 def main() -> None:
-    server = uvicorn.Server(uvicorn.Config(create_app(ephemeral=True, final=True), log_level="error", lifespan="on"))
+    with collector_paused():
+        from prefect.server.api.server import create_app
+
+        app = create_app(ephemeral=True, final=True)
+        gc.freeze()
+    server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
 
     def end_with_parent() -> None:
         sys.stdin.buffer.read()

@@ -5,7 +5,6 @@ Here the slow part, fitting the model's settings, leaves out the latest trial, s
 The next point is then chosen in milliseconds, from every score.
 """
 
-import gc
 import importlib
 import logging
 from collections.abc import Iterator, Sequence
@@ -13,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
+from sweepfleet.cache.importing import collector_paused
 from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS, Progress
 from sweepfleet.orchestrator.search.gaussian import Posterior, Prior
 from sweepfleet.orchestrator.search.points import Array, Observation, Point, Proposal
@@ -40,16 +40,10 @@ class AxEngine(RandomEngine):
     def preload() -> None:
         # This logger announces Ax's SQL storage, which is not used, at import.
         logging.getLogger("ax.storage.sqa_store.with_db_settings_base").disabled = True
-        # The import makes many objects and little garbage, so collections during it are wasted.
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
+        with collector_paused():
             # A sweep needs Sobol points before it needs a model.
             importlib.import_module("scipy.stats")
             importlib.import_module("sweepfleet.orchestrator.search.ax_model")
-        finally:
-            if collecting:
-                gc.enable()
 
     def propose(self, trial_id: str, progress: Progress) -> Proposal:
         if self.can_model(progress) and (best := self._optimise(progress)) is not None:
