@@ -1,7 +1,9 @@
-"""The errors that are the user's to mend."""
+"""The errors that are the user's to mend, and the exit statuses."""
 
 import difflib
 from collections.abc import Iterable
+
+SUBSET_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 class SweepfleetError(Exception):

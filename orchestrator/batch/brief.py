@@ -1,5 +1,6 @@
 """A fleet made ready to run: all that can be checked without a cluster or a query is checked here."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from sweepfleet.cache.errors import SweepfleetError, did_you_mean
-from sweepfleet.cache.snapshots import Need
+from sweepfleet.cache.snapshots import Need, Snapshots
 from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.cache.units import parse_duration
 from sweepfleet.cache.values import Kind, Value, as_value, key_of, kind_of
@@ -96,6 +97,12 @@ class Brief:
             watermark=Query(fleet.watermark, values, tag) if fleet.watermark else None,
             refresh=self.request.refresh,
         )
+
+    def snapshots_here(self) -> Snapshots:
+        """Give snapshots whose queries run in this process, for commands that start no batch."""
+        never = threading.Event()
+        pulls = self.settings.limits.pulls
+        return Snapshots(self.store, self.source, pulls=pulls, place=lambda work: work(never), cancel=never)
 
     def seed(self, subset: Subset) -> int:
         """Sweeps that all began with the same random trials would teach each other less."""

@@ -16,13 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.errors import BAD_INPUT, INTERRUPTED, SUBSET_FAILED, SweepfleetError
 
 if TYPE_CHECKING:
     from sweepfleet.cache.store import Store
 
 ERROR_MARK = "sweepfleet-error: "
-SUBSET_FAILED, BAD_INPUT, STOPPED = 1, 2, 130
 
 _STOP_SECONDS = 10
 _OUTAGE_SECONDS = 5
@@ -78,7 +77,7 @@ def _run(url: str, batch_id: str) -> int:
                 if stop.is_set():
                     batch.cancel()
                     batch.wait(_STOP_SECONDS)
-                    return STOPPED
+                    return INTERRUPTED
     batch.raise_if_broken()
     counts = batch.state().counts()
     print(", ".join(f"{count} {state}" for state, count in counts.items()))

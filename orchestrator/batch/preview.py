@@ -60,7 +60,7 @@ def preview(brief: Brief) -> Preview:
     types = _node_types(brief)
     brief.store.check_format()
     subsets = brief.list_subsets(lambda query, rows: sources.fetch(brief.source, query, never, max_rows=rows))
-    snapshots = Snapshots(brief.store, brief.source, pulls=limits.pulls, place=lambda work: work(never), cancel=never)
+    snapshots = brief.snapshots_here()
     experience = Experience(brief)
     forecasts = [_forecast(brief, snapshots, experience, subset) for subset in subsets]
 

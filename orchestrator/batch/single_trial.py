@@ -2,7 +2,6 @@
 
 import inspect
 import tempfile
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack, chdir, suppress
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,6 @@ from sweepfleet.cache import mapped
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.node_cache import NodeCache, node_folder
-from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch import ray_session
 from sweepfleet.orchestrator.batch.brief import Brief
@@ -46,11 +44,9 @@ class _Stopped(BaseException):
 
 def try_trial(brief: Brief, on_start: Callable[[Tried], None], on_report: Callable[[dict[str, Any]], None]) -> Tried:
     """Run a sampled configuration on the first subset that has rows."""
-    fleet, store, never = brief.fleet, brief.store, threading.Event()
+    fleet, store = brief.fleet, brief.store
     store.initialise()
-    snapshots = Snapshots(
-        store, brief.source, pulls=brief.settings.limits.pulls, place=lambda work: work(never), cancel=never
-    )
+    snapshots = brief.snapshots_here()
     for subset in brief.list_subsets(lambda query, rows: snapshots.query(query, max_rows=rows)):
         if (snapshot := snapshots.fresh(brief.need(subset)) or snapshots.obtain(brief.need(subset))[0]).rows:
             break

@@ -15,6 +15,7 @@ import ray
 
 from sweepfleet.cache import prepared
 from sweepfleet.cache.data import Data
+from sweepfleet.cache.importing import collector_paused
 from sweepfleet.cache.store import Blob, Store, StoreError
 from sweepfleet.orchestrator.fleet.definition import with_data
 from sweepfleet.orchestrator.lanes import seam
@@ -22,7 +23,7 @@ from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.messages import Fault, Resume, Rules, Step, finite
 from sweepfleet.orchestrator.lanes.output import captured
 from sweepfleet.orchestrator.lanes.shipping import Delivered
-from sweepfleet.orchestrator.records.models import badness
+from sweepfleet.orchestrator.records.models import improves
 
 LOG = "output.log"
 
@@ -48,6 +49,7 @@ class Host:
         self._surroundings = ExitStack()
         seam.keep_staging_in(staging)
 
+    @collector_paused()
     def load(self, payload: bytes, memory: int) -> int | Fault:
         """Import the user's code and warm up. Returns this process's id."""
         self._code.install()
@@ -112,8 +114,8 @@ class _HostedTrial:
         if seam.is_echo(result):
             return Step(result)
         self._reports += 1
-        score, mode = finite(seam.lookup(result, self._rules.metric)), self._rules.mode
-        improved = score is not None and (self._best is None or badness(score, mode) < badness(self._best, mode))
+        score = finite(seam.lookup(result, self._rules.metric))
+        improved = improves(score, self._best, self._rules.mode)
         self._best = score if improved else self._best
         if sent_checkpoint or (self.hosted.is_class and (improved or save)):
             return Step(result, score, self.hosted.save())

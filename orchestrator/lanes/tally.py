@@ -7,7 +7,7 @@ from pathlib import Path
 from sweepfleet.cache.store import MissingFileError
 from sweepfleet.orchestrator.lanes.messages import Resume, Step
 from sweepfleet.orchestrator.records.attempts import Attempt, download_checkpoint
-from sweepfleet.orchestrator.records.models import Checkpoint, Mode, Progress, badness
+from sweepfleet.orchestrator.records.models import Checkpoint, Mode, Progress, improves
 
 
 @dataclass
@@ -57,14 +57,14 @@ class Tally:
 
     def add(self, step: Step) -> None:
         self.reports += 1
-        if self._improves(step.score, self._progress.score):
+        if improves(step.score, self._progress.score, self._mode):
             self._update(score=step.score)
         if step.checkpoint is None:
             return
         earlier = (self._best, self._latest)
         self._latest = _Kept(step.checkpoint)
         self._update(reports=self.reports, seconds=step.result.get("time_total_s", 0))
-        if self._improves(step.score, self._progress.score_with_checkpoint):
+        if improves(step.score, self._progress.score_with_checkpoint, self._mode):
             self._best = self._latest
             self._update(score_with_checkpoint=step.score)
         needed = {kept.local for kept in (self._best, self._latest) if kept}
@@ -95,9 +95,6 @@ class Tally:
         if kept and kept.local and not kept.stored:
             kept.stored = self._attempt.save_checkpoint(kept.local)
         return kept.stored if kept else None
-
-    def _improves(self, score: float | None, best: float | None) -> bool:
-        return score is not None and (best is None or badness(score, self._mode) < badness(best, self._mode))
 
     def _update(self, **fields: object) -> None:
         self._progress = self._progress.model_copy(update=fields)

@@ -155,6 +155,10 @@ def badness(score: float, mode: Mode) -> float:
     return score if mode == "min" else -score
 
 
+def improves(score: float | None, best: float | None, mode: Mode) -> bool:
+    return score is not None and (best is None or badness(score, mode) < badness(best, mode))
+
+
 def best_trial(trials: list[Trial], mode: Mode) -> Trial | None:
     ranked = [(badness(trial.score, mode), trial.number, trial) for trial in trials if trial.score is not None]
     return min(ranked, key=lambda entry: entry[:2])[2] if ranked else None

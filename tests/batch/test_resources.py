@@ -94,9 +94,9 @@ def test_a_batch_that_gets_no_lane_says_why_and_stops_at_node_wait(make_workspac
     assert outside.wait(60)
 
     try:
-        # The dispatcher may grant a lane before it has seen the outside group. Ray then does not place it.
-        reasons = "the cluster has no room|a lane is starting"
-        with pytest.raises(SweepfleetError, match=rf"No lane came within limits.node_wait, 4s: ({reasons})"):
+        # Nodes report their use a moment after a group is placed.
+        wait_until(lambda: ray.available_resources().get("GPU", 0) < 4)
+        with pytest.raises(SweepfleetError, match=r"No lane came within limits.node_wait, 4s: the cluster has no room"):
             workspace.run()
     finally:
         ray.util.remove_placement_group(outside)

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 from cyclopts import App, CycloptsError, Parameter
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.cache.errors import BAD_INPUT, INTERRUPTED, SweepfleetError
 from sweepfleet.cli import best, deploy, gc, plan, project, report, run, status, trial
-from sweepfleet.cli.common import BAD_INPUT, INTERRUPTED, Output
+from sweepfleet.cli.common import Output
 
 app = App(
     name="sweepfleet",

@@ -1,4 +1,4 @@
-"""What the commands share: exit statuses, flags, and standard output."""
+"""What the commands share: flags and standard output."""
 
 import json
 import os
@@ -16,8 +16,6 @@ from sweepfleet.cache.errors import SweepfleetError
 if TYPE_CHECKING:
     from sweepfleet.orchestrator.batch.brief import Request
     from sweepfleet.orchestrator.records.ledger import Ledger
-
-SUBSET_FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 FleetFile = Annotated[str, Parameter(help="The fleet's file: demand.py, or demand.py:name.")]
 FleetOrName = Annotated[str, Parameter(help="The fleet's file, or its name.")]

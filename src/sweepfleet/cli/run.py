@@ -5,8 +5,9 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cli.common import INTERRUPTED, SUBSET_FAILED, BatchFlags, FleetFile, Json, Output
+from sweepfleet.cache.errors import INTERRUPTED, SUBSET_FAILED, SweepfleetError
+from sweepfleet.cache.importing import collector_paused
+from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output
 
 if TYPE_CHECKING:
     from sweepfleet.orchestrator.batch.launch import Running
@@ -18,8 +19,9 @@ def run(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = Fa
 
     project = load_project(fleet)
 
-    from sweepfleet.orchestrator.batch.launch import BatchCancelledError, launched
-    from sweepfleet.orchestrator.batch.remote import JobFailedError
+    with collector_paused():
+        from sweepfleet.orchestrator.batch.launch import BatchCancelledError, launched
+        from sweepfleet.orchestrator.batch.remote import JobFailedError
 
     # Otherwise Prefect is imported while the batch starts, which saves seconds.
     if os.environ.get("PREFECT_API_URL"):
@@ -46,8 +48,8 @@ def _watch(batch: "Running") -> None:
     fault = None
     try:
         with showing(batch.state), suppress(SubsetsFailedError):
-            from sweepfleet.flows.flow import follow
-
+            with collector_paused():
+                from sweepfleet.flows.flow import follow
             follow(batch)
     except SweepfleetError as error:
         fault = str(error)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from sweepfleet.cli.common import INTERRUPTED, FleetOrName, Json, Output, StoreOption, ledger_of
+from sweepfleet.cache.errors import INTERRUPTED
+from sweepfleet.cli.common import FleetOrName, Json, Output, StoreOption, ledger_of
 
 if TYPE_CHECKING:
     from sweepfleet.cache.store import Store

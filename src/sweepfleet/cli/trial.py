@@ -5,8 +5,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from sweepfleet.cache.errors import SUBSET_FAILED
 from sweepfleet.cache.units import counted
-from sweepfleet.cli.common import SUBSET_FAILED, BatchFlags, FleetFile, Json, Output, Params
+from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output, Params
 
 
 def try_(
