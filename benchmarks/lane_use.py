@@ -43,8 +43,8 @@ def share_in_trials(folder: Path, search: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--subsets", type=int, default=32)
-    parser.add_argument("--search", nargs="+", default=["random", "ax"])
+    parser.add_argument("--subsets", type=int, default=100)
+    parser.add_argument("--search", nargs="+", default=["ax"])
     options = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder, warehouse(Path(folder, "warehouse")) as server:

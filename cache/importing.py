@@ -6,12 +6,16 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
-    """An import makes many objects and little garbage. Looking for garbage among them takes a quarter of its time."""
+def lasting_imports() -> Iterator[None]:
+    """Keep the garbage collector off the objects of an import, on which it would spend a quarter of the time.
+
+    Whatever else is alive by then is never collected either, so this is for the start of sweepfleet's own processes.
+    """
     was_collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
+        gc.freeze()
         if was_collecting:
             gc.enable()

@@ -4,7 +4,6 @@ Prefect's own launcher leaves the server running when its parent is killed, and 
 """
 
 import asyncio
-import gc
 import os
 import socket
 import sys
@@ -13,17 +12,16 @@ import time
 
 import uvicorn
 
-from sweepfleet.cache.importing import collector_paused
+from sweepfleet.cache.importing import lasting_imports
 
 _GRACE_SECONDS = 3
 
 
 def main() -> None:
-    with collector_paused():
+    with lasting_imports():
         from prefect.server.api.server import create_app
 
         app = create_app(ephemeral=True, final=True)
-        gc.freeze()
     server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
 
     def end_with_parent() -> None:

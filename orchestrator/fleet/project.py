@@ -11,7 +11,6 @@ from pathlib import Path
 from types import ModuleType
 
 from sweepfleet.cache.errors import SweepfleetError, did_you_mean
-from sweepfleet.cache.importing import collector_paused
 from sweepfleet.orchestrator.fleet.definition import Fleet, module_of
 from sweepfleet.orchestrator.fleet.identity import is_installed
 from sweepfleet.orchestrator.fleet.settings import Settings, find_settings, load_settings
@@ -129,8 +128,7 @@ def _import(file: Path, root: Path) -> ModuleType:
     # Cached bytecode is trusted by the file's size and second, so it would hide a quick edit.
     sys.dont_write_bytecode = True
     try:
-        with collector_paused():
-            exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
+        exec(compile(file.read_bytes(), file, "exec", dont_inherit=True), vars(module))
     except SweepfleetError as error:
         raise SweepfleetError(f"{file.name}: {error}") from None
     except (Exception, SystemExit) as error:

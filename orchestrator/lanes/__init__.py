@@ -1,7 +1,10 @@
 """Lanes: slices of one node that run sweeps one after another."""
 
-from sweepfleet.cache.importing import collector_paused
+import sys
 
-# Ray imports this package as it starts a driver or a host, and Tune is most of what that costs.
-with collector_paused():
-    import ray.tune  # noqa: F401
+from sweepfleet.cache.importing import lasting_imports
+
+# Ray imports this package as it starts a driver or a host. Elsewhere the fleet's space has brought Tune in already.
+if "ray.tune" not in sys.modules:
+    with lasting_imports():
+        import ray.tune  # noqa: F401

@@ -15,7 +15,7 @@ import ray
 
 from sweepfleet.cache import prepared
 from sweepfleet.cache.data import Data
-from sweepfleet.cache.importing import collector_paused
+from sweepfleet.cache.importing import lasting_imports
 from sweepfleet.cache.store import Blob, Store, StoreError
 from sweepfleet.orchestrator.fleet.definition import with_data
 from sweepfleet.orchestrator.lanes import seam
@@ -49,7 +49,7 @@ class Host:
         self._surroundings = ExitStack()
         seam.keep_staging_in(staging)
 
-    @collector_paused()
+    @lasting_imports()
     def load(self, payload: bytes, memory: int) -> int | Fault:
         """Import the user's code and warm up. Returns this process's id."""
         self._code.install()

@@ -5,6 +5,7 @@ Here the slow part, fitting the model's settings, leaves out the latest trial, s
 The next point is then chosen in milliseconds, from every score.
 """
 
+import functools
 import importlib
 import logging
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from sweepfleet.cache.importing import collector_paused
+from sweepfleet.cache.importing import lasting_imports
 from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS, Progress
 from sweepfleet.orchestrator.search.gaussian import Posterior, Prior
 from sweepfleet.orchestrator.search.points import Array, Observation, Point, Proposal
@@ -37,10 +38,11 @@ class AxEngine(RandomEngine):
         self._priors: dict[int, Future[Prior | None]] = {}
 
     @staticmethod
+    @functools.cache
     def preload() -> None:
         # This logger announces Ax's SQL storage, which is not used, at import.
         logging.getLogger("ax.storage.sqa_store.with_db_settings_base").disabled = True
-        with collector_paused():
+        with lasting_imports():
             # A sweep needs Sobol points before it needs a model.
             importlib.import_module("scipy.stats")
             importlib.import_module("sweepfleet.orchestrator.search.ax_model")

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sweepfleet.cache.errors import INTERRUPTED, SUBSET_FAILED, SweepfleetError
-from sweepfleet.cache.importing import collector_paused
+from sweepfleet.cache.importing import lasting_imports
 from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output
 
 if TYPE_CHECKING:
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 def run(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = False) -> int:
     """Run a batch. Run it again to resume it, or with --subset to backfill."""
-    from sweepfleet.orchestrator.fleet.project import load_project
+    with lasting_imports():
+        from sweepfleet.orchestrator.fleet.project import load_project
 
-    project = load_project(fleet)
+        project = load_project(fleet)
 
-    with collector_paused():
         from sweepfleet.orchestrator.batch.launch import BatchCancelledError, launched
         from sweepfleet.orchestrator.batch.remote import JobFailedError
 
@@ -48,7 +48,7 @@ def _watch(batch: "Running") -> None:
     fault = None
     try:
         with showing(batch.state), suppress(SubsetsFailedError):
-            with collector_paused():
+            with lasting_imports():
                 from sweepfleet.flows.flow import follow
             follow(batch)
     except SweepfleetError as error:
