@@ -55,7 +55,7 @@ def cold(siblings: Sequence[History], seed: int) -> list[Proposal]:
 
 def plain(siblings: Sequence[History], seed: int) -> list[Proposal]:
     """Start with the five latest winners that differ."""
-    winners = [min(each.observations, key=lambda trial: trial.score or 0).point for each in reversed(siblings)]
+    winners = [min(each.observations, key=lambda trial: trial.score or 0).point for each in siblings]
     return [Proposal(point, "siblings") for point in {fingerprint(each): each for each in winners}.values()][:5]
 
 
@@ -90,7 +90,7 @@ def replay(make_fleet: Callable[[int], list[Subset]], method: Method, engine: st
     subsets, rng = make_fleet(seed), np.random.default_rng(seed)
     histories: list[History] = []
     for at, sweep_seed in zip(rng.permutation(len(subsets)), rng.integers(2**32, size=len(subsets)), strict=True):
-        histories.append(sweep(subsets[at], method(histories, int(sweep_seed)), engine, int(sweep_seed)))
+        histories.append(sweep(subsets[at], method(histories[::-1], int(sweep_seed)), engine, int(sweep_seed)))
     return mean_curve([[trial.score or 0 for trial in each.observations] for each in histories[1:]])
 
 

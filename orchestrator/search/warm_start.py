@@ -1,7 +1,8 @@
 """A sweep's first trials, chosen from what earlier sweeps found.
 
 Earlier sweeps tried different points, so a Gaussian process over all their ranks estimates how each winner would have
-done on each subset. The starts are the few winners that, taken together, would have served those subsets best.
+done on each subset. The first starts are the winners that, taken together, would have served those subsets best. The
+rest are the latest winners: each beat the starts of its own sweep, but the model has seen too little of it to pick it.
 """
 
 import math
@@ -18,6 +19,8 @@ from sweepfleet.orchestrator.search.points import Array, History, Point, Proposa
 from sweepfleet.orchestrator.search.scores import loss, normal_ranks
 from sweepfleet.orchestrator.search.space import Space, generator
 
+# On LCBench, the model's later picks do worse than the latest winners.
+_PICKS = 2
 # Ranks have a variance of about 1. Half is taken to be common to the fleet, and half each subset's own.
 _COMMON = 0.5
 _NOISE = 0.1
@@ -27,10 +30,10 @@ _QUIRK_REACH = 0.1
 _QUIRK = 0.3
 # The model's cost grows with the cube of this.
 _MOST_TRIALS = 768
-_RANDOM_POINTS = 64
-# The winners of unrelated subsets beat half of all random points at most, and those of LCBench about 70%.
-_ALIKE = 0.55
-_ENOUGH_TO_JUDGE = 4
+_RANDOM_POINTS = 256
+# The share of random points that siblings' winners must beat to be worth trying. On LCBench they beat about 70%.
+_ALIKE = 0.5
+_ENOUGH_TO_JUDGE = 8
 
 _BLAS = ThreadpoolController().select(user_api="blas")
 _limiting = threading.Lock()
@@ -46,7 +49,7 @@ class _Sweep:
 def warm_starts(
     space: Space, *, search: Search, mode: str, trials: int, seed: int, own: History | None, siblings: Sequence[History]
 ) -> list[Proposal]:
-    """Choose the subset's own last winner, then a portfolio of its siblings' winners."""
+    """Choose the subset's own last winner, then its siblings' winners. `siblings` are newest first."""
     if not isinstance(search, str) or search == "grid" or space.grid:
         return []
     quota = max(_MOST_TRIALS // (len(siblings) + 1), 2)
@@ -56,15 +59,16 @@ def warm_starts(
     if not sweeps:
         return []
 
-    rng = generator(seed)
-    random_points = space.features([space.from_unit(rng.random(len(space.axes))) for _ in range(_RANDOM_POINTS)])
+    random_points = space.features_at(generator(seed).random((_RANDOM_POINTS, len(space.axes))))
     winners = list({fingerprint(sweep.winner): sweep.winner for sweep in sweeps}.values())
     # BLAS's threads would spin on the cores that trials are using. Its limit is the whole process's, hence the lock.
     with _limiting, _BLAS.limit(limits=1):
         wanted = INITIAL_TRIALS if _alike(others, random_points) else int(mine is not None)
         ranks = _predict(sweeps, space.features(winners), random_points)
-    chosen = _portfolio(ranks, [0] if mine else [], min(wanted, trials, len(winners)))
-    return [Proposal(winners[at], "own winner" if mine and at == 0 else "siblings") for at in chosen]
+    first = [0] if mine else []
+    picks = _portfolio(ranks, first, min(len(first) + _PICKS, len(winners)))
+    chosen = [*picks, *(at for at in range(len(winners)) if at not in picks)][: min(wanted, trials)]
+    return [Proposal(winners[at], "own winner" if at in first else "siblings") for at in chosen]
 
 
 def _read(space: Space, history: History, mode: str, quota: int) -> _Sweep | None:

@@ -45,6 +45,12 @@ def test_first_start_serves_the_majority_and_the_second_the_rest():
     assert bowl(*few)(second.point) < 0.25
 
 
+def test_latest_winners_follow_the_models_picks():
+    latest = fleet((0.9, 0.1), (0.9, 0.5), (0.9, 0.9))
+    chosen = starts([*latest, *fleet(*[(0.2, 0.2)] * 12, *[(0.2, 0.9)] * 8)])
+    assert [each.point for each in chosen[2:]] == list(map(winner, latest))
+
+
 def test_only_ranks_carry_over():
     siblings = fleet(*[(0.3, 0.6)] * 6)
     rescaled = [
