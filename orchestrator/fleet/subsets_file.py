@@ -12,8 +12,7 @@ from sweepfleet.cache.delimited import DelimitedFile, sniff, tidy_name
 from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.spellings import Ambiguity, Candidates, Spelling, booleans, moments, numbers, usual_habits
 from sweepfleet.cache.values import Kind, Value, parse
-
-MAX_SUBSETS = 100_000
+from sweepfleet.orchestrator.fleet.subsets import MAX_SUBSETS
 
 _NULLS = (None, "NULL", "\\N")
 _NUMBERS = [spelling for spelling in numbers(padded=True) if spelling.kind == "float"]

@@ -10,7 +10,8 @@ from sweepfleet.cache import delimited
 from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.sources import FilesSource
 from sweepfleet.cache.text import read_text
-from sweepfleet.orchestrator.fleet.subsets_file import MAX_SUBSETS, read_subsets_file
+from sweepfleet.orchestrator.fleet.subsets import MAX_SUBSETS
+from sweepfleet.orchestrator.fleet.subsets_file import read_subsets_file
 from tests.sources.reading import rows
 
 CLEAN = "region,store_id,day,price\nZürich,007,2024-01-05,1234.5\nNA,010,2024-02-17,0.25\n"
