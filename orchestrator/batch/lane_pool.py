@@ -19,6 +19,7 @@ from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 # A warm lane is kept this long while the batch's next subset is being pulled, unless another batch wants its room.
 _LINGER_SECONDS = 10
 # A lane meant for a node that exists is placed at once, unless an outside job got there first.
+_OVERDUE_SECONDS = 2
 _PLACEMENT_SECONDS = 15
 _MAX_FAILED_STARTS = 5
 
@@ -179,10 +180,13 @@ class LanePool:
     def _explain(self, grant: Grant, *, is_waiting: bool) -> None:
         """Say why sweeps wait, and give up once the batch has had no node, and no turn to wait for, for too long."""
         reason = grant.reason
-        needs_node = any(held.state == "placing" and not held.opening.node for held in self._held)
+        placing = [held for held in self._held if held.state == "placing"]
+        needs_node = any(not held.opening.node for held in placing)
         if needs_node:
             reason = "waiting for the autoscaler to start a node"
-        elif any(held.state in ("placing", "starting") for held in self._held):
+        elif any(time.monotonic() - held.since > _OVERDUE_SECONDS for held in placing):
+            reason = reason or "the cluster has no room where a lane was granted; another Ray job may have taken it"
+        elif placing or any(held.state == "starting" for held in self._held):
             reason = reason or "a lane is starting"
         self._board.update(waiting_for=(reason or "waiting for a lane") if is_waiting else None)
 

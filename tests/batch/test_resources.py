@@ -6,6 +6,7 @@ import pytest
 import ray
 
 from sweepfleet import SweepfleetError
+from sweepfleet.orchestrator.lanes.lane import Lane
 from tests.support.cluster import open_groups
 from tests.support.waiting import wait_until
 from tests.support.workspace import finish
@@ -88,18 +89,36 @@ def test_300_subsets_never_have_more_than_four_drivers_and_leave_no_group(make_w
 
 
 def test_a_batch_that_gets_no_lane_says_why_and_stops_at_node_wait(make_workspace):
-    workspace = make_workspace(limits={"node_wait": "4s"})
+    workspace = make_workspace(limits={"node_wait": "10s"})
     workspace.write_fleet(resources="sf.Resources(gpu=4)")
     outside = ray.util.placement_group([{"GPU": 4}])
     assert outside.wait(60)
 
     try:
-        # Nodes report their use a moment after a group is placed.
-        wait_until(lambda: ray.available_resources().get("GPU", 0) < 4)
-        with pytest.raises(SweepfleetError, match=r"No lane came within limits.node_wait, 4s: the cluster has no room"):
+        # The dispatcher may or may not have heard of the group by the time that the batch asks.
+        with pytest.raises(SweepfleetError, match=r"within limits.node_wait, 10s: the cluster has no room"):
             workspace.run()
     finally:
         ray.util.remove_placement_group(outside)
+
+
+def test_a_batch_says_so_when_an_outside_job_takes_the_room_that_it_was_granted(make_workspace, monkeypatch):
+    workspace = make_workspace(limits={"node_wait": "10s"})
+    workspace.write_fleet(resources="sf.Resources(gpu=4)")
+    outside = []
+
+    def lane_that_comes_second(opening):
+        outside.append(ray.util.placement_group([{"GPU": 4}]))
+        assert outside[0].wait(60)
+        return Lane(opening)
+
+    monkeypatch.setattr("sweepfleet.orchestrator.batch.lane_pool.Lane", lane_that_comes_second)
+    try:
+        with pytest.raises(SweepfleetError, match="another Ray job may have taken it"):
+            workspace.run()
+    finally:
+        for group in outside:
+            ray.util.remove_placement_group(group)
 
 
 def test_a_batch_that_waits_its_turn_behind_another_outlasts_node_wait(make_workspace):
