@@ -63,11 +63,12 @@ def warm_starts(
     winners = list({fingerprint(sweep.winner): sweep.winner for sweep in sweeps}.values())
     # BLAS's threads would spin on the cores that trials are using. Its limit is the whole process's, hence the lock.
     with _limiting, _BLAS.limit(limits=1):
-        wanted = INITIAL_TRIALS if _alike(others, random_points) else int(mine is not None)
+        if not _alike(others, random_points):
+            return [Proposal(mine.winner, "own winner")] if mine else []
         ranks = _predict(sweeps, space.features(winners), random_points)
     first = [0] if mine else []
     picks = _portfolio(ranks, first, min(len(first) + _PICKS, len(winners)))
-    chosen = [*picks, *(at for at in range(len(winners)) if at not in picks)][: min(wanted, trials)]
+    chosen = [*picks, *(at for at in range(len(winners)) if at not in picks)][: min(INITIAL_TRIALS, trials)]
     return [Proposal(winners[at], "own winner" if at in first else "siblings") for at in chosen]
 
 
