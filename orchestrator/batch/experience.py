@@ -55,6 +55,7 @@ class Experience:
             search=fleet.search,
             mode=fleet.mode,
             trials=fleet.trials,
+            patience=fleet.patience,
             seed=brief.seed(subset),
             own=next(map(_history_of, brief.ledger.conclusions(own).values()), None),
             siblings=siblings,

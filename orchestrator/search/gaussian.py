@@ -17,11 +17,13 @@ class Prior:
     mean: float
 
 
+def squared_distances(a: Array, b: Array) -> Array:
+    return np.asarray((a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - 2 * a @ b.T)
+
+
 def similarity(a: Array, b: Array, lengthscales: Array | float) -> Array:
     """Give the squared-exponential kernel between each row of `a` and each row of `b`."""
-    a, b = a / lengthscales, b / lengthscales
-    squared = (a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - 2 * a @ b.T
-    return np.asarray(np.exp(-squared / 2))
+    return np.exp(-squared_distances(a / lengthscales, b / lengthscales) / 2)
 
 
 class Posterior:

@@ -4,7 +4,7 @@ import json
 
 from ray.tune.search import Searcher
 
-from sweepfleet.orchestrator.search import History, Observation, SweepSearcher
+from sweepfleet.orchestrator.search import History, Observation, SweepSearcher, warm_starts
 
 
 def searcher(space, search="random", **settings):
@@ -19,6 +19,11 @@ def searcher(space, search="random", **settings):
         "unfinished": [],
     }
     return SweepSearcher(space, search=search, **defaults | settings)
+
+
+def all_starts(space, siblings, **settings):
+    defaults = {"search": "ax", "mode": "min", "trials": 20, "patience": None, "seed": 0, "own": None}
+    return warm_starts(space, siblings=siblings, **defaults | settings)
 
 
 def run(search, objective, limit=1000):

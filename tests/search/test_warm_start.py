@@ -5,8 +5,8 @@ import pytest
 from ray import tune
 from ray.tune.search import Searcher
 
-from sweepfleet.orchestrator.search import History, Observation, Space, warm_starts
-from tests.search.sweeps import history
+from sweepfleet.orchestrator.search import History, Observation, Space
+from tests.search.sweeps import all_starts, history
 
 SPACE = Space({"x": tune.uniform(0, 1), "y": tune.uniform(0, 1)})
 
@@ -24,8 +24,7 @@ def winner(sweep):
 
 
 def starts(siblings, space=SPACE, **settings):
-    defaults = {"search": "ax", "mode": "min", "trials": 20, "seed": 0, "own": None}
-    return warm_starts(space, siblings=siblings, **defaults | settings)
+    return [each for each in all_starts(space, siblings, **settings) if each.origin != "scout"]
 
 
 @pytest.mark.parametrize("search", ["ax", "optuna", "random"])
@@ -48,7 +47,9 @@ def test_first_start_serves_the_majority_and_the_second_the_rest():
 def test_latest_winners_follow_the_models_picks():
     latest = fleet((0.9, 0.1), (0.9, 0.5), (0.9, 0.9))
     chosen = starts([*latest, *fleet(*[(0.2, 0.2)] * 12, *[(0.2, 0.9)] * 8)])
-    assert [each.point for each in chosen[2:]] == list(map(winner, latest))
+    picks, rest = [each.point for each in chosen[:3]], [each.point for each in chosen[3:]]
+    assert rest == [point for point in map(winner, latest) if point not in picks][:2]
+    assert len(rest) == 2
 
 
 def test_only_ranks_carry_over():
@@ -68,8 +69,17 @@ def test_unlike_siblings_give_no_start():
         return history(space, lambda config: math.dist(config.values(), corner), seed)
 
     own, *siblings = [sweep(seed) for seed in range(16)]
-    assert starts(siblings, space) == []
-    assert [each.origin for each in starts(siblings, space, own=own)] == ["own winner"]
+    assert all_starts(space, siblings) == []
+    assert [each.origin for each in all_starts(space, siblings, own=own)] == ["own winner"]
+
+
+def test_many_siblings_whose_winners_are_no_better_than_chance_give_no_start():
+    def noise(seed):
+        rng = np.random.default_rng(seed)
+        return history(SPACE, lambda config: rng.random(), seed)
+
+    for first in range(0, 640, 64):
+        assert all_starts(SPACE, [noise(first + at) for at in range(64)]) == []
 
 
 def test_points_outside_todays_space_are_left_out():
@@ -101,7 +111,7 @@ def test_winner_that_siblings_share_is_tried_once():
 
 
 def test_starts_never_outnumber_the_trials():
-    assert len(starts(fleet(*[(0.2, 0.2)] * 6), trials=2)) == 2
+    assert len(all_starts(SPACE, fleet(*[(0.2, 0.2)] * 6), trials=2)) == 2
 
 
 def test_long_sweeps_of_many_siblings_keep_their_winners():
@@ -120,4 +130,4 @@ def test_space_that_can_only_be_sampled_gets_starts_too():
 )
 def test_grids_and_users_searchers_get_no_starts(domain, search):
     space = Space({"x": domain([1, 2])})
-    assert starts([history(space, lambda config: config["x"])], space, search=search) == []
+    assert all_starts(space, [history(space, lambda config: config["x"])], search=search) == []
