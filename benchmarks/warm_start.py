@@ -1,4 +1,4 @@
-"""Sets warm starts beside the plain method on LCBench, and beside cold sweeps on subsets that are unlike each other.
+"""Sets warm starts beside the plain method on like subsets, and beside cold sweeps on unlike ones.
 
     python -m benchmarks.warm_start lcbench22.csv.gz
 
@@ -20,7 +20,7 @@ import pyarrow.csv
 from threadpoolctl import threadpool_limits
 
 from benchmarks import lcbench_fleet
-from benchmarks.curves import TRIALS, header, mean_curve, row, trials_to_reach
+from benchmarks.curves import TRIALS, header, row
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.search import History, Observation, Point, Proposal
 from sweepfleet.orchestrator.search.points import Array, fingerprint
@@ -41,13 +41,24 @@ def lcbench(path: Path, seed: int) -> list[Subset]:
 def unrelated(seed: int) -> list[Subset]:
     """Make bowls, each with its own optimum and its own parameters that matter."""
     rng = np.random.default_rng([seed, 1])
-    places = SPACE.features([SPACE.draw(rng) for _ in range(2000)])
+    return _bowls(rng.random((BOWLS, len(SPACE.axes))), rng.lognormal(size=(BOWLS, len(SPACE.axes))), rng)
 
-    def subset(optimum: Array, weights: Array) -> Subset:
+
+def alike(seed: int) -> list[Subset]:
+    """Make bowls that differ a little. A searcher gains on them up to its last trial, so scouts could only harm."""
+    rng, axes = np.random.default_rng([seed, 1]), len(SPACE.axes)
+    optima = np.clip(rng.random(axes) + rng.normal(0, 0.12, (BOWLS, axes)), 0, 1)
+    return _bowls(optima, rng.lognormal(size=axes) * rng.lognormal(0, 0.5, (BOWLS, axes)), rng)
+
+
+def _bowls(optima: Array, weights: Array, rng: np.random.Generator) -> list[Subset]:
+    places = SPACE.features_at(rng.random((2000, len(SPACE.axes))))
+
+    def bowl(optimum: Array, weights: Array) -> Subset:
         median = np.median((places - optimum) ** 2 @ weights)
         return lambda point: float((SPACE.features([point])[0] - optimum) ** 2 @ weights / median)
 
-    return [subset(optimum, rng.lognormal(size=len(optimum))) for optimum in places[:BOWLS]]
+    return list(map(bowl, SPACE.features_at(optima), weights))
 
 
 def cold(siblings: Sequence[History], seed: int) -> list[Proposal]:
@@ -61,7 +72,9 @@ def plain(siblings: Sequence[History], seed: int) -> list[Proposal]:
 
 
 def ours(siblings: Sequence[History], seed: int) -> list[Proposal]:
-    return search.warm_starts(SPACE, search="ax", mode="min", trials=TRIALS, seed=seed, own=None, siblings=siblings)
+    return search.warm_starts(
+        SPACE, search="ax", mode="min", trials=TRIALS, patience=None, seed=seed, own=None, siblings=siblings
+    )
 
 
 def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, seed: int) -> History:
@@ -87,24 +100,23 @@ def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, seed: int) ->
 
 
 def replay(make_fleet: Callable[[int], list[Subset]], method: Method, engine: str, seed: int) -> Array:
-    """Give a fleet's mean regret after each trial. Its first sweep is left out, since that is cold for all methods."""
-    subsets, rng = make_fleet(seed), np.random.default_rng(seed)
+    """Give each sweep's regret after each trial. The first sweep is left out, since that is cold for all methods."""
+    subsets, rng = make_fleet(seed), np.random.default_rng([seed, 2])
     histories: list[History] = []
     for at, sweep_seed in zip(rng.permutation(len(subsets)), rng.integers(2**32, size=len(subsets)), strict=True):
         histories.append(sweep(subsets[at], method(histories[::-1], int(sweep_seed)), engine, int(sweep_seed)))
-    return mean_curve([[trial.score or 0 for trial in each.observations] for each in histories[1:]])
+    return np.minimum.accumulate([[trial.score or 0 for trial in each.observations] for each in histories[1:]], axis=1)
 
 
-def report(curves: dict[str, Array]) -> None:
-    """Each method has a curve for each seed. Warm sweeps inherit from one another, so a whole fleet is one sample."""
+def report(title: str, rival: str, theirs: Array, mine: Array) -> None:
+    """The regrets are by fleet, sweep and trial. Warm sweeps inherit from one another, so a fleet is one sample."""
+    print(f"\n{title}: {len(mine)} fleets")
     header()
-    target = curves["cold"].mean(axis=0)[-1]
-    for name, each in curves.items():
-        row(name, each.mean(axis=0), f"trials to match {TRIALS} cold: {trials_to_reach(each.mean(axis=0), target)}")
-    for name in sorted(curves.keys() - {"ours"}):
-        gaps = curves["ours"] - curves[name]
-        row(f"ours - {name}", gaps.mean(axis=0))
-        row("  standard error", gaps.std(axis=0, ddof=1) / np.sqrt(len(gaps)))
+    gaps = (mine - theirs).mean(axis=1)
+    row(rival, theirs.mean(axis=(0, 1)))
+    row("ours", mine.mean(axis=(0, 1)))
+    row("difference", gaps.mean(axis=0))
+    row("standard error", gaps.std(axis=0, ddof=1) / np.sqrt(len(gaps)))
 
 
 def _warm_up(engine: str) -> None:
@@ -118,20 +130,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("path", type=Path, help="the LCBench extract, as gzipped CSV")
     parser.add_argument("--search", choices=["ax", "optuna", "random"], default="ax")
-    parser.add_argument("--seeds", type=int, default=10)
+    parser.add_argument("--seeds", type=int, default=100, help="how many fleets on LCBench; the bowls get a tenth")
     options = parser.parse_args()
     if not options.path.is_file():
         parser.error(f"{options.path} is not a file")
 
-    fleets: list[tuple[str, Callable[[int], list[Subset]], list[Method]]] = [
-        ("LCBench", partial(lcbench, options.path), [cold, plain, ours]),
-        ("Unrelated subsets", unrelated, [cold, ours]),
+    few = max(options.seeds // 10, 2)
+    comparisons: list[tuple[str, Callable[[int], list[Subset]], Method, int]] = [
+        ("LCBench", partial(lcbench, options.path), plain, options.seeds),
+        ("Like bowls", alike, plain, few),
+        ("Unrelated bowls", unrelated, cold, few),
     ]
     with ProcessPoolExecutor(initializer=_warm_up, initargs=(options.search,)) as processes:
-        for title, make_fleet, methods in fleets:
-            print(f"\n{title}", flush=True)
-            runs = {each.__name__: partial(replay, make_fleet, each, options.search) for each in methods}
-            report({name: np.array(list(processes.map(run, range(options.seeds)))) for name, run in runs.items()})
+        for title, make_fleet, rival, seeds in comparisons:
+            theirs, mine = (
+                np.array(list(processes.map(partial(replay, make_fleet, method, options.search), range(seeds))))
+                for method in (rival, ours)
+            )
+            report(title, rival.__name__, theirs, mine)
+            half = mine.shape[1] // 2
+            report(f"{title}, later half of the sweeps", rival.__name__, theirs[:, half:], mine[:, half:])
 
 
 if __name__ == "__main__":
