@@ -10,18 +10,35 @@ from benchmarks.harness import run_batch, run_stock
 from benchmarks.mlp import write_project
 
 TRIALS = 8
+PILOT_SUBSETS = 8
+PILOT_STEPS = 200
+
+
+def trial_seconds(folder: Path) -> list[float]:
+    seconds: list[float] = sf.results("mlp", store=folder / ".sweepfleet").trials()["seconds"].to_pylist()
+    return seconds
+
+
+def steps_lasting(seconds: float) -> int:
+    """Size a trial by a pilot batch. With a fixed number of steps, a faster machine would flatter the ratio."""
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = write_project(Path(temporary), subsets=PILOT_SUBSETS, trials=TRIALS, steps=PILOT_STEPS)
+        run_batch(folder, "fleet.py")
+        return max(round(PILOT_STEPS * seconds / statistics.median(trial_seconds(folder))), 1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--subsets", type=int, default=48)
-    parser.add_argument("--steps", type=int, default=140, help="of the optimizer in a trial")
+    parser.add_argument("--seconds", type=float, default=0.15, help="how long a trial should take")
+    parser.add_argument("--steps", type=int, help="of the optimizer in a trial, in place of --seconds")
     options = parser.parse_args()
 
+    steps = options.steps or steps_lasting(options.seconds)
     with tempfile.TemporaryDirectory() as temporary:
-        folder = write_project(Path(temporary), subsets=options.subsets, trials=TRIALS, steps=options.steps)
+        folder = write_project(Path(temporary), subsets=options.subsets, trials=TRIALS, steps=steps)
         ours = run_batch(folder, "fleet.py")
-        seconds = sf.results("mlp", store=folder / ".sweepfleet").trials()["seconds"].to_pylist()
+        seconds = trial_seconds(folder)
         print(
             f"sweepfleet  {ours.seconds:6.1f} s, {len(seconds)} trials of {statistics.median(seconds):.2f} s",
             flush=True,
