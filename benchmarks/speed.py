@@ -10,7 +10,6 @@ from benchmarks.harness import run_batch, run_stock
 from benchmarks.mlp import write_project
 
 TRIALS = 8
-PILOT_SUBSETS = 8
 PILOT_STEPS = 200
 
 
@@ -19,10 +18,10 @@ def trial_seconds(folder: Path) -> list[float]:
     return seconds
 
 
-def steps_lasting(seconds: float) -> int:
+def steps_lasting(seconds: float, subsets: int) -> int:
     """Size a trial by a pilot batch. With a fixed number of steps, a faster machine would flatter the ratio."""
     with tempfile.TemporaryDirectory() as temporary:
-        folder = write_project(Path(temporary), subsets=PILOT_SUBSETS, trials=TRIALS, steps=PILOT_STEPS)
+        folder = write_project(Path(temporary), subsets=subsets, trials=TRIALS, steps=PILOT_STEPS)
         run_batch(folder, "fleet.py")
         return max(round(PILOT_STEPS * seconds / statistics.median(trial_seconds(folder))), 1)
 
@@ -34,7 +33,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="of the optimizer in a trial, in place of --seconds")
     options = parser.parse_args()
 
-    steps = options.steps or steps_lasting(options.seconds)
+    steps = options.steps or steps_lasting(options.seconds, options.subsets)
     with tempfile.TemporaryDirectory() as temporary:
         folder = write_project(Path(temporary), subsets=options.subsets, trials=TRIALS, steps=steps)
         ours = run_batch(folder, "fleet.py")
