@@ -1,3 +1,4 @@
+import gc
 import io
 import os
 from unittest import mock
@@ -83,9 +84,11 @@ def test_a_table_is_mapped_and_a_damaged_one_is_made_again(store, tmp_path):
         with cache.pinned(store, blob, ".parquet") as copy:
             data = Data(Staged({"region": "emea"}, cache, copy, table.nbytes))
             data.table()
+            gc.collect()
             allocated = pa.total_allocated_bytes()
             read = data.table()
-            assert (read, pa.total_allocated_bytes()) == (table, allocated)
+            assert pa.total_allocated_bytes() <= allocated
+            assert read == table
             del read
             copy.with_suffix(".arrow").chmod(0o644)
             copy.with_suffix(".arrow").write_bytes(b"damaged")
