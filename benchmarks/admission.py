@@ -13,9 +13,9 @@ from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from sweepfleet.orchestrator.capacity import Claim, HeldLane, LaneShape, NodeType, Opening, lane_for
+from sweepfleet.orchestrator.capacity import HeldLane, LanePermit, LaneRequest, LaneShape, NodeType, lane_for
 from sweepfleet.orchestrator.capacity.admission import decide
-from sweepfleet.orchestrator.capacity.claims import Node, Standing
+from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
 from sweepfleet.orchestrator.fleet.resources import Resources
 
 NODE_START = 180.0
@@ -56,13 +56,15 @@ class Batch:
     longest_wait: float = 0
     ended: float | None = None
 
-    def claim(self, types: tuple[NodeType, ...]) -> Claim:
+    def request(self, types: tuple[NodeType, ...]) -> LaneRequest:
         wanted = Counter({shape: len(queue) for shape, queue in self.queues.items()})
         for lane in sorted(self.starting):
             if shape := next((s for s, count in wanted.items() if count and self.lanes[lane].shape.holds(s)), None):
                 wanted[shape] -= 1
         held = tuple(self.lanes.values())
-        return Claim(self.name, self.priority, self.max_lanes, self.max_nodes, types, held, tuple((+wanted).items()))
+        return LaneRequest(
+            self.name, self.priority, self.max_lanes, self.max_nodes, types, held, tuple((+wanted).items())
+        )
 
     def next_sweep(self, lane: LaneShape) -> Sweep | None:
         return next((queue.popleft() for shape, queue in self.queues.items() if queue and lane.holds(shape)), None)
@@ -78,7 +80,7 @@ class Simulation:
         self.check = check
         self.now = 0.0
         self.nodes: dict[str, Node] = {}
-        self.live: dict[Batch, Standing] = {}
+        self.live: dict[Batch, QueuedRequest] = {}
         self.decision_seconds: list[float] = []
         self.lanes_opened = self.most_nodes = self.most_lanes = 0
         self.gpu_seconds = dict.fromkeys(("trials", "sweeps", "lanes", "nodes"), 0.0)
@@ -100,11 +102,11 @@ class Simulation:
             self.now, _, event = heapq.heappop(self._events)
             event()
 
-    def standings(self) -> list[Standing]:
+    def queue(self) -> list[QueuedRequest]:
         return [replace(each, waited=each.waited + self.now - batch.asked) for batch, each in self.live.items()]
 
     def _restate(self, batch: Batch) -> None:
-        self.live[batch] = self.live[batch].later(batch.claim(self.types), self.now - batch.asked)
+        self.live[batch] = self.live[batch].later(batch.request(self.types), self.now - batch.asked)
         batch.asked = self.now
 
     def _at(self, delay: float, action: Callable[..., None], *arguments: object) -> None:
@@ -114,7 +116,7 @@ class Simulation:
         for sweep in sorted(batch.sweeps, key=lambda sweep: (-sweep.shape.total.memory, -sum(sweep.trials))):
             batch.queues.setdefault(sweep.shape, deque()).append(sweep)
         batch.asked = self.now
-        self.live[batch] = Standing(batch.claim(self.types), newcomer=True, served=False)
+        self.live[batch] = QueuedRequest(batch.request(self.types), newcomer=True, served=False)
         self._keep_asking(batch)
 
     def _keep_asking(self, batch: Batch) -> None:
@@ -135,15 +137,15 @@ class Simulation:
     def _ask(self, batch: Batch) -> None:
         self._restate(batch)
         batch.longest_wait = max(batch.longest_wait, self.live[batch].waited)
-        standings = self.standings()
+        queue = self.queue()
         began = time.process_time()
-        grant = decide(batch.name, standings, list(self.nodes.values()), self._ids)
+        grant = decide(batch.name, queue, list(self.nodes.values()), self._ids)
         self.decision_seconds.append(time.process_time() - began)
 
         for lane in sorted(grant.give_back):
             self._close(batch, lane)
-        for opening in grant.open:
-            self._open(batch, opening)
+        for permit in grant.open:
+            self._open(batch, permit)
         for idle in [lane for lane in batch.lanes.values() if not lane.busy]:
             self._work(batch, idle)
         self.live[batch] = self.live[batch].after(grant)
@@ -157,17 +159,17 @@ class Simulation:
             batch.ended = self.now
             del self.live[batch]
 
-    def _open(self, batch: Batch, opening: Opening) -> None:
-        batch.lanes[opening.id] = opening.as_held()
-        batch.starting.add(opening.id)
-        if opening.node:
-            self._place(batch, opening.id, opening.node)
+    def _open(self, batch: Batch, permit: LanePermit) -> None:
+        batch.lanes[permit.id] = permit.as_held()
+        batch.starting.add(permit.id)
+        if permit.node:
+            self._place(batch, permit.id, permit.node)
         else:
-            self._at(NODE_START, self._join, batch, opening)
+            self._at(NODE_START, self._join, batch, permit)
 
-    def _join(self, batch: Batch, opening: Opening) -> None:
-        if opening.id in batch.lanes and opening.node_type:
-            self._place(batch, opening.id, self._add_node(opening.node_type))
+    def _join(self, batch: Batch, permit: LanePermit) -> None:
+        if permit.id in batch.lanes and permit.node_type:
+            self._place(batch, permit.id, self._add_node(permit.node_type))
             self._restate(batch)
             self._poll_soon()
 

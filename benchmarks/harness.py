@@ -15,7 +15,7 @@ import psutil
 
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 HERE = Path(__file__).parent
 
@@ -71,6 +71,6 @@ def run_stock(folder: Path, fleet: str, side: str = "tune") -> Timed:
 
 
 def state_of(folder: Path, run: Timed) -> BatchState:
-    state = Ledger(Store(str(folder / ".sweepfleet")), run.json["fleet"]).batch(run.json["batch"])
+    state = FleetRecords(Store(str(folder / ".sweepfleet")), run.json["fleet"]).batch(run.json["batch"])
     assert state is not None
     return state

@@ -46,13 +46,13 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         store, report = Path(folder, "store"), Path(folder, "report.html")
-        ledger = large_fleet(store, sizes.subsets, sizes.trials).ledger
+        records = large_fleet(store, sizes.subsets, sizes.trials).records
         print(f"{'':<16}{'files':>7}{'plain read':>12}{'in Python':>12}{'ratio':>8}{'whole command':>16}")
         measure("winners", lambda: sf.results("demand", store=store).table(), store, ["best", "demand"])
         measure(
-            "status", lambda: status_document(StatusReader(ledger).read(), ledger.store), store, ["status", "demand"]
+            "status", lambda: status_document(StatusReader(records).read(), records.store), store, ["status", "demand"]
         )
-        measure("report", lambda: write_report(ledger, report), store, ["report", "demand", "--out", str(report)])
+        measure("report", lambda: write_report(records, report), store, ["report", "demand", "--out", str(report)])
         print(f"\nThe report is {report.stat().st_size / 1e6:.1f} MB.")
 
 

@@ -22,11 +22,11 @@ from threadpoolctl import threadpool_limits
 from benchmarks import lcbench_fleet
 from benchmarks.curves import TRIALS, header, row
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.search import History, Observation, Point, Proposal
+from sweepfleet.orchestrator.search import Observation, PastSweep, Point, Proposal
 from sweepfleet.orchestrator.search.points import Array, fingerprint
 
 Subset: TypeAlias = Callable[[Point], float]
-Method: TypeAlias = Callable[[Sequence[History], int], list[Proposal]]
+Method: TypeAlias = Callable[[Sequence[PastSweep], int], list[Proposal]]
 
 SPACE = search.Space(lcbench_fleet.SPACE)
 BOWLS = 22
@@ -61,23 +61,23 @@ def _bowls(optima: Array, weights: Array, rng: np.random.Generator) -> list[Subs
     return list(map(bowl, SPACE.features_at(optima), weights))
 
 
-def cold(siblings: Sequence[History], seed: int) -> list[Proposal]:
+def cold(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
     return []
 
 
-def plain(siblings: Sequence[History], seed: int) -> list[Proposal]:
+def plain(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
     """Start with the five latest winners that differ."""
     winners = [min(each.observations, key=lambda trial: trial.score or 0).point for each in siblings]
     return [Proposal(point, "siblings") for point in {fingerprint(each): each for each in winners}.values()][:5]
 
 
-def ours(siblings: Sequence[History], seed: int) -> list[Proposal]:
+def ours(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
     return search.warm_starts(
         SPACE, search="ax", mode="min", trials=TRIALS, patience=None, seed=seed, own=None, siblings=siblings
     )
 
 
-def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, seed: int) -> History:
+def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, seed: int) -> PastSweep:
     searcher = search.SweepSearcher(
         SPACE,
         search=engine,
@@ -96,13 +96,13 @@ def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, seed: int) ->
         point = searcher.proposal(trial_id).point
         observations.append(Observation(point, subset(point)))
         searcher.on_trial_complete(trial_id, {"regret": observations[-1].score})
-    return History(observations)
+    return PastSweep(observations)
 
 
 def replay(make_fleet: Callable[[int], list[Subset]], method: Method, engine: str, seed: int) -> Array:
     """Give each sweep's regret after each trial. The first sweep is left out, since that is cold for all methods."""
     subsets, rng = make_fleet(seed), np.random.default_rng([seed, 2])
-    histories: list[History] = []
+    histories: list[PastSweep] = []
     for at, sweep_seed in zip(rng.permutation(len(subsets)), rng.integers(2**32, size=len(subsets)), strict=True):
         histories.append(sweep(subsets[at], method(histories[::-1], int(sweep_seed)), engine, int(sweep_seed)))
     return np.minimum.accumulate([[trial.score or 0 for trial in each.observations] for each in histories[1:]], axis=1)

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.values import Value
 from sweepfleet.cache import mapped
-from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.node_cache import NodeCache
-from sweepfleet.cache.values import Value
 
 if TYPE_CHECKING:
     from ray.train import RunConfig, ScalingConfig

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.cache.text import encoding_of, open_text
 
 _SEPARATORS = ("\t", ";", "|", ",")  # On a tie the rarer wins: "1,5;2,5" has two cells.

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from sweepfleet.cache.values import key_of
+from sweepfleet.base.values import key_of
 
 Words: TypeAlias = npt.NDArray[np.uint64]
 

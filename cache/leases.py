@@ -13,14 +13,15 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from sweepfleet.cache.errors import CancelledError
-from sweepfleet.cache.processes import Process
-from sweepfleet.cache.store import Record, Store, StoreError
+from sweepfleet.base.errors import CancelledError
+from sweepfleet.base.processes import Process
+from sweepfleet.base.record import Record
+from sweepfleet.cache.store import Store, StoreError
 
 STALL_SECONDS = 30.0
 
 
-class _Claim(Record, frozen=True):
+class _LeaseRecord(Record, frozen=True):
     token: str
     holder: Process
     stall: float
@@ -46,7 +47,7 @@ class Lease:
         if numbers and not self._is_over(numbers[-1]):
             return False
         number = max(numbers, default=0) + 1
-        claim = _Claim(token=uuid.uuid4().hex, holder=Process.current(), stall=self._stall)
+        claim = _LeaseRecord(token=uuid.uuid4().hex, holder=Process.current(), stall=self._stall)
         if not self._store.create(self._path(number), claim, durable=False):
             return False
         # Old claims are deleted, so a contender that was paused just now may have made one of them anew.
@@ -83,7 +84,7 @@ class Lease:
         stall = self._stall
         # Claims are not flushed to disk, so a power cut may leave an empty one. It stalls like any other.
         with suppress(ValueError):
-            claim = _Claim.model_validate_json(content or b"")
+            claim = _LeaseRecord.model_validate_json(content or b"")
             if claim.released or claim.holder.known_dead():
                 return True
             stall = claim.stall
@@ -91,7 +92,7 @@ class Lease:
             self._watched = ((number, content), time.monotonic())
         return time.monotonic() - self._watched[1] > stall
 
-    def _beat(self, number: int, claim: _Claim, earlier: list[int]) -> None:
+    def _beat(self, number: int, claim: _LeaseRecord, earlier: list[int]) -> None:
         with suppress(StoreError):
             for old in earlier:
                 self._store.delete(self._path(old))

@@ -27,7 +27,7 @@ def dump(value: object, file: BinaryIO) -> None:
         file.write(buffer.raw())
 
     skeleton = io.BytesIO()
-    _Pickler(skeleton, protocol=5, buffer_callback=write_buffer).dump(value)
+    _OutOfBandPickler(skeleton, protocol=5, buffer_callback=write_buffer).dump(value)
     offset = file.tell()
     pickle.dump((places, skeleton.getvalue()), file, protocol=5)
     file.write(_OFFSET.pack(offset))
@@ -42,7 +42,7 @@ def load(path: Path) -> Any:
     return pickle.loads(skeleton, buffers=[mapped[start : start + size] for start, size in places])
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _OutOfBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends out of band what pickle would copy: torch tensors, and arrays that are strided views."""
 
     def reducer_override(self, value: Any) -> Any:

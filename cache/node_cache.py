@@ -15,9 +15,9 @@ from pathlib import Path
 
 import xxhash
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import format_size
 from sweepfleet.cache.store import COPY_CHUNK, Blob, Store, local_disk
-from sweepfleet.cache.units import format_size
 
 _PARTIAL = ".partial"
 _CHECKSUM = ".checksum"

@@ -6,10 +6,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from threading import Event
 
+from sweepfleet.base.record import Record
 from sweepfleet.cache import mapped
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.node_cache import NodeCache
-from sweepfleet.cache.store import Blob, BlobWriter, MissingFileError, Record, Store
+from sweepfleet.cache.store import Blob, BlobWriter, MissingFileError, Store
 
 SUFFIX = ".pickle"
 

@@ -9,12 +9,13 @@ from typing import Protocol, TypeVar
 
 import pyarrow as pa
 
+from sweepfleet.base.record import Record
+from sweepfleet.base.values import key_of, kind_of, spell
 from sweepfleet.cache import sources
 from sweepfleet.cache.leases import Lease, Slots
 from sweepfleet.cache.sources import Source
 from sweepfleet.cache.sql import Query, parameters
-from sweepfleet.cache.store import Blob, Record, Store
-from sweepfleet.cache.values import key_of, kind_of, spell
+from sweepfleet.cache.store import Blob, Store
 
 _MAX_WATERMARK_ROWS = 10_000
 
@@ -39,7 +40,7 @@ class Pull(Record, frozen=True):
 
 
 @dataclass(frozen=True)
-class Need:
+class RowsRequest:
     """The rows that are wanted, and how fresh they must be."""
 
     query: Query
@@ -48,7 +49,7 @@ class Need:
     refresh: bool = False
 
 
-class Place(Protocol):
+class SourceRunner(Protocol):
     """Where the source is spoken to. `work` gets an event that is set when it should stop."""
 
     def __call__(self, work: Callable[[threading.Event], T]) -> T: ...
@@ -57,7 +58,9 @@ class Place(Protocol):
 class Snapshots:
     """One batch's view of the snapshots of one source."""
 
-    def __init__(self, store: Store, source: Source, *, pulls: int, place: Place, cancel: threading.Event) -> None:
+    def __init__(
+        self, store: Store, source: Source, *, pulls: int, place: SourceRunner, cancel: threading.Event
+    ) -> None:
         self._store, self._source, self._place, self._cancel = store, source, place, cancel
         self._slots = Slots(store, "queries", pulls)
         self._identity = place(lambda _: source.identity())
@@ -68,14 +71,14 @@ class Snapshots:
     def latest(self, query: Query) -> Pull | None:
         return latest_pull(self._store, self.key(query))[1]
 
-    def fresh(self, need: Need) -> Snapshot | None:
+    def fresh(self, need: RowsRequest) -> Snapshot | None:
         """Give a snapshot that can be used without asking the source, if there is one."""
         pull = None if need.refresh else self.latest(need.query)
         if pull and time.time() - pull.checked < need.max_age and self._intact(pull, need):
             return pull.snapshot
         return None
 
-    def obtain(self, need: Need) -> tuple[Snapshot, bool]:
+    def obtain(self, need: RowsRequest) -> tuple[Snapshot, bool]:
         """Give a fresh snapshot, and whether this call pulled it."""
         key = self.key(need.query)
         seen, _ = latest_pull(self._store, key)
@@ -104,10 +107,10 @@ class Snapshots:
         source = self._source
         return self._place(lambda cancel: sources.fetch(source, query, cancel, max_rows=max_rows))
 
-    def _intact(self, pull: Pull, need: Need) -> bool:
+    def _intact(self, pull: Pull, need: RowsRequest) -> bool:
         return pull.stamp == self._source.stamp(need.query.sql) and self._store.exists(pull.snapshot.file.path)
 
-    def _ask_source(self, key: str, need: Need, earlier: Pull | None) -> tuple[Pull, bool]:
+    def _ask_source(self, key: str, need: RowsRequest, earlier: Pull | None) -> tuple[Pull, bool]:
         # These are read before the rows: a change during the pull then shows next time, and is not missed.
         checked, stamp, watermark = time.time(), self._source.stamp(need.query.sql), self._watermark(need)
         writer = uuid.uuid4().hex
@@ -123,7 +126,7 @@ class Snapshots:
             snapshot, pulled = self._pull(f"pulls/{key}/{writer}.parquet", need.query), True
         return Pull(snapshot=snapshot, checked=checked, stamp=stamp, watermark=watermark, writer=writer), pulled
 
-    def _watermark(self, need: Need) -> str | None:
+    def _watermark(self, need: RowsRequest) -> str | None:
         if need.watermark is None:
             return None
         rows = self._fetch(need.watermark, _MAX_WATERMARK_ROWS).to_pylist()

@@ -12,7 +12,7 @@ from itertools import combinations
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sweepfleet.cache.values import Kind
+from sweepfleet.base.values import Kind
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
-from sweepfleet.cache.values import Value
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.values import Value
 
 if TYPE_CHECKING:
     from sqlglot.tokenizer_core import Token

@@ -18,8 +18,9 @@ import pydantic
 import tenacity
 import xxhash
 
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.record import Record
 from sweepfleet.cache.backends import UNFINISHED_PREFIX, Backend, FileInfo, Folder, Remote
-from sweepfleet.cache.errors import SweepfleetError
 
 FORMAT = 1
 COPY_CHUNK = 16 * 2**20
@@ -27,10 +28,6 @@ COPY_CHUNK = 16 * 2**20
 _FORMAT_FILE = "format.json"
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _LASTING = _FULL | {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EOPNOTSUPP}
-
-
-class Record(pydantic.BaseModel, frozen=True):
-    """A JSON document in the store. Unknown fields are ignored, so a later release may add some."""
 
 
 class Blob(Record, frozen=True):
@@ -59,7 +56,7 @@ def is_url(location: str) -> bool:
 
 @dataclass(frozen=True)
 class Store:
-    """Reads and writes records and blobs, retrying passing faults for up to `patience` seconds."""
+    """Reads and writes records and blobs, retrying transient faults for up to `patience` seconds."""
 
     url: str
     patience: float = 120
@@ -73,22 +70,22 @@ class Store:
 
     def initialise(self) -> None:
         """Make the store if it is new, and refuse one that cannot be written safely."""
-        brief = Store(self.url, patience=min(self.patience, 5))
-        known = brief.check_format()
+        impatient = Store(self.url, patience=min(self.patience, 5))
+        known = impatient.check_format()
         probe = f"leases/probe-{uuid.uuid4().hex}"
         try:
-            exclusive = self._backend.creates_exclusively and brief._create(probe, b"1")
+            exclusive = self._backend.creates_exclusively and impatient._create(probe, b"1")
         except MissingFileError as error:
             raise StoreError(f"The store {self.url} does not exist. Create its bucket, or correct the URL.") from error
-        exclusive = exclusive and not brief._create(probe, b"2")
-        brief.delete(probe)
+        exclusive = exclusive and not impatient._create(probe, b"2")
+        impatient.delete(probe)
         if not exclusive:
             raise StoreError(
                 f"The store {self.url} cannot create a file exclusively, so two writers could both win. "
                 "Use a folder (EFS too), or S3 with conditional writes."
             )
         if not known:
-            brief._create(_FORMAT_FILE, json.dumps({"format": FORMAT}).encode())
+            impatient._create(_FORMAT_FILE, json.dumps({"format": FORMAT}).encode())
 
     def check_format(self) -> bool:
         """Refuse a store of a newer format. Returns whether there is a store at all."""
@@ -239,7 +236,7 @@ class Store:
 
     def _retrying(self) -> tenacity.Retrying:
         return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_InterruptedError),
+            retry=tenacity.retry_if_exception_type(_TransientStoreError),
             # Time spent inside the attempts does not count: a pull may fail in its fifteenth minute.
             stop=lambda state: state.idle_for >= self.patience,
             wait=tenacity.wait_exponential(multiplier=0.1, max=5),
@@ -265,12 +262,12 @@ class Store:
                 raise StoreError(
                     f"The store {self.url} refused: {error}. Check its path, and the right to read and write there."
                 ) from error
-            raise _InterruptedError(
+            raise _TransientStoreError(
                 f"The store {self.url} cannot be reached: {error}. Run again once it is back; nothing is lost."
             ) from error
 
 
-class _InterruptedError(StoreError):
+class _TransientStoreError(StoreError):
     """A fault of the store that may pass."""
 
 
@@ -286,7 +283,7 @@ class BlobWriter:
     def open(self) -> Iterator[BinaryIO]:
         with self._store._faults():
             writer = self._store._backend.writer(self._path)
-            sink = _Sink(writer.__enter__(), self._store)
+            sink = _ChecksumSink(writer.__enter__(), self._store)
         try:
             yield cast(BinaryIO, sink)
         except BaseException as error:
@@ -299,7 +296,7 @@ class BlobWriter:
         self.blob = Blob(path=self._path, size=sink.tell(), checksum=sink.checksum.hexdigest())
 
 
-class _Sink(io.RawIOBase):
+class _ChecksumSink(io.RawIOBase):
     def __init__(self, file: BinaryIO, store: Store) -> None:
         self._file, self._store, self._size = file, store, 0
         self.checksum = xxhash.xxh3_128()

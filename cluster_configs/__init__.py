@@ -3,7 +3,7 @@
 import re
 from importlib.resources import files
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
 
 CHOICES = {
     "aws-efs": "AWS with spot GPU nodes from zero, and the store on EFS",

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import yaml
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 
 _RAY = (sys.executable, "-m", "ray.scripts.scripts")
 _READY = "Ray runtime started"

@@ -12,16 +12,16 @@ from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, create_table_artifact, update_progress_artifact
 
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 _PROGRESS_SECONDS = 5
 _MAX_ROWS = 2_000
 
 
 class Artifacts:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._key = re.sub(r"[^a-z0-9]+", "-", ledger.fleet.lower())
+    def __init__(self, records: FleetRecords) -> None:
+        self._records = records
+        self._key = re.sub(r"[^a-z0-9]+", "-", records.fleet.lower())
         self._progress: UUID | None = None
         self._shown: tuple[float, str] | None = None
         self._due = 0.0
@@ -41,12 +41,12 @@ class Artifacts:
                 "score": subset.score,
                 "trials": subset.trials,
                 # The table does not wrap, so a column of errors beside the configurations would be out of sight.
-                "winner or error": _brief(subset.config) if subset.config else subset.error and subset.error.summary,
+                "winner or error": _spec(subset.config) if subset.config else subset.error and subset.error.summary,
             }
             for subset in failed_first[:_MAX_ROWS]
         ]
         whole = "" if len(rows) == len(state.subsets) else f" These are the first {_MAX_ROWS:,}."
-        report = f"sweepfleet report {state.fleet} --store {shlex.quote(self._ledger.store.url)}"
+        report = f"sweepfleet report {state.fleet} --store {shlex.quote(self._records.store.url)}"
         get_run_logger().info("For the trials, the timeline and the failures, run: %s", report)
         description = (
             f"Winners by {state.metric}.{whole} For the trials, the timeline and the failures, run `{report}`."
@@ -68,7 +68,7 @@ class Artifacts:
                 self._shown = shown
 
 
-def _brief(config: dict[str, Any]) -> str:
+def _spec(config: dict[str, Any]) -> str:
     return ", ".join(f"{name}={value:{'.4g' if isinstance(value, float) else ''}}" for name, value in config.items())
 
 

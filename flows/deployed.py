@@ -14,16 +14,16 @@ from prefect.exceptions import CancelledRun, FailedRun
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.flows.flow import FLOW_NAME, ended_by, run_name
 from sweepfleet.flows.mirror import mirror
 from sweepfleet.flows.turns import turn
-from sweepfleet.orchestrator.batch.brief import Request
-from sweepfleet.orchestrator.batch.launch import launched
-from sweepfleet.orchestrator.batch.stored_project import stored_project
+from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import Project, load_project
+from sweepfleet.orchestrator.launch import launched
 from sweepfleet.orchestrator.records.batches import new_batch_id
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.remote.stored_project import stored_project
 
 BUNDLE_VARIABLE = "SWEEPFLEET_BUNDLE"
 FLEET_VARIABLE = "SWEEPFLEET_FLEET"
@@ -64,8 +64,8 @@ def _run(project: Project, request: Request) -> State[Any]:
     batch_id, context = new_batch_id(), FlowRunContext.get()
     with ExitStack() as stack:
         if context and context.flow_run and context.flow_run.auto_scheduled:
-            ledger = Ledger(project.settings.open_store(), project.fleet.name)
-            if earlier := stack.enter_context(turn(ledger, batch_id)):
+            records = FleetRecords(project.settings.open_store(), project.fleet.name)
+            if earlier := stack.enter_context(turn(records, batch_id)):
                 return Completed(name="Skipped", message=f"The scheduled batch {earlier} is still running.")
         batch = stack.enter_context(launched(project, request, batch_id))
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:

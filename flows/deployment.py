@@ -19,17 +19,17 @@ from prefect.exceptions import ObjectNotFound
 from prefect.types.entrypoint import EntrypointType
 from prefect.utilities.callables import parameter_schema
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.cache.store import is_url
 from sweepfleet.flows.deployed import BUNDLE_VARIABLE, run_fleet
 from sweepfleet.flows.flow import FLOW_NAME
 from sweepfleet.flows.server import require_server
 from sweepfleet.flows.turns import ensure_limit
-from sweepfleet.orchestrator.batch.brief import Brief
-from sweepfleet.orchestrator.batch.jobs_api import is_jobs_api, require_no_login
-from sweepfleet.orchestrator.batch.stored_project import StoredProject, store_project
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.bundle import IGNORE_FILE
 from sweepfleet.orchestrator.fleet.settings import Settings
+from sweepfleet.orchestrator.remote.jobs_api import is_jobs_api, require_no_login
+from sweepfleet.orchestrator.remote.stored_project import StoredProject, store_project
 
 ENTRYPOINT = f"{run_fleet.fn.__module__}.{run_fleet.fn.__name__}"
 
@@ -59,13 +59,13 @@ def cron_schedule(cron: str | None, timezone: str | None) -> CronSchedule | None
         ) from None
 
 
-def deploy(brief: Brief, pool: str | None, schedule: CronSchedule | None) -> Deployed:
+def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None) -> Deployed:
     """Without a pool, the deployment waits for `serve`."""
-    fleet, name = brief.fleet.name, f"{FLOW_NAME}/{brief.fleet.name}"
-    require_no_login(brief.settings.cluster.address)
+    fleet, name = spec.fleet.name, f"{FLOW_NAME}/{spec.fleet.name}"
+    require_no_login(spec.settings.cluster.address)
     with _client() as client:
-        warnings = [*brief.warnings, *(_check_pool(client, pool) if pool else ())]
-        stored = store_project(brief, brief.settings)
+        warnings = [*spec.warnings, *(_check_pool(client, pool) if pool else ())]
+        stored = store_project(spec, spec.settings)
         try:
             existing = client.read_deployment_by_name(name)
         except ObjectNotFound:
@@ -80,7 +80,7 @@ def deploy(brief: Brief, pool: str | None, schedule: CronSchedule | None) -> Dep
         warnings.append("The deployment's schedule has been removed, since --cron was not given.")
     if pool and schedule and (made.paused or not any(each.active for each in made.schedules)):
         warnings.append("The schedule is paused in Prefect. Resume it there.")
-    warnings += [*_left_out(stored), *(_local_paths(brief.settings) if pool else ())]
+    warnings += [*_left_out(stored), *(_local_paths(spec.settings) if pool else ())]
     return Deployed(name, made.id, changed, stored, warnings)
 
 

@@ -11,10 +11,10 @@ from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Failed
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.flows.mirror import mirror
 from sweepfleet.flows.server import impatient, prefect_api, without_console_logs
-from sweepfleet.orchestrator.batch.launch import BatchCancelledError, Running
+from sweepfleet.orchestrator.launch import BatchCancelledError, RunningBatch
 from sweepfleet.orchestrator.records.summary import BatchResult
 
 FLOW_NAME = "sweepfleet"
@@ -26,8 +26,8 @@ def in_flow_run() -> bool:
     return flow_run.id is not None
 
 
-def run_name(batch: Running) -> str:
-    return f"{batch.ledger.fleet}-{batch.state().id}"
+def run_name(batch: RunningBatch) -> str:
+    return f"{batch.records.fleet}-{batch.state().id}"
 
 
 def ended_by(error: SweepfleetError) -> State[Any]:
@@ -38,7 +38,7 @@ def ended_by(error: SweepfleetError) -> State[Any]:
     return Failed(message=str(error))
 
 
-def follow(batch: Running) -> BatchResult:
+def follow(batch: RunningBatch) -> BatchResult:
     """Follow a batch in a flow run of its own. Inside the user's flow, that is a subflow."""
     outcome: Future[BatchResult] = Future()
 

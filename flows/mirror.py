@@ -16,7 +16,7 @@ from prefect.states import Cancelled, Completed, Failed
 from sweepfleet.flows.artifacts import Artifacts
 from sweepfleet.flows.cancellation import cancellation
 from sweepfleet.flows.server import await_server
-from sweepfleet.orchestrator.batch.launch import BatchCancelledError, Running, stop
+from sweepfleet.orchestrator.launch import BatchCancelledError, RunningBatch, stop
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, SubsetState
 from sweepfleet.orchestrator.records.summary import BatchResult, raise_if_failed, summarise
 
@@ -27,9 +27,9 @@ _MAX_THREADS = 1_000
 _CATCHING_UP = 2
 
 
-def mirror(batch: Running) -> BatchResult:
+def mirror(batch: RunningBatch) -> BatchResult:
     """Follow a batch to its end, from inside a flow run. Raises if a subset failed, once the others have finished."""
-    artifacts, task_runs = Artifacts(batch.ledger), _TaskRuns(batch)
+    artifacts, task_runs = Artifacts(batch.records), _TaskRuns(batch)
     with ExitStack() as ending, cancellation() as cancelled:
         # Prefect cancels by a signal that raises here, and leaves the task runs' threads running.
         # Each of these steps is taken, from the last up, even if a second signal cuts one short.
@@ -51,12 +51,12 @@ def mirror(batch: Running) -> BatchResult:
     for warning in filter(None, (*state.warnings, state.stopped_early)):
         get_run_logger().warning("%s", warning)
     batch.raise_if_broken()
-    return raise_if_failed(summarise(state, batch.ledger.store))
+    return raise_if_failed(summarise(state, batch.records.store))
 
 
 class _TaskRuns:
-    def __init__(self, batch: Running) -> None:
-        self._store = batch.ledger.store
+    def __init__(self, batch: RunningBatch) -> None:
+        self._store = batch.records.store
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "sweepfleet-task")
         self._catching_up = ThreadPoolExecutor(_CATCHING_UP, "sweepfleet-task")
         self._unseen = list(range(len(batch.state().subsets)))

@@ -12,7 +12,7 @@ import time
 
 import uvicorn
 
-from sweepfleet.cache.importing import lasting_imports
+from sweepfleet.base.importing import lasting_imports
 
 _GRACE_SECONDS = 3
 

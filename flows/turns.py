@@ -15,9 +15,9 @@ from prefect.concurrency.asyncio import ConcurrencySlotAcquisitionError
 from prefect.concurrency.sync import concurrency
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 
-from sweepfleet.cache.store import Record
+from sweepfleet.base.record import Record
 from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 _LEASE_SECONDS = 120
 # A run that has just taken the slot needs a moment to say so in the store.
@@ -43,15 +43,15 @@ def ensure_limit(client: SyncPrefectClient, fleet: str) -> None:
 
 
 @contextmanager
-def turn(ledger: Ledger, batch: str) -> Iterator[str | None]:
+def turn(records: FleetRecords, batch: str) -> Iterator[str | None]:
     """Hold the fleet's slot during the block, or else give the id of the batch that holds it."""
-    name, path, slot = limit_name(ledger.fleet), f"{ledger.folder}/scheduled.json", ExitStack()
+    name, path, slot = limit_name(records.fleet), f"{records.folder}/scheduled.json", ExitStack()
     with get_client(sync_client=True) as client:
-        ensure_limit(client, ledger.fleet)
+        ensure_limit(client, records.fleet)
         if not _take(slot, name):
             time.sleep(_SETTLE_SECONDS)
-            holder = ledger.store.read(path, _Holder)
-            if holder and _is_alive(ledger, holder):
+            holder = records.store.read(path, _Holder)
+            if holder and _is_alive(records, holder):
                 yield holder.batch
                 return
             # A server that restarts forgets its leases but not its counts, and every later run would be skipped.
@@ -59,8 +59,8 @@ def turn(ledger: Ledger, batch: str) -> Iterator[str | None]:
             client.update_global_concurrency_limit(name, GlobalConcurrencyLimitUpdate(active_slots=0))
             _take(slot, name)
     try:
-        ledger.store.initialise()
-        ledger.store.replace(path, _Holder(batch=batch, time=time.time()))
+        records.store.initialise()
+        records.store.replace(path, _Holder(batch=batch, time=time.time()))
         yield None
     finally:
         with suppress(httpx.HTTPError, ObjectNotFound):
@@ -77,6 +77,6 @@ def _take(slot: ExitStack, name: str) -> bool:
     return True
 
 
-def _is_alive(ledger: Ledger, holder: _Holder) -> bool:
-    state = ledger.batch(holder.batch)
+def _is_alive(records: FleetRecords, holder: _Holder) -> bool:
+    state = records.batch(holder.batch)
     return state.is_running if state else time.time() - holder.time < SILENCE_SECONDS

@@ -1,9 +1,9 @@
 """A store that the first release wrote. amer has had two winners, emea's is stale, and apac was cut off mid-trial."""
 
 import sweepfleet as sf
-from sweepfleet.orchestrator.batch.brief import Brief, Request
-from sweepfleet.orchestrator.batch.launch import launched
+from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.launch import launched
 from sweepfleet.orchestrator.records.attempts import Attempt, download_checkpoint
 from tests.support.workspace import finish, statuses
 
@@ -32,13 +32,13 @@ def test_the_same_code_and_rows_are_still_unchanged(format_1):
 
 
 def test_its_unfinished_trial_can_go_on_from_its_checkpoint(format_1):
-    brief = Brief(load_project("fleet.py"), Request())
+    spec = BatchSpec(load_project("fleet.py"), Request())
     [file] = (format_1 / "store").rglob("progress/*.json")
-    attempt = Attempt(brief.store, file.parents[1].relative_to(format_1 / "store").as_posix())
+    attempt = Attempt(spec.store, file.parents[1].relative_to(format_1 / "store").as_posix())
 
     [progress] = attempt.progress()
-    download_checkpoint(brief.store, progress.latest, format_1 / "resumed")
+    download_checkpoint(spec.store, progress.latest, format_1 / "resumed")
 
-    assert progress.point in brief.space
+    assert progress.point in spec.space
     assert attempt.opening().subset == {"region": "apac"}
     assert (format_1 / "resumed" / "model.txt").read_text() == "3 units"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Protocol
 
-from sweepfleet.cache.errors import CancelledError, SweepfleetError
+from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.cache.sql import Query
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class BadQueryError(SourceError):
     """The source could not compile the SQL, as when it names an unknown table."""
 
 
-class PassingError(SourceError):
+class TransientError(SourceError):
     """A fault of the network or the service, which another try may not meet."""
 
 

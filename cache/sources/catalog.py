@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from sweepfleet.cache.errors import did_you_mean
+from sweepfleet.base.errors import did_you_mean
 from sweepfleet.cache.sources.base import SourceError
 from sweepfleet.cache.sql import Query, bind, parameters, tokens
 

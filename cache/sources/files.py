@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sweepfleet.base.values import key_of
 from sweepfleet.cache.sources.base import SourceError
 from sweepfleet.cache.sources.catalog import fingerprint, mentions, tables_for
 from sweepfleet.cache.sql import Query
-from sweepfleet.cache.values import key_of
 
 if TYPE_CHECKING:
     import pyarrow as pa

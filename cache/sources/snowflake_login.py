@@ -15,7 +15,7 @@ from typing import Any
 
 import platformdirs
 
-from sweepfleet.cache.errors import did_you_mean
+from sweepfleet.base.errors import did_you_mean
 from sweepfleet.cache.sources.base import SourceError
 from sweepfleet.cache.text import read_text
 

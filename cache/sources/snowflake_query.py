@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from sweepfleet.cache.errors import CancelledError
+from sweepfleet.base.errors import CancelledError
+from sweepfleet.base.values import Value
 from sweepfleet.cache.sources import snowflake_sessions as sessions
-from sweepfleet.cache.sources.base import CANCEL_POLL, PassingError, SourceError, raise_if_cancelled
+from sweepfleet.cache.sources.base import CANCEL_POLL, SourceError, TransientError, raise_if_cancelled
 from sweepfleet.cache.sources.snowflake_login import Login, find_login
 from sweepfleet.cache.sources.snowflake_types import Column, schema_of, to_table
 from sweepfleet.cache.sources.types import conform
 from sweepfleet.cache.sql import Query, bind
-from sweepfleet.cache.values import Value
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ def _session(login: Login, cancel: threading.Event) -> Iterator[sessions.Session
     try:
         yield session
     except BaseException as error:
-        if isinstance(error, SourceError) and not isinstance(error, PassingError):
+        if isinstance(error, SourceError) and not isinstance(error, TransientError):
             sessions.give_back(login, session)
         else:
             wait([_start(partial(sessions.discard, session, abort=True))], _ABORT_WAIT)

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import snowflake.connector
 from snowflake.connector import errors
 
-from sweepfleet.cache.sources.base import BadQueryError, LoginRefusedError, PassingError, SourceError
+from sweepfleet.base.values import key_of
+from sweepfleet.cache.sources.base import BadQueryError, LoginRefusedError, SourceError, TransientError
 from sweepfleet.cache.sources.snowflake_login import Login
-from sweepfleet.cache.values import key_of
 
 # Versions 4 and 5 of the connector share no class for it.
 Session: TypeAlias = Any
@@ -56,7 +56,7 @@ def take(login: Login) -> Session:
         session = snowflake.connector.connect(**settings)
     except Exception as error:  # A bad key file comes as whatever open() or cryptography raised.
         if _is_passing(error) and getattr(error, "errno", None) not in _NO_SUCH_ACCOUNT:
-            raise PassingError(f"Snowflake could not be reached: {_message(error, login)}") from None
+            raise TransientError(f"Snowflake could not be reached: {_message(error, login)}") from None
         raise LoginRefusedError(
             f'Signing in to Snowflake with the connection "{login.name}" failed: {_message(error, login)} '
             "Check its account, user, role and key, on the machine where the pull runs."
@@ -86,9 +86,9 @@ def explain(error: Exception, login: Login) -> SourceError:
     if getattr(error, "errno", None) in _SESSION_ENDED:
         # The others have been idle for longer still.
         _close_idle(_key(login))
-        return PassingError("The Snowflake session has ended.")
+        return TransientError("The Snowflake session has ended.")
     if _is_passing(error):
-        return PassingError(f"Snowflake did not answer: {_message(error, login)}")
+        return TransientError(f"Snowflake did not answer: {_message(error, login)}")
     # SQL states of class 42 are faults of syntax or access, and 02000 is Snowflake's "object does not exist".
     kind = BadQueryError if str(getattr(error, "sqlstate", "")).startswith(("42", "02")) else SourceError
     return kind(f"Snowflake could not run the query: {_message(error, login)}")

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 from snowflake.connector.constants import FIELD_ID_TO_NAME
 
-from sweepfleet.cache.sources.base import PassingError, require_distinct
+from sweepfleet.cache.sources.base import TransientError, require_distinct
 from sweepfleet.cache.sources.snowflake_sessions import IS_VERSION_4
 
 _TYPES = {
@@ -63,7 +63,7 @@ def to_table(chunk: Any, columns: Sequence[Column]) -> pa.Table:
     else:
         table = chunk.to_arrow(force_microsecond_precision=True, **_EXACT)
     if table.num_rows != chunk.rowcount:
-        raise PassingError(f"A chunk came from Snowflake with {table.num_rows:,} of its {chunk.rowcount:,} rows.")
+        raise TransientError(f"A chunk came from Snowflake with {table.num_rows:,} of its {chunk.rowcount:,} rows.")
     return table
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import tenacity
 
-from sweepfleet.cache.sources.base import PassingError, Source, SourceError, raise_if_cancelled
+from sweepfleet.cache.sources.base import Source, SourceError, TransientError, raise_if_cancelled
 from sweepfleet.cache.sql import Query
 
 if TYPE_CHECKING:
@@ -78,7 +78,7 @@ def _with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
         log.warning("%s Trying again in %.0f s.", state.outcome and state.outcome.exception(), state.upcoming_sleep)
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(PassingError),
+        retry=tenacity.retry_if_exception_type(TransientError),
         stop=tenacity.stop_after_attempt(TRIES),
         wait=BACK_OFF,
         sleep=pause,
@@ -88,7 +88,7 @@ def _with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
     )
     try:
         return retrying(attempt)
-    except PassingError as error:
+    except TransientError as error:
         raise SourceError(f"{error} That was the last of {TRIES} tries. Check the network, and run again.") from error
 
 

@@ -6,26 +6,26 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
-from sweepfleet.cache.errors import CancelledError, SweepfleetError
+from sweepfleet.base.errors import CancelledError, SweepfleetError
+from sweepfleet.base.units import parse_duration
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import StoreError
-from sweepfleet.cache.units import parse_duration
 from sweepfleet.orchestrator.batch.board import Board
-from sweepfleet.orchestrator.batch.brief import Brief
-from sweepfleet.orchestrator.batch.cluster import Cluster
-from sweepfleet.orchestrator.batch.experience import Experience
+from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.lane_pool import Crew, LanePool
 from sweepfleet.orchestrator.batch.outcomes import ALIKE_FAILURES, Outcomes, Stage
 from sweepfleet.orchestrator.batch.pipeline import Pipeline
-from sweepfleet.orchestrator.batch.preflight import Preflight
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.stay import Stays
 from sweepfleet.orchestrator.capacity import NodeType, lane_for
+from sweepfleet.orchestrator.cluster.connection import Cluster
+from sweepfleet.orchestrator.cluster.preflight import Preflight
 from sweepfleet.orchestrator.lanes import shipping
 from sweepfleet.orchestrator.lanes.lane import Lane
-from sweepfleet.orchestrator.lanes.messages import Outfit, Rules
+from sweepfleet.orchestrator.lanes.messages import LaneConfig, Rules
 from sweepfleet.orchestrator.lanes.sweep import Tuning
 from sweepfleet.orchestrator.records.batches import BatchState, new_batch_id
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import Failure
 
 _BEAT_SECONDS = 0.5
@@ -35,10 +35,10 @@ _PLACING_BEAT_SECONDS = 0.05
 class Batch:
     """Starts as it is made. It knows nothing of Prefect, which only watches it."""
 
-    def __init__(self, brief: Brief, batch: str | None = None) -> None:
-        self.ledger: Ledger = brief.ledger
-        self._brief, self._id = brief, batch or new_batch_id()
-        self._board = Board(self._id, brief.fleet)
+    def __init__(self, spec: BatchSpec, batch: str | None = None) -> None:
+        self.records: FleetRecords = spec.records
+        self._spec, self._id = spec, batch or new_batch_id()
+        self._board = Board(self._id, spec.fleet)
         # Halted, a batch starts nothing new. Cancelled, it also stops what is running.
         self._halted, self._cancelled = threading.Event(), threading.Event()
         self._wake, self._ended = threading.Event(), threading.Event()
@@ -65,11 +65,11 @@ class Batch:
     def _run(self) -> None:
         began = False
         try:
-            with Cluster(self._brief.settings, self._cancelled) as cluster, ExitStack() as stack:
+            with Cluster(self._spec.settings, self._cancelled) as cluster, ExitStack() as stack:
                 outfit, types = self._outfit(cluster), cluster.node_types()
-                lane_for(self._brief.fleet.resources, types, data_bytes=0)
-                self._brief.store.initialise()
-                stack.enter_context(self._board.saved_in(self.ledger))
+                lane_for(self._spec.fleet.resources, types, data_bytes=0)
+                self._spec.store.initialise()
+                stack.enter_context(self._board.saved_in(self.records))
                 began = True
                 self._execute(cluster, outfit, types)
         except CancelledError:
@@ -79,25 +79,25 @@ class Batch:
         self._board.end()
         if began:
             with suppress(StoreError):
-                Ledger(replace(self._brief.store, patience=5), self.ledger.fleet).save_batch(self.state())
+                FleetRecords(replace(self._spec.store, patience=5), self.records.fleet).save_batch(self.state())
         self._ended.set()
 
-    def _execute(self, cluster: Cluster, outfit: Outfit, types: tuple[NodeType, ...]) -> None:
-        brief, board, limits = self._brief, self._board, self._brief.settings.limits
-        witness = self.ledger.batch_path(self._id)
-        preflight = Preflight(brief.store, witness, brief.settings.cluster.runtime_env, self._cancelled)
+    def _execute(self, cluster: Cluster, outfit: LaneConfig, types: tuple[NodeType, ...]) -> None:
+        spec, board, limits = self._spec, self._board, self._spec.settings.limits
+        witness = self.records.batch_path(self._id)
+        preflight = Preflight(spec.store, witness, spec.settings.cluster.runtime_env, self._cancelled)
         if not cluster.is_embedded:
             preflight.check_all()
         snapshots = Snapshots(
-            brief.store, brief.source, pulls=limits.pulls, place=cluster.at_source, cancel=self._cancelled
+            spec.store, spec.source, pulls=limits.pulls, place=cluster.at_source, cancel=self._cancelled
         )
-        subsets = brief.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
-        board.warn(brief.warnings)
+        subsets = spec.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
+        board.warn(spec.warnings)
         board.list_subsets(subsets)
 
-        experience = Experience(brief)
-        outcomes = Outcomes(brief, self._id, board, experience, self._give_up)
-        stays = Stays(brief, self._id, types, snapshots, board, experience, outcomes)
+        history = SweepHistory(spec)
+        outcomes = Outcomes(spec, self._id, board, history, self._give_up)
+        stays = Stays(spec, self._id, types, snapshots, board, history, outcomes)
         pipeline = Pipeline(stays, self._halted, self._break, self._wake.set)
 
         def start(lane: Lane) -> None:
@@ -110,7 +110,7 @@ class Batch:
             crew = Crew(
                 start, pipeline.sweep, lambda lane, work: lane.prefetch(stays.rows(work)), self._break, self._wake.set
             )
-            return LanePool(self._id, brief.request.priority, limits, types, board, crew)
+            return LanePool(self._id, spec.request.priority, limits, types, board, crew)
 
         pipeline.begin(subsets)
         self._serve(pipeline, open_pool)
@@ -139,19 +139,19 @@ class Batch:
             finally:
                 self._stop()
 
-    def _outfit(self, cluster: Cluster) -> Outfit:
-        brief, fleet, project = self._brief, self._brief.fleet, self._brief.project
+    def _outfit(self, cluster: Cluster) -> LaneConfig:
+        spec, fleet, project = self._spec, self._spec.fleet, self._spec.project
         timeout = None if fleet.trial_timeout is None else parse_duration(fleet.trial_timeout, "trial_timeout")
         every = parse_duration(fleet.checkpoint_every, "checkpoint_every")
-        tuning = Tuning(brief.space, fleet.search, fleet.scheduler, fleet.stop, fleet.callbacks)
-        return Outfit(
+        tuning = Tuning(spec.space, fleet.search, fleet.scheduler, fleet.stop, fleet.callbacks)
+        return LaneConfig(
             batch=self._id,
             rules=Rules(fleet.name, fleet.metric, fleet.mode, fleet.trials, fleet.patience, timeout, every),
-            store=brief.store,
-            node_dir=brief.settings.cluster.node_dir,
-            node_cache=brief.settings.limits.node_cache,
-            runtime_env=brief.settings.cluster.runtime_env,
-            code=shipping.Code.of(project, brief.identity.sources, same_machine=cluster.is_embedded),
+            store=spec.store,
+            node_dir=spec.settings.cluster.node_dir,
+            node_cache=spec.settings.limits.node_cache,
+            runtime_env=spec.settings.cluster.runtime_env,
+            code=shipping.Code.of(project, spec.identity.sources, same_machine=cluster.is_embedded),
             for_driver=shipping.dump(tuning, project, "The space, the searcher, the scheduler or a callback"),
             for_hosts=shipping.dump((fleet.train, fleet.prepare), project, "`train` or `prepare`"),
         )

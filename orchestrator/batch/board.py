@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sweepfleet.cache.processes import Process
+from sweepfleet.base.processes import Process
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, LaneState, Span, SubsetState
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 _HEARTBEAT_SECONDS = 20
 # A long list is saved less often, so that the bytes written per second stay the same.
@@ -91,11 +91,11 @@ class Board:
         self.update(ended=time.time(), waiting_for=None)
 
     @contextmanager
-    def saved_in(self, ledger: Ledger) -> Iterator[None]:
+    def saved_in(self, records: FleetRecords) -> Iterator[None]:
         """Keep the store's copy up to date during the block. The caller saves the last one."""
-        ledger.save_batch(self.state())
+        records.save_batch(self.state())
         stop = threading.Event()
-        thread = threading.Thread(target=self._keep_saving, args=(ledger, stop), daemon=True)
+        thread = threading.Thread(target=self._keep_saving, args=(records, stop), daemon=True)
         thread.start()
         try:
             yield
@@ -103,13 +103,13 @@ class Board:
             stop.set()
             thread.join()
 
-    def _keep_saving(self, ledger: Ledger, stop: threading.Event) -> None:
+    def _keep_saving(self, records: FleetRecords, stop: threading.Event) -> None:
         saved, saved_at = self._changes, time.monotonic()
         while not stop.wait(max(1, len(self._subsets) / _SUBSETS_SAVED_PER_SECOND)):
             if self._changes != saved or time.monotonic() - saved_at > _HEARTBEAT_SECONDS:
                 saved, saved_at = self._changes, time.monotonic()
                 with suppress(StoreError):
-                    ledger.save_batch(self.state())
+                    records.save_batch(self.state())
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from sweepfleet.base.values import key_of
 from sweepfleet.cache.snapshots import Snapshot, Snapshots
-from sweepfleet.cache.values import key_of
-from sweepfleet.orchestrator.batch.brief import Brief
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.capacity import LaneShape, NeverFitsError, NodeType, lane_for
 from sweepfleet.orchestrator.fleet.definition import Fleet
@@ -22,29 +22,29 @@ class Decision:
     settled: Conclusion | None
 
 
-def pin_key(brief: Brief, snapshots: Snapshots, subset: Subset) -> str:
-    return key_of(subset.id, snapshots.key(brief.need(subset).query), brief.identity.parts)
+def pin_key(spec: BatchSpec, snapshots: Snapshots, subset: Subset) -> str:
+    return key_of(subset.id, snapshots.key(spec.need(subset).query), spec.identity.parts)
 
 
-def snapshot_at_hand(brief: Brief, snapshots: Snapshots, subset: Subset) -> Snapshot | None:
+def snapshot_at_hand(spec: BatchSpec, snapshots: Snapshots, subset: Subset) -> Snapshot | None:
     """Give the snapshot of an unfinished attempt, whatever its age, or else a fresh one. The source is not asked."""
-    if not (brief.request.refresh or brief.request.force):
-        pinned = brief.ledger.pinned(pin_key(brief, snapshots, subset))
-        if pinned and brief.store.exists(pinned.file.path):
+    if not (spec.request.refresh or spec.request.force):
+        pinned = spec.records.pinned(pin_key(spec, snapshots, subset))
+        if pinned and spec.store.exists(pinned.file.path):
             return pinned
-    return snapshots.fresh(brief.need(subset))
+    return snapshots.fresh(spec.need(subset))
 
 
-def decide(brief: Brief, work: Work) -> Decision:
-    ledger, subset, sweep = brief.ledger, work.subset.id, brief.identity.sweep_key(work.snapshot.digest)
-    last = ledger.last_attempt_number(subset, sweep)
+def decide(spec: BatchSpec, work: Work) -> Decision:
+    records, subset, sweep = spec.records, work.subset.id, spec.identity.sweep_key(work.snapshot.digest)
+    last = records.last_attempt_number(subset, sweep)
     if work.first_attempt is None:
-        work.first_attempt = last + 1 if brief.request.force else 1
-    attempt = ledger.attempt(subset, sweep, max(last, work.first_attempt))
+        work.first_attempt = last + 1 if spec.request.force else 1
+    attempt = records.attempt(subset, sweep, max(last, work.first_attempt))
     conclusion = attempt.conclusion() if attempt.number == last else None
-    if conclusion and best_trial(conclusion.trials, brief.fleet.mode) is None:
-        return Decision(ledger.attempt(subset, sweep, last + 1), None)
-    return Decision(attempt, conclusion if conclusion and _is_enough(conclusion, brief.fleet) else None)
+    if conclusion and best_trial(conclusion.trials, spec.fleet.mode) is None:
+        return Decision(records.attempt(subset, sweep, last + 1), None)
+    return Decision(attempt, conclusion if conclusion and _is_enough(conclusion, spec.fleet) else None)
 
 
 def shape_for(fleet: Fleet, types: tuple[NodeType, ...], work: Work, peak: int | None) -> LaneShape:

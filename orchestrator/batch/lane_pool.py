@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
-from sweepfleet.cache.errors import CancelledError, SweepfleetError
-from sweepfleet.cache.units import format_duration
+from sweepfleet.base.errors import CancelledError, SweepfleetError
+from sweepfleet.base.units import format_duration
 from sweepfleet.orchestrator.batch.board import Board
-from sweepfleet.orchestrator.batch.cluster import NoNodeError
 from sweepfleet.orchestrator.batch.work import Waiting, Work
-from sweepfleet.orchestrator.capacity import Claim, DispatcherClient, Grant, HeldLane, NodeType, Opening
+from sweepfleet.orchestrator.capacity import DispatcherClient, Grant, HeldLane, LanePermit, LaneRequest, NodeType
+from sweepfleet.orchestrator.cluster.connection import NoNodeError
 from sweepfleet.orchestrator.fleet.settings import Limits
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 
@@ -38,7 +38,7 @@ class Crew:
 @dataclass(eq=False)
 class _Held:
     lane: Lane
-    opening: Opening
+    permit: LanePermit
     state: Literal["placing", "starting", "idle", "busy", "over"] = "placing"
     since: float = field(default_factory=time.monotonic)
     node: str | None = None
@@ -55,7 +55,7 @@ class LanePool:
     def __init__(
         self, batch: str, priority: int, limits: Limits, types: tuple[NodeType, ...], board: Board, crew: Crew
     ) -> None:
-        self._claim = partial(Claim, batch, priority, limits.sweeps, limits.nodes, types)
+        self._claim = partial(LaneRequest, batch, priority, limits.sweeps, limits.nodes, types)
         self._limits, self._board, self._crew = limits, board, crew
         self._dispatcher = DispatcherClient()
         self._held: list[_Held] = []
@@ -93,9 +93,9 @@ class LanePool:
             lingers = more_to_come and time.monotonic() - held.since < _LINGER_SECONDS
             if held in self._held and not self._bind(held, waiting) and not lingers:
                 self._give_back(held)
-        for opening in grant.open:
-            self._held.append(_Held(Lane(opening), opening))
-            self._board.open_lane(opening.id, opening.shape.parallel_trials)
+        for permit in grant.open:
+            self._held.append(_Held(Lane(permit), permit))
+            self._board.open_lane(permit.id, permit.shape.parallel_trials)
         self._explain(grant, is_waiting=bool(waiting.counts()))
 
     def close(self) -> None:
@@ -111,7 +111,7 @@ class LanePool:
             if held.node:
                 self._board.update_lane(held.lane.id, node=held.node, placed=time.time())
                 self._run(held, "starting", lambda: self._start(held))
-            elif time.monotonic() - held.since > (_PLACEMENT_SECONDS if held.opening.node else self._limits.node_wait):
+            elif time.monotonic() - held.since > (_PLACEMENT_SECONDS if held.permit.node else self._limits.node_wait):
                 held.become("over")
         if held.state == "over":
             self._give_back(held)
@@ -181,7 +181,7 @@ class LanePool:
         """Say why sweeps wait, and give up once the batch has had no node, and no turn to wait for, for too long."""
         reason = grant.reason
         placing = [held for held in self._held if held.state == "placing"]
-        needs_node = any(not held.opening.node for held in placing)
+        needs_node = any(not held.permit.node for held in placing)
         if needs_node:
             reason = "waiting for the autoscaler to start a node"
         elif any(time.monotonic() - held.since > _OVERDUE_SECONDS for held in placing):

@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Literal
 
 from sweepfleet.orchestrator.batch.board import Board
-from sweepfleet.orchestrator.batch.brief import Brief
-from sweepfleet.orchestrator.batch.experience import Experience
+from sweepfleet.orchestrator.batch.history import SweepHistory
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.failures import Struck, by_cause
-from sweepfleet.orchestrator.records.models import Conclusion, Ending, Failure, WinnerRecord, best_trial
+from sweepfleet.orchestrator.records.failures import FailedSubset, by_cause
+from sweepfleet.orchestrator.records.models import Conclusion, Failure, StopReason, WinnerRecord, best_trial
 
 ALIKE_FAILURES = 5
 
@@ -21,12 +21,17 @@ Stage = Literal["pull", "sweep"]
 
 class Outcomes:
     def __init__(
-        self, brief: Brief, batch: str, board: Board, experience: Experience, give_up: Callable[[Stage, Failure], None]
+        self,
+        spec: BatchSpec,
+        batch: str,
+        board: Board,
+        history: SweepHistory,
+        give_up: Callable[[Stage, Failure], None],
     ) -> None:
-        self._brief, self._batch, self._board, self._experience = brief, batch, board, experience
+        self._spec, self._batch, self._board, self._history = spec, batch, board, history
         self._give_up = give_up
         self._lock = threading.Lock()
-        self._failures: dict[Stage, list[Struck]] = {"pull": [], "sweep": []}
+        self._failures: dict[Stage, list[FailedSubset]] = {"pull": [], "sweep": []}
         self._proven: set[Stage] = set()
 
     def passed(self, stage: Stage) -> None:
@@ -36,11 +41,11 @@ class Outcomes:
         return not self._board.unfinished and self._fail_alike(stage)
 
     def empty(self, work: Work) -> None:
-        self._brief.ledger.publish(work.subset, "empty", self._batch)
+        self._spec.records.publish(work.subset, "empty", self._batch)
         self._board.update_subset(work.position, state="empty", reason=None)
 
-    def conclude(self, work: Work, attempt: Attempt, ending: Ending) -> None:
-        fleet, trials = self._brief.fleet, attempt.trials()
+    def conclude(self, work: Work, attempt: Attempt, ending: StopReason) -> None:
+        fleet, trials = self._spec.fleet, attempt.trials()
         best = best_trial(trials, fleet.mode)
         trials = [trial if trial is best else trial.model_copy(update={"checkpoint": None}) for trial in trials]
         conclusion = attempt.conclude(
@@ -48,7 +53,7 @@ class Outcomes:
         )
         self._board.update_subset(work.position, trials=len(trials))
         if best:
-            self._experience.add(work.subset, self.won(work, attempt, conclusion, "done"), conclusion)
+            self._history.add(work.subset, self.won(work, attempt, conclusion, "done"), conclusion)
             return
         errors = [trial.error for trial in trials if trial.error] or [Failure.of("No score", "no trial was run")]
         commonest = Counter(error.cause for error in errors).most_common(1)[0][0]
@@ -58,7 +63,7 @@ class Outcomes:
         self, work: Work, attempt: Attempt, conclusion: Conclusion, status: Literal["done", "unchanged"]
     ) -> WinnerRecord:
         """Make a concluded attempt's winner the subset's current one."""
-        fleet, identity, trials = self._brief.fleet, self._brief.identity, conclusion.trials
+        fleet, identity, trials = self._spec.fleet, self._spec.identity, conclusion.trials
         best = best_trial(trials, fleet.mode)
         assert best is not None
         assert best.score is not None
@@ -80,7 +85,7 @@ class Outcomes:
             peak_memory=max(trial.peak_memory for trial in trials),
             trial_seconds=sum(trial.ended - trial.started for trial in trials),
         )
-        self._brief.ledger.publish(work.subset, "done", self._batch, winner=winner)
+        self._spec.records.publish(work.subset, "done", self._batch, winner=winner)
         self.passed("sweep")
         self._board.update_subset(
             work.position, state=status, reason=None, trials=len(trials), score=best.score, config=best.config
@@ -88,7 +93,7 @@ class Outcomes:
         return winner
 
     def failed(self, work: Work, failure: Failure, stage: Stage) -> None:
-        self._brief.ledger.publish(work.subset, "failed", self._batch, error=failure)
+        self._spec.records.publish(work.subset, "failed", self._batch, error=failure)
         with self._lock:
             self._failures[stage].append((work.subset.json, failure))
             self._board.update_subset(work.position, state="failed", reason=None, error=failure)

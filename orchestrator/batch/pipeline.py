@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from sweepfleet.cache.errors import CancelledError
+from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.sources import BadQueryError, LoginRefusedError, SourceError
 from sweepfleet.orchestrator.batch.board import Board
-from sweepfleet.orchestrator.batch.brief import Brief
 from sweepfleet.orchestrator.batch.decisions import decide, pin_key, shape_for, snapshot_at_hand
-from sweepfleet.orchestrator.batch.experience import Experience
+from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.outcomes import Outcomes
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.stay import Stays
 from sweepfleet.orchestrator.batch.work import Waiting, Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
@@ -31,14 +31,14 @@ class Pipeline:
         self, stays: Stays, halted: threading.Event, on_error: Callable[[BaseException], None], wake: Callable[[], None]
     ) -> None:
         self._stays, self._halted, self._on_error, self._wake = stays, halted, on_error, wake
-        self._brief: Brief = stays.brief
+        self._spec: BatchSpec = stays.spec
         self._snapshots: Snapshots = stays.snapshots
         self._board: Board = stays.board
-        self._experience: Experience = stays.experience
+        self._history: SweepHistory = stays.history
         self._outcomes: Outcomes = stays.outcomes
         # Subsets whose data is in the store must not queue behind pulls, so the two have threads of their own.
         self._lookups = ThreadPoolExecutor(_LOOKUP_THREADS, "sweepfleet-lookup")
-        self._pulls = ThreadPoolExecutor(self._brief.settings.limits.pulls, "sweepfleet-pull")
+        self._pulls = ThreadPoolExecutor(self._spec.settings.limits.pulls, "sweepfleet-pull")
         self._held_elsewhere: list[Work] = []
         self._upstream: set[object] = set()
         self._largest_peak = 0
@@ -49,7 +49,7 @@ class Pipeline:
         return bool(self._upstream or self._held_elsewhere)
 
     def begin(self, subsets: Sequence[Subset]) -> None:
-        winners = self._experience.winners
+        winners = self._history.winners
         works = [Work(position, subset) for position, subset in enumerate(subsets)]
         # Those that were large last time are pulled first, since they are to start first.
         works.sort(key=lambda work: -winners[work.subset.id].data_bytes if work.subset.id in winners else 0)
@@ -57,7 +57,7 @@ class Pipeline:
             self._submit(self._lookups, self._look, work)
 
     def _look(self, work: Work) -> None:
-        if snapshot := snapshot_at_hand(self._brief, self._snapshots, work.subset):
+        if snapshot := snapshot_at_hand(self._spec, self._snapshots, work.subset):
             work.snapshot = snapshot
             self._decide(work)
         else:
@@ -66,7 +66,7 @@ class Pipeline:
 
     def _pull(self, work: Work) -> None:
         self._board.update_subset(work.position, state="pulling", reason=None)
-        need, began = self._brief.need(work.subset), time.monotonic()
+        need, began = self._spec.need(work.subset), time.monotonic()
         try:
             work.snapshot, pulled = self._snapshots.obtain(replace(need, refresh=need.refresh or work.pulled_again))
         except LoginRefusedError:
@@ -86,8 +86,8 @@ class Pipeline:
         if not work.snapshot.rows:
             self._outcomes.empty(work)
         elif self._attempt_to_run(work):
-            sweep = self._brief.identity.sweep_key(work.snapshot.digest)
-            work.lease = work.lease or self._brief.ledger.sweep_lease(work.subset.id, sweep)
+            sweep = self._spec.identity.sweep_key(work.snapshot.digest)
+            work.lease = work.lease or self._spec.records.sweep_lease(work.subset.id, sweep)
             if work.lease.is_free():
                 self._queue(work)
             else:
@@ -116,8 +116,8 @@ class Pipeline:
         """Look again at the sweeps that another batch held, and resize the waiting ones by what has been learnt."""
         for _ in range(len(self._held_elsewhere)):
             self._submit(self._lookups, self._decide, self._held_elsewhere.pop(0))
-        if self._experience.largest_peak > 1.2 * self._largest_peak:
-            self._largest_peak = self._experience.largest_peak
+        if self._history.largest_peak > 1.2 * self._largest_peak:
+            self._largest_peak = self._history.largest_peak
             for work in self.waiting.drain():
                 self._queue(work)
 
@@ -126,19 +126,19 @@ class Pipeline:
             threads.shutdown(cancel_futures=True)
 
     def _attempt_to_run(self, work: Work) -> Attempt | None:
-        decision = decide(self._brief, work)
+        decision = decide(self._spec, work)
         if decision.settled is None:
             return decision.attempt
         self._outcomes.won(work, decision.attempt, decision.settled, "unchanged")
-        pin = pin_key(self._brief, self._snapshots, work.subset)
+        pin = pin_key(self._spec, self._snapshots, work.subset)
         # A batch that died just after concluding left its pin, which would keep these rows for ever.
-        if self._brief.ledger.pinned(pin):
-            self._brief.ledger.unpin(pin)
+        if self._spec.records.pinned(pin):
+            self._spec.records.unpin(pin)
         return None
 
     def _queue(self, work: Work) -> None:
-        peak = self._experience.peak_memory(work.snapshot.memory)
-        work.shape = shape_for(self._brief.fleet, self._stays.types, work, peak)
+        peak = self._history.peak_memory(work.snapshot.memory)
+        work.shape = shape_for(self._spec.fleet, self._stays.types, work, peak)
         self._board.update_subset(work.position, state="waiting", reason=None)
         self.waiting.add(work)
 

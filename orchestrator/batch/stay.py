@@ -7,14 +7,14 @@ from typing import Literal
 
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.orchestrator.batch.board import Board
-from sweepfleet.orchestrator.batch.brief import Brief
 from sweepfleet.orchestrator.batch.decisions import pin_key, room_to_grow
-from sweepfleet.orchestrator.batch.experience import Experience
+from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.outcomes import Outcomes
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.capacity import NodeType
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
-from sweepfleet.orchestrator.lanes.messages import Job, Loss, Report, Rows
+from sweepfleet.orchestrator.lanes.messages import InfrastructureFault, Job, Report, Rows
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Failure, Opening
 
@@ -26,26 +26,26 @@ Next = Literal["nothing", "queue", "pull"]
 
 @dataclass(frozen=True)
 class Stays:
-    brief: Brief
+    spec: BatchSpec
     batch: str
     types: tuple[NodeType, ...]
     snapshots: Snapshots
     board: Board
-    experience: Experience
+    history: SweepHistory
     outcomes: Outcomes
 
     def rows(self, work: Work) -> Rows:
-        prepared = self.brief.identity.prepared_key(work.subset.id, work.snapshot.digest)
-        return Rows(work.subset.values, work.snapshot, prepared if self.brief.fleet.prepare else None)
+        prepared = self.spec.identity.prepared_key(work.subset.id, work.snapshot.digest)
+        return Rows(work.subset.values, work.snapshot, prepared if self.spec.fleet.prepare else None)
 
     def run(self, lane: Lane, work: Work, attempt: Attempt) -> tuple[Report, Next]:
         """Run the attempt on the lane, and say what the subset needs next."""
-        brief, subset = self.brief, work.subset
-        pin = pin_key(brief, self.snapshots, subset)
-        brief.ledger.pin(pin, work.snapshot)
+        spec, subset = self.spec, work.subset
+        pin = pin_key(spec, self.snapshots, subset)
+        spec.records.pin(pin, work.snapshot)
         opening = attempt.opening() or attempt.open(self._opening(work))
-        room = room_to_grow(brief.fleet, self.types, lane.shape)
-        job = Job(subset.label, self.rows(work), attempt, opening.starts, brief.seed(subset), frozenset(room))
+        room = room_to_grow(spec.fleet, self.types, lane.shape)
+        job = Job(subset.label, self.rows(work), attempt, opening.starts, spec.seed(subset), frozenset(room))
         report = self._sweep(lane, work, job)
         self.board.warn(report.warnings)
         for shortage in {loss.shortage for loss in report.losses if loss.shortage in room}:
@@ -63,17 +63,17 @@ class Stays:
             self.outcomes.failed(work, failure, "sweep")
         else:
             return report, "queue"
-        brief.ledger.unpin(pin)
+        spec.records.unpin(pin)
         return report, "nothing"
 
     def _opening(self, work: Work) -> Opening:
         return Opening(
             subset=work.subset.json,
-            metric=self.brief.fleet.metric,
-            mode=self.brief.fleet.mode,
-            parts=self.brief.identity.parts_for(work.snapshot.digest),
-            space=self.brief.space.describe(),
-            starts=self.experience.starts(work.subset),
+            metric=self.spec.fleet.metric,
+            mode=self.spec.fleet.mode,
+            parts=self.spec.identity.parts_for(work.snapshot.digest),
+            space=self.spec.space.describe(),
+            starts=self.history.starts(work.subset),
             batch=self.batch,
             time=time.time(),
         )
@@ -85,13 +85,13 @@ class Stays:
             try:
                 report = lane.sweep(job, lambda trials: board.update_subset(position, trials=trials, reason=None))
             except LaneLostError as error:
-                loss = Loss(Failure.of("Lane lost", "its driver or its node died", str(error)))
+                loss = InfrastructureFault(Failure.of("Lane lost", "its driver or its node died", str(error)))
                 return Report(losses=[loss], driver_spent=True)
             measured.update(staging_seconds=report.staging_seconds, trial_seconds=report.trial_seconds)
         return report
 
     def _last_straw(
-        self, work: Work, attempt: Attempt, report: Report, is_remedied: Callable[[Loss], bool]
+        self, work: Work, attempt: Attempt, report: Report, is_remedied: Callable[[InfrastructureFault], bool]
     ) -> Failure | None:
         if report.snapshot_missing:
             return Failure.of(

@@ -1,24 +1,24 @@
 """How large a lane is, how many fit, and which batch gets the next."""
 
-from sweepfleet.orchestrator.capacity.claims import Claim, Grant, HeldLane, Opening
 from sweepfleet.orchestrator.capacity.discovery import has_resource, node_types, this_machine
 from sweepfleet.orchestrator.capacity.dispatcher import DispatcherClient
 from sweepfleet.orchestrator.capacity.planner import Plan, plan
 from sweepfleet.orchestrator.capacity.ray_internals import draining_nodes
+from sweepfleet.orchestrator.capacity.requests import Grant, HeldLane, LanePermit, LaneRequest
 from sweepfleet.orchestrator.capacity.reservation import Reservation, train_placement
-from sweepfleet.orchestrator.capacity.shapes import Bundle, LaneShape, NodeType
+from sweepfleet.orchestrator.capacity.shapes import Amount, LaneShape, NodeType
 from sweepfleet.orchestrator.capacity.sizing import NeverFitsError, lane_for
 
 __all__ = [
-    "Bundle",
-    "Claim",
+    "Amount",
     "DispatcherClient",
     "Grant",
     "HeldLane",
+    "LanePermit",
+    "LaneRequest",
     "LaneShape",
     "NeverFitsError",
     "NodeType",
-    "Opening",
     "Plan",
     "Reservation",
     "draining_nodes",

@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.orchestrator.capacity.shapes import UNKNOWN_MEMORY, NodeType
 
 # Ray sets the rest aside for its object store.

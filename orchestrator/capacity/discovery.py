@@ -10,9 +10,9 @@ from pathlib import Path
 
 import ray
 
-from sweepfleet.orchestrator.capacity.claims import Node
 from sweepfleet.orchestrator.capacity.cluster_file import ClusterFile, read_cluster_file
 from sweepfleet.orchestrator.capacity.ray_internals import NodeReport, detect_resources, node_reports
+from sweepfleet.orchestrator.capacity.requests import Node
 from sweepfleet.orchestrator.capacity.shapes import UNKNOWN_TYPE, NodeType
 
 _CONFIG_ON_HEAD = "~/ray_bootstrap_config.yaml"

@@ -1,4 +1,4 @@
-"""The one actor per cluster that answers claims, and a batch's line to it."""
+"""The one actor per cluster that answers requests, and a batch's line to it."""
 
 import contextlib
 import logging
@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from ray.exceptions import ActorUnschedulableError, GetTimeoutError, RayActorError, RayError, RuntimeEnvSetupError
 
-from sweepfleet.orchestrator.capacity.claims import Claim, Grant, HeldLane, Opening
-from sweepfleet.orchestrator.capacity.ledger import Ledger
+from sweepfleet.orchestrator.capacity.dispatcher_state import DispatcherState
 from sweepfleet.orchestrator.capacity.ray_internals import HEAD_RESOURCE, node_reports
+from sweepfleet.orchestrator.capacity.requests import Grant, HeldLane, LanePermit, LaneRequest
 from sweepfleet.orchestrator.capacity.reservation import open_lane_ids
 
 NAME = "dispatcher"
@@ -24,34 +24,34 @@ logger = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    """Keeps a ledger up to date with the cluster, and ends once no batch has used it for `linger` seconds."""
+    """Keeps its state up to date with the cluster, and ends once no batch has used it for `linger` seconds."""
 
     def __init__(self, linger: float) -> None:
         self._lock = threading.Lock()
-        self._ledger = Ledger(time.monotonic(), open_lane_ids())
+        self._state = DispatcherState(time.monotonic(), open_lane_ids())
         self._observe()
         self._last_used = time.monotonic()
         itself = ray.get_runtime_context().current_actor
         threading.Thread(target=self._watch, args=(itself, linger), daemon=True).start()
 
-    def restate(self, claim: Claim) -> Grant:
+    def restate(self, request: LaneRequest) -> Grant:
         with self._lock:
             # A lane can land on a new node between two looks, and the cap must count that node at once.
-            if not self._ledger.has_seen(lane.node for lane in claim.held if lane.node):
+            if not self._state.has_seen(lane.node for lane in request.held if lane.node):
                 self._observe()
             self._last_used = time.monotonic()
-            return self._ledger.restate(claim, self._last_used)
+            return self._state.restate(request, self._last_used)
 
     def leave(self, batch: str) -> None:
         with self._lock:
-            self._ledger.leave(batch, time.monotonic())
+            self._state.leave(batch, time.monotonic())
 
     def _observe(self) -> None:
-        self._ledger.observe(node_reports(), time.monotonic())
+        self._state.observe(node_reports(), time.monotonic())
 
     def _watch(self, itself: Any, linger: float) -> None:
         try:
-            while not (self._ledger.is_empty() and time.monotonic() - self._last_used > linger):
+            while not (self._state.is_empty() and time.monotonic() - self._last_used > linger):
                 time.sleep(_OBSERVE_EVERY)
                 with self._lock:
                     self._observe()
@@ -67,21 +67,21 @@ class DispatcherClient:
     def __init__(self, *, linger: float = 60.0) -> None:
         self._linger = linger
         self._batch: str | None = None
-        self._openings: dict[str, Opening] = {}
+        self._permits: dict[str, LanePermit] = {}
         self._unanswered: Any = None
         self._trouble = "the dispatcher is starting"
         self._actor = self._find_or_start()
 
-    def restate(self, claim: Claim) -> Grant:
+    def restate(self, request: LaneRequest) -> Grant:
         """Tell the dispatcher all that the batch holds and wants. If it does not answer soon, nothing is granted."""
-        self._batch = claim.batch
-        self._openings = {lane.id: self._openings[lane.id] for lane in claim.held if lane.id in self._openings}
-        claim = replace(claim, held=tuple(self._complete(lane) for lane in claim.held))
+        self._batch = request.batch
+        self._permits = {lane.id: self._permits[lane.id] for lane in request.held if lane.id in self._permits}
+        request = replace(request, held=tuple(self._complete(lane) for lane in request.held))
         try:
             if self._unanswered is not None:
-                # Its answer is stale, and the next claim undoes it. Waiting for it keeps calls from piling up.
+                # Its answer is stale, and the next request undoes it. Waiting for it keeps calls from piling up.
                 ray.get(self._unanswered, timeout=_PATIENCE)
-            self._unanswered = self._actor.restate.remote(claim)
+            self._unanswered = self._actor.restate.remote(request)
             grant: Grant = ray.get(self._unanswered, timeout=_PATIENCE)
         except GetTimeoutError:
             return Grant(reason=self._trouble)
@@ -94,7 +94,7 @@ class DispatcherClient:
             return Grant(reason=self._trouble)
         self._unanswered = None
         self._trouble = "the dispatcher is slow to answer"
-        self._openings.update((opening.id, opening) for opening in grant.open)
+        self._permits.update((permit.id, permit) for permit in grant.open)
         return grant
 
     def leave(self) -> None:
@@ -105,10 +105,10 @@ class DispatcherClient:
         self._batch = None
 
     def _complete(self, lane: HeldLane) -> HeldLane:
-        """Add what the lane's opening said, which a rebuilt dispatcher would not know."""
-        if (opening := self._openings.get(lane.id)) is None:
+        """Add what the lane's permit said, which a rebuilt dispatcher would not know."""
+        if (permit := self._permits.get(lane.id)) is None:
             return lane
-        return replace(lane, node=lane.node or opening.node, devices=opening.devices, node_type=opening.node_type)
+        return replace(lane, node=lane.node or permit.node, devices=permit.devices, node_type=permit.node_type)
 
     def _find_or_start(self) -> Any:
         options = {

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweepfleet.cache.units import counted, format_size
+from sweepfleet.base.units import counted, format_size
 from sweepfleet.orchestrator.capacity.room import Footprint
-from sweepfleet.orchestrator.capacity.shapes import UNKNOWN_MEMORY, Bundle, LaneShape, NodeType
+from sweepfleet.orchestrator.capacity.shapes import UNKNOWN_MEMORY, Amount, LaneShape, NodeType
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def plan(shape: LaneShape, types: Sequence[NodeType], *, max_sweeps: int | None,
     return Plan(sweeps, trials, nodes, lines)
 
 
-def describe(amount: Bundle) -> str:
+def describe(amount: Amount) -> str:
     """Give "8 CPUs, 0.5 GPUs and 2 GB"."""
     parts = [counted(count, noun) for count, noun in ((amount.cpu, "CPU"), (amount.gpu, "GPU")) if count > 0]
     if 0 < amount.memory < UNKNOWN_MEMORY:
@@ -84,7 +84,7 @@ def _describe_lane(shape: LaneShape) -> str:
     if shape.workers_per_trial:
         trial = f"{counted(shape.workers_per_trial, 'Train worker')} of {trial} each"
     if shape.actors:
-        actors = Bundle(sum(a.cpu for a in shape.actors), sum(a.gpu for a in shape.actors))
+        actors = Amount(sum(a.cpu for a in shape.actors), sum(a.gpu for a in shape.actors))
         trial += f", plus {describe(actors) or 'no CPU'} for {counted(len(shape.actors), 'actor')}"
     return (
         f"A trial gets {trial}. A sweep runs {shape.parallel_trials} at once, so its lane holds "
@@ -106,7 +106,7 @@ def _describe_node(shape: LaneShape, kind: NodeType, lanes: int) -> str:
     line = f"{node} holds {counted(lanes, 'lane')} a node, limited by its {scarce}."
     gpus_in_use = shape.copies * shape.trial.gpu + shape.parallel_trials * sum(actor.gpu for actor in shape.actors)
     # Thirds and sixths leave a few ten-thousandths, which are not worth a word.
-    idle = Bundle(round(kind.cpu - lanes * shape.total.cpu, 2), round(kind.gpu - lanes * gpus_in_use, 2))
+    idle = Amount(round(kind.cpu - lanes * shape.total.cpu, 2), round(kind.gpu - lanes * gpus_in_use, 2))
     if describe(idle):
         line += f" {describe(idle)} would lie idle on each."
     if idle.gpu >= shape.trial.gpu > 0 and "GPUs" in scarce and shape.copies == 1 and shape.trial.gpu < 1:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from sweepfleet.orchestrator.capacity.claims import Node, Standing
+from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
 from sweepfleet.orchestrator.capacity.room import ticks
 from sweepfleet.orchestrator.capacity.shapes import UNKNOWN_MEMORY, LaneShape
 
@@ -56,26 +56,26 @@ class Rank(NamedTuple):
     within_tier: float
 
 
-def rank_of(standing: Standing, load: Load, cluster: Load) -> Rank:
+def rank_of(queued: QueuedRequest, load: Load, cluster: Load) -> Rank:
     """Rank the last lane of `load`, by the share of its scarcest resource that the batch has with it."""
-    priority = -standing.claim.priority
+    priority = -queued.request.priority
     if load.lanes > 1:
         share = max(load.cpu / cluster.cpu, load.gpu / cluster.gpu, load.memory / cluster.memory)
         return Rank(True, priority, Tier.HAS_ONE, share)
-    if any(lane.node for lane in standing.claim.held):
-        if standing.served:
+    if any(lane.node for lane in queued.request.held):
+        if queued.served:
             return Rank(True, priority, Tier.KEEPS_ITS_LAST, 0)
         # Else a batch could lose each lane that it waited for, the moment that the lane is warm.
         return Rank(False, 0, Tier.DUE, -math.inf)
-    if standing.waited >= STARVED:
-        return Rank(False, 0, Tier.DUE, -standing.waited)
-    due = standing.newcomer or standing.waited >= TURN
-    return Rank(True, priority, Tier.DUE if due else Tier.AWAITS_ITS_TURN, -standing.waited)
+    if queued.waited >= STARVED:
+        return Rank(False, 0, Tier.DUE, -queued.waited)
+    due = queued.newcomer or queued.waited >= TURN
+    return Rank(True, priority, Tier.DUE if due else Tier.AWAITS_ITS_TURN, -queued.waited)
 
 
-def size_of_cluster(standings: Sequence[Standing], nodes: Sequence[Node]) -> Load:
+def size_of_cluster(queue: Sequence[QueuedRequest], nodes: Sequence[Node]) -> Load:
     """What shares are shares of. One node of each type is added, so that they have a meaning on a cluster at zero."""
-    types = {kind for standing in standings for kind in standing.claim.types if kind.autoscaled and kind.known}
+    types = {kind for queued in queue for kind in queued.request.types if kind.autoscaled and kind.known}
     sizes = [node.size for node in nodes] + [kind.size for kind in types]
     return Load(
         cpu=sum(ticks(size.cpu) for size in sizes) or 1,

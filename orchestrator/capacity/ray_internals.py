@@ -1,13 +1,11 @@
-"""All that sweepfleet asks of Ray's core beyond its public API. What it asks of Tune is in lanes/seam.py."""
+"""All that sweepfleet asks of Ray's core beyond its public API. What it asks of Tune is in lanes/tune_adapter/."""
 
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from unittest import mock
 
 from ray._private import ray_constants, services, worker
 from ray._private.node import Node
@@ -16,7 +14,8 @@ from ray._private.state import state
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated import autoscaler_pb2
 
-from sweepfleet.orchestrator.capacity.shapes import NOTHING, Bundle
+from sweepfleet.base.overrides import attributes_set, environment_set
+from sweepfleet.orchestrator.capacity.shapes import NOTHING, Amount
 
 HEAD_RESOURCE = "node:__internal_head__"
 _GROUP_RESOURCE = re.compile(r"(CPU|GPU|memory)_group_([0-9a-f]+)")
@@ -28,9 +27,9 @@ class NodeReport:
     """One live node at one instant, up to a second or two ago."""
 
     id: str
-    size: Bundle
-    used: Bundle = NOTHING
-    groups: tuple[Bundle, ...] = ()
+    size: Amount
+    used: Amount = NOTHING
+    groups: tuple[Amount, ...] = ()
     """What each placement group holds here. All of it is in `used`."""
     type_name: str = ""
     head: bool = False
@@ -53,9 +52,9 @@ def node_reports() -> tuple[NodeReport, ...]:
         reports.append(
             NodeReport(
                 id=node.node_id.hex(),
-                size=_bundle(total),
-                used=_bundle({name: amount - free.get(name, 0) for name, amount in total.items()}),
-                groups=tuple(_bundle(group) for group in groups.values()),
+                size=_amount(total),
+                used=_amount({name: amount - free.get(name, 0) for name, amount in total.items()}),
+                groups=tuple(_amount(group) for group in groups.values()),
                 type_name=node.ray_node_type_name,
                 head=HEAD_RESOURCE in total,
                 draining=node.status == _STATUS.DRAINING,
@@ -70,39 +69,43 @@ def draining_nodes() -> frozenset[str]:
     return frozenset(state.get_draining_nodes())
 
 
-def detect_resources() -> Bundle:
+def detect_resources() -> Amount:
     """What `ray.init()` would find on this machine."""
     # The address only names a resource. Left out, Ray would open a socket to learn it.
-    return _bundle(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
+    return _amount(ResourceAndLabelSpec().resolve(is_head=True, node_ip_address="127.0.0.1").to_resource_dict())
 
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
     """Make a Ray that is started in this block listen on loopback, and connect to nothing else."""
     with (
-        mock.patch.dict(os.environ, {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        environment_set(**{ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
         # Ray reads that variable once, on import, and that has happened by now.
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        attributes_set(ray_constants, ENABLE_RAY_CLUSTER=False),
         # Even with the dashboard and usage reports off, this process starts, and probes the clouds' metadata addresses.
-        mock.patch.object(services, "start_api_server", return_value=("", None)),
+        attributes_set(services, start_api_server=lambda *_, **__: ("", None)),
         # One machine has nothing to scale, and trials' output is kept in the store.
-        mock.patch.multiple(Node, start_monitor=mock.DEFAULT, start_log_monitor=mock.DEFAULT),
+        attributes_set(Node, start_monitor=_do_nothing, start_log_monitor=_do_nothing),
         # Prefect cancels by a SIGTERM to the whole process group, and the batch needs Ray in order to stop.
         # Ray's processes still die with this one.
-        mock.patch.object(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0)),
+        attributes_set(services, ConsolePopen=partial(services.ConsolePopen, process_group=0)),
     ):
         yield
 
 
 def without_notices() -> AbstractContextManager[object]:
     """Keep Ray from printing that a process or a node has died. A batch says what that means for its sweeps."""
-    return mock.patch.object(worker, "print_to_stdstream")
+    return attributes_set(worker, print_to_stdstream=_do_nothing)
 
 
 def without_crash_handler() -> AbstractContextManager[object]:
     """Keep `ray.init` from treating SIGTERM as a crash, which aborts this process in the middle of stopping."""
-    return mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+    return attributes_set(ray_constants, RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True)
 
 
-def _bundle(amounts: Mapping[str, float]) -> Bundle:
-    return Bundle(round(amounts.get("CPU", 0), 4), round(amounts.get("GPU", 0), 4), int(amounts.get("memory", 0)))
+def _do_nothing(*_: object, **__: object) -> None:
+    pass
+
+
+def _amount(amounts: Mapping[str, float]) -> Amount:
+    return Amount(round(amounts.get("CPU", 0), 4), round(amounts.get("GPU", 0), 4), int(amounts.get("memory", 0)))

@@ -9,8 +9,8 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from sweepfleet.orchestrator.capacity.claims import Opening
 from sweepfleet.orchestrator.capacity.ray_internals import node_reports
+from sweepfleet.orchestrator.capacity.requests import LanePermit
 from sweepfleet.orchestrator.capacity.shapes import UNKNOWN_TYPE, LaneShape
 
 _NODE_LABEL = "ray.io/node-id"
@@ -23,36 +23,36 @@ _LOOK_EVERY = 0.5
 class Reservation:
     """Holds a lane's slice of a node. It belongs to the calling job, and ends with it. Nothing here blocks.
 
-    A lane on a new node begins as a scout: a group as large as a node, barred from the nodes that exist. The
+    A lane on a new node begins as a placeholder: a group as large as a node, barred from the nodes that exist. The
     autoscaler would pack the lanes' own groups onto fewer nodes than were granted, and would start none for a GPU
-    share that fits the sum of what is free but no single device. Once the scout lands, the lane's group replaces it.
+    share that fits the sum of what is free but no single device. Once it lands, the lane's own group replaces it.
     """
 
-    def __init__(self, opening: Opening) -> None:
-        self._opening = opening
-        self._avoid = set(opening.avoid)
+    def __init__(self, permit: LanePermit) -> None:
+        self._permit = permit
+        self._avoid = set(permit.avoid)
         self._node: str | None = None
         self._target: str | None = None
         self._released = False
         self._groups_made = 0
-        self._ask_for(opening.node)
+        self._ask_for(permit.node)
 
     def node(self) -> str | None:
         """The lane's node, once its group is placed. Poll it: a lane on a new node advances only here."""
         if self._node or self._released:
             return self._node
         if self._target is None:
-            self._poll_scout()
+            self._poll_placeholder()
         elif placement_group_table(self._group)["state"] == "CREATED":
             self._node = self._target
-        elif self._opening.node is None and time.monotonic() - self._asked > _SWAP_SECONDS:
-            # An outside job slipped in as the scout left.
-            self._scout_again({self._target})
+        elif self._permit.node is None and time.monotonic() - self._asked > _SWAP_SECONDS:
+            # An outside job slipped in as the placeholder left.
+            self._placeholder_again({self._target})
         return self._node
 
     def for_host(self, index: int) -> dict[str, Any]:
         """Ray's options for the host of the lane's `index`th parallel trial."""
-        shape = self._opening.shape
+        shape = self._permit.shape
         if shape.workers_per_trial:
             return self.for_driver()
         strategy = PlacementGroupSchedulingStrategy(self._group, 0 if shape.actors else index, True)
@@ -68,40 +68,40 @@ class Reservation:
             remove_placement_group(self._group)
         self._released = True
 
-    def _poll_scout(self) -> None:
+    def _poll_placeholder(self) -> None:
         taken = _nodes_with_groups(int(time.monotonic() / _LOOK_EVERY)) - self._avoid
-        scout = self._group
-        status = placement_group_table(scout)
+        placeholder = self._group
+        status = placement_group_table(placeholder)
         if status["state"] == "PENDING" and taken:
-            # Else each waiting scout would land there in turn as the first leaves, and keep its lane out.
-            self._scout_again(taken)
+            # Else each waiting placeholder would land there in turn as the first leaves, and keep its lane out.
+            self._placeholder_again(taken)
         elif status["state"] == "CREATED":
             landed = status["bundles_to_node_id"][0]
-            # A node can look empty and not be: just after a scout has left it, or between Train's trials.
+            # A node can look empty and not be: just after a placeholder has left it, or between Train's trials.
             if any(node == landed for node, _ in _open_lanes()):
-                self._scout_again({landed})
+                self._placeholder_again({landed})
             else:
                 self._ask_for(landed)
-                remove_placement_group(scout)
+                remove_placement_group(placeholder)
 
-    def _scout_again(self, taken: Set[str]) -> None:
+    def _placeholder_again(self, taken: Set[str]) -> None:
         remove_placement_group(self._group)
         self._avoid |= taken
         self._ask_for(None)
 
     def _ask_for(self, node: str | None) -> None:
-        shape = self._opening.shape
+        shape = self._permit.shape
         if node:
             bundles = (shape.held_in_ray,) if shape.workers_per_trial else shape.bundles
             selector = {_NODE_LABEL: node}
         else:
-            bundles = (shape.scout_for(self._opening.node_type or UNKNOWN_TYPE),)
+            bundles = (shape.placeholder_for(self._permit.node_type or UNKNOWN_TYPE),)
             selector = {_NODE_LABEL: f"!in({','.join(sorted(self._avoid))})"} if self._avoid else {}
         self._groups_made += 1
         self._group: PlacementGroup = placement_group(
             [bundle.as_ray() for bundle in bundles],
             strategy="STRICT_PACK",
-            name=f"{_PREFIX}/{node or _NEW}/{self._opening.id}/{self._groups_made}",
+            name=f"{_PREFIX}/{node or _NEW}/{self._permit.id}/{self._groups_made}",
             bundle_label_selector=[selector] * len(bundles),
         )
         self._target, self._asked = node, time.monotonic()
@@ -129,5 +129,5 @@ def _open_lanes() -> list[tuple[str, str]]:
 
 @lru_cache(maxsize=1)
 def _nodes_with_groups(_period: int) -> frozenset[str]:
-    """Read once in each period, for all the scouts of this process."""
+    """Read once in each period, for all the placeholders of this process."""
     return frozenset(report.id for report in node_reports() if report.groups)

@@ -29,8 +29,8 @@ class NodeType:
     """False for the stand-in for whatever an autoscaler with an unread config may start."""
 
     @property
-    def size(self) -> "Bundle":
-        return Bundle(self.cpu, self.gpu, self.memory)
+    def size(self) -> "Amount":
+        return Amount(self.cpu, self.gpu, self.memory)
 
     def room(self) -> Room:
         return Room(self.cpu, self.gpu, self.memory)
@@ -40,7 +40,7 @@ UNKNOWN_TYPE = NodeType("unknown", cpu=4096, gpu=64, memory=UNKNOWN_MEMORY, maxi
 
 
 @dataclass(frozen=True)
-class Bundle:
+class Amount:
     """An amount of a node."""
 
     cpu: float = 0
@@ -52,18 +52,18 @@ class Bundle:
         return {name: amount for name, amount in amounts.items() if amount > 0}
 
 
-NOTHING = Bundle()
+NOTHING = Amount()
 
 
 @dataclass(frozen=True)
 class LaneShape:
     """What a lane holds of its node."""
 
-    trial: Bundle
+    trial: Amount
     """What one trial gets or, under Ray Train, one Train worker."""
     parallel_trials: int = 1
     workers_per_trial: int | None = None
-    actors: tuple[Bundle, ...] = ()
+    actors: tuple[Amount, ...] = ()
     """The actors that each trial starts itself."""
     shared_memory: int = 0
     """Counted once a lane: the driver, the mapped snapshot, and helper processes."""
@@ -84,15 +84,15 @@ class LaneShape:
         return self.parallel_trials * (self.workers_per_trial or 1)
 
     @cached_property
-    def bundles(self) -> tuple[Bundle, ...]:
+    def bundles(self) -> tuple[Amount, ...]:
         """The lane in the pieces in which Ray places it."""
         if not self.actors:
-            first = Bundle(self.trial.cpu, self.trial.gpu, self.trial.memory + self.shared_memory)
+            first = Amount(self.trial.cpu, self.trial.gpu, self.trial.memory + self.shared_memory)
             return (first, *[self.trial] * (self.copies - 1))
         # Ray puts a trial's actors in any bundle with room, even one that a restarting host needs. One pool avoids it.
         members = (self.trial, *self.actors) * self.parallel_trials
         shares = sorted((share for member in members for share in shares_of(member.gpu)), reverse=True)
-        pool = Bundle(
+        pool = Amount(
             cpu=_at_least(sum(ticks(member.cpu) for member in members)),
             gpu=_at_least(sum(shares)) if sum(shares) < WHOLE else _devices_for(shares),
             memory=sum(member.memory for member in members) + self.shared_memory,
@@ -108,20 +108,20 @@ class LaneShape:
         )
 
     @cached_property
-    def total(self) -> Bundle:
-        return Bundle(self.footprint.cpu / WHOLE, sum(self.footprint.shares) / WHOLE, self.footprint.memory)
+    def total(self) -> Amount:
+        return Amount(self.footprint.cpu / WHOLE, sum(self.footprint.shares) / WHOLE, self.footprint.memory)
 
     @cached_property
-    def held_in_ray(self) -> Bundle:
+    def held_in_ray(self) -> Amount:
         """What the lane's placement group holds. Ray Train makes groups of its own for the CPUs and GPUs."""
-        return Bundle(memory=self.total.memory) if self.workers_per_trial else self.total
+        return Amount(memory=self.total.memory) if self.workers_per_trial else self.total
 
-    def scout_for(self, kind: NodeType) -> Bundle:
+    def placeholder_for(self, kind: NodeType) -> Amount:
         """What to ask the autoscaler for, so that it starts one node of `kind` for this lane alone."""
         if not kind.known:
             shares = sorted(self.footprint.shares, reverse=True)
-            return Bundle(self.total.cpu, _devices_for(shares))
-        return Bundle(kind.cpu, kind.gpu, self.total.memory if kind.memory_stated else 0)
+            return Amount(self.total.cpu, _devices_for(shares))
+        return Amount(kind.cpu, kind.gpu, self.total.memory if kind.memory_stated else 0)
 
 
 def _at_least(count: int) -> float:

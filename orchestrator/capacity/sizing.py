@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cache.units import counted, format_size, parse_size
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import counted, format_size, parse_size
 from sweepfleet.orchestrator.capacity.room import WHOLE, ticks
-from sweepfleet.orchestrator.capacity.shapes import Bundle, LaneShape, NodeType
+from sweepfleet.orchestrator.capacity.shapes import Amount, LaneShape, NodeType
 from sweepfleet.orchestrator.fleet.resources import Resources
 
 _MB = 1_000_000
@@ -36,7 +36,7 @@ def lane_for(
         types: The cluster's node types.
         data_bytes: The size of the snapshot as Arrow.
         peak: The most private memory that a trial used in earlier sweeps on data of this size.
-        at_least: A floor on a trial's memory, after one ran out of it.
+        at_least: A view on a trial's memory, after one ran out of it.
     """
     if not types:
         raise NeverFitsError(
@@ -50,21 +50,21 @@ def lane_for(
     roomiest = max(fitting, key=lambda kind: kind.memory)
 
     stated = 0 if resources.memory is None else parse_size(resources.memory, "memory in Resources")
-    floor = max(stated, at_least)
-    spare = roomiest.memory - bare.footprint.memory - bare.copies * floor
+    view = max(stated, at_least)
+    spare = roomiest.memory - bare.footprint.memory - bare.copies * view
     if spare < 0:
-        raise NeverFitsError(_refuse_memory(bare, floor, roomiest, ran_out=at_least > stated))
+        raise NeverFitsError(_refuse_memory(bare, view, roomiest, ran_out=at_least > stated))
 
     if stated >= at_least and stated:
         trial = stated
     else:
         estimate = 0 if stated else _estimate(bare, data_bytes, peak)
-        trial = _class_of(max(estimate, floor), _SMALLEST_TRIAL_CLASS)
+        trial = _class_of(max(estimate, view), _SMALLEST_TRIAL_CLASS)
     shared = _DRIVER + _class_of(data_bytes, _SMALLEST_DATA_CLASS) + _helpers(bare) * _HELPER
 
     # Estimates yield to the node's size. Mapped data yields first, since it can be read from disk again.
-    shared = min(shared, max(spare - bare.copies * (trial - floor), min(_DRIVER, spare // 2)))
-    trial = min(trial, floor + (spare - shared) // bare.copies)
+    shared = min(shared, max(spare - bare.copies * (trial - view), min(_DRIVER, spare // 2)))
+    trial = min(trial, view + (spare - shared) // bare.copies)
     return replace(bare, trial=replace(bare.trial, memory=trial), shared_memory=shared)
 
 
@@ -87,7 +87,7 @@ def _class_of(size: int, smallest: int) -> int:
 def _fill_in(resources: Resources, types: Sequence[NodeType]) -> LaneShape:
     """Give the lane's CPUs and GPUs, with each "auto" made a number."""
     shape = LaneShape(
-        Bundle(*(0 if amount == "auto" else amount for amount in (resources.cpu, resources.gpu))),  # type: ignore[arg-type]
+        Amount(*(0 if amount == "auto" else amount for amount in (resources.cpu, resources.gpu))),  # type: ignore[arg-type]
         resources.parallel_trials,
         resources.workers_per_trial,
         tuple(_actor(needs) for needs in resources.actors_per_trial),
@@ -114,10 +114,10 @@ def _fill_in(resources: Resources, types: Sequence[NodeType]) -> LaneShape:
     return filled
 
 
-def _actor(needs: Mapping[str, float | str]) -> Bundle:
+def _actor(needs: Mapping[str, float | str]) -> Amount:
     # Ray gives an actor one CPU unless told otherwise.
     memory = parse_size(needs.get("memory") or 0, "memory in actors_per_trial")
-    return Bundle(float(needs.get("cpu", 1)), float(needs.get("gpu", 0)), memory)
+    return Amount(float(needs.get("cpu", 1)), float(needs.get("gpu", 0)), memory)
 
 
 def _share_of(kind: NodeType, shape: LaneShape, resources: Resources) -> LaneShape:
@@ -164,8 +164,8 @@ def _refuse_processors(shape: LaneShape, types: Sequence[NodeType]) -> str:
     return f"{needs}, but the largest node type, {kind.name}, has {kind.gpu:g}{split}. {fixes}"
 
 
-def _refuse_memory(shape: LaneShape, floor: int, kind: NodeType, *, ran_out: bool) -> str:
-    total = shape.footprint.memory + shape.copies * floor
+def _refuse_memory(shape: LaneShape, view: int, kind: NodeType, *, ran_out: bool) -> str:
+    total = shape.footprint.memory + shape.copies * view
     each = (kind.memory - shape.footprint.memory) // shape.copies
     fixes = []
     if each >= _MB and not ran_out:
@@ -175,7 +175,7 @@ def _refuse_memory(shape: LaneShape, floor: int, kind: NodeType, *, ran_out: boo
         fixes.append(f"set parallel_trials={parallel}")
     fixes.append("add a node type with more memory")
     cause = "A trial ran out of memory. With more, its sweep needs" if ran_out else "A sweep needs"
-    parts = f" ({shape.copies} x {format_size(floor)})" if shape.copies > 1 and not shape.footprint.memory else ""
+    parts = f" ({shape.copies} x {format_size(view)})" if shape.copies > 1 and not shape.footprint.memory else ""
     advice = ", or ".join(fixes)
     return (
         f"{cause} {format_size(total)} of memory on one node{parts}, but the largest node type that suits it, "

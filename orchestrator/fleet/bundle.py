@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pathspec
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cache.units import format_size
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import format_size
 from sweepfleet.orchestrator.fleet.project import Project
 from sweepfleet.orchestrator.fleet.settings import SETTINGS_FILE
 

@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from datetime import timedelta
 from typing import Any, Literal
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cache.units import parse_duration
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import parse_duration
 from sweepfleet.orchestrator.fleet.resources import Resources, require_count
 
 MAX_TRIALS = 10_000

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweepfleet.cache.values import key_of
+from sweepfleet.base.values import key_of
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.syntax import Sources, find_definitions, global_names
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.orchestrator.fleet.definition import Fleet, module_of
 from sweepfleet.orchestrator.fleet.identity import is_installed
 from sweepfleet.orchestrator.fleet.settings import Settings, find_settings, load_settings

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
-from sweepfleet.cache.units import parse_size
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.units import parse_size
 
 _ACTOR_NEEDS = ("cpu", "gpu", "memory")
 

@@ -10,11 +10,11 @@ import pydantic
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PositiveInt
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsError
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.units import parse_duration, parse_size
 from sweepfleet.cache.sources import FilesSource, SnowflakeSource, Source
 from sweepfleet.cache.store import Store, is_url
 from sweepfleet.cache.text import read_text
-from sweepfleet.cache.units import parse_duration, parse_size
 
 SETTINGS_FILE = "sweepfleet.toml"
 ENVIRONMENT_PREFIX = "SWEEPFLEET_"

@@ -7,8 +7,8 @@ from decimal import Decimal
 from functools import cached_property
 from typing import Any
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
-from sweepfleet.cache.values import Kind, Scalar, Value, as_value, key_of, kind_of, parse, spell, to_json
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.values import Kind, Scalar, Value, as_value, key_of, kind_of, parse, spell, to_json
 
 MAX_SUBSETS = 100_000
 MAX_KEY_LENGTH = 4_096

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.values import Kind, Value, parse
 from sweepfleet.cache.delimited import DelimitedFile, sniff, tidy_name
-from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.spellings import Ambiguity, Candidates, Spelling, booleans, moments, numbers, usual_habits
-from sweepfleet.cache.values import Kind, Value, parse
 from sweepfleet.orchestrator.fleet.subsets import MAX_SUBSETS
 
 _NULLS = (None, "NULL", "\\N")

@@ -2,7 +2,7 @@
 
 import sys
 
-from sweepfleet.cache.importing import lasting_imports
+from sweepfleet.base.importing import lasting_imports
 
 # Ray imports this package as it starts a driver or a host. Elsewhere the fleet's space has brought Tune in already.
 if "ray.tune" not in sys.modules:

@@ -13,12 +13,12 @@ from typing import Any
 
 import ray
 
+from sweepfleet.base.importing import lasting_imports
 from sweepfleet.cache import prepared
 from sweepfleet.cache.data import Data
-from sweepfleet.cache.importing import lasting_imports
 from sweepfleet.cache.store import Blob, Store, StoreError
 from sweepfleet.orchestrator.fleet.definition import with_data
-from sweepfleet.orchestrator.lanes import seam
+from sweepfleet.orchestrator.lanes import tune_adapter
 from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.messages import Fault, Resume, Rules, Step, finite
 from sweepfleet.orchestrator.lanes.output import captured
@@ -47,7 +47,7 @@ class Host:
         self._rules, self._code = rules, code
         self._trial: _HostedTrial | None = None
         self._surroundings = ExitStack()
-        seam.keep_staging_in(staging)
+        tune_adapter.keep_staging_in(staging)
 
     @lasting_imports()
     def load(self, payload: bytes, memory: int) -> int | Fault:
@@ -105,16 +105,16 @@ class _HostedTrial:
         self._rules, self._assignment = rules, assignment
         self._best = assignment.resume.score if assignment.resume else None
         self._reports = 0
-        self.hosted = seam.Hosted(with_data(train, assignment.data), assignment.arguments)
+        self.hosted = tune_adapter.Hosted(with_data(train, assignment.data), assignment.arguments)
         if resume := assignment.resume:
             self.hosted.restore(resume.checkpoint, reports=resume.reports, seconds=resume.seconds)
 
     def step(self, *, save: bool) -> Step:
         result, sent_checkpoint = self.hosted.step()
-        if seam.is_echo(result):
+        if tune_adapter.is_echo(result):
             return Step(result)
         self._reports += 1
-        score = finite(seam.lookup(result, self._rules.metric))
+        score = finite(tune_adapter.lookup(result, self._rules.metric))
         improved = improves(score, self._best, self._rules.mode)
         self._best = score if improved else self._best
         if sent_checkpoint or (self.hosted.is_class and (improved or save)):

@@ -8,10 +8,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from sweepfleet.cache.errors import CancelledError, SweepfleetError
-from sweepfleet.orchestrator.capacity import Opening, Reservation
+from sweepfleet.base.errors import CancelledError, SweepfleetError
+from sweepfleet.orchestrator.capacity import LanePermit, Reservation
 from sweepfleet.orchestrator.lanes.driver import DRIVER_ENVIRONMENT, Driver
-from sweepfleet.orchestrator.lanes.messages import Job, Outfit, Report, Rows
+from sweepfleet.orchestrator.lanes.messages import Job, LaneConfig, Report, Rows
 
 _POLL_SECONDS = 1
 _CLOSE_SECONDS = 3
@@ -23,25 +23,25 @@ class LaneLostError(Exception):
 
 
 class Lane:
-    def __init__(self, opening: Opening) -> None:
-        self.id, self.shape = opening.id, opening.shape
-        self._reservation = Reservation(opening)
+    def __init__(self, permit: LanePermit) -> None:
+        self.id, self.shape = permit.id, permit.shape
+        self._reservation = Reservation(permit)
         self._driver: Any = None
         self._closed = threading.Event()
 
     def node(self) -> str | None:
         return self._reservation.node()
 
-    def start(self, outfit: Outfit) -> None:
+    def start(self, config: LaneConfig) -> None:
         """Once the lane has a node, start its processes there and wait until they are warm."""
         hosts = [self._reservation.for_host(index) for index in range(self.shape.parallel_trials)]
         # Hosts, and whatever trials start, inherit the driver's runtime environment.
         runtime_env = {
-            **outfit.runtime_env,
-            "env_vars": {**outfit.runtime_env.get("env_vars", {}), **DRIVER_ENVIRONMENT},
+            **config.runtime_env,
+            "env_vars": {**config.runtime_env.get("env_vars", {}), **DRIVER_ENVIRONMENT},
         }
         driver = _DRIVER.options(**self._reservation.for_driver(), max_concurrency=4, runtime_env=runtime_env)
-        self._driver = driver.remote(outfit, self.shape, hosts)
+        self._driver = driver.remote(config, self.shape, hosts)
         self._await(self._driver.start.remote())
 
     def sweep(self, job: Job, on_progress: Callable[[int], None]) -> Report:

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from sweepfleet.cache.errors import did_you_mean
+from sweepfleet.base.errors import did_you_mean
+from sweepfleet.base.values import Value
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Store
-from sweepfleet.cache.values import Value
 from sweepfleet.orchestrator.fleet.project import user_traceback
 from sweepfleet.orchestrator.lanes.shipping import Code
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Ending, Failure, Mode, Start
+from sweepfleet.orchestrator.records.models import Failure, Mode, StopReason, StoredProposal
 
 Shortage = Literal["memory", "gpu"]
 
@@ -33,7 +33,7 @@ class Rules:
 
 
 @dataclass(frozen=True)
-class Outfit:
+class LaneConfig:
     """All that a lane needs for any sweep of one batch. The user's objects come pickled, by who needs them."""
 
     batch: str
@@ -63,29 +63,29 @@ class Job:
     label: str
     rows: Rows
     attempt: Attempt
-    starts: Sequence[Start]
+    starts: Sequence[StoredProposal]
     seed: int
     can_grow: frozenset[Shortage]
 
 
 @dataclass(frozen=True)
-class Loss:
+class InfrastructureFault:
     """A fault of the machine, which is worth another try."""
 
     failure: Failure
     shortage: Shortage | None = None
 
-    def with_log(self, log: str | None) -> "Loss":
-        return Loss(self.failure.with_log(log), self.shortage)
+    def with_log(self, log: str | None) -> "InfrastructureFault":
+        return InfrastructureFault(self.failure.with_log(log), self.shortage)
 
 
 @dataclass
 class Report:
     """How a stay ended. With neither `ending` nor `failure`, the sweep goes back in the queue."""
 
-    ending: Ending | None = None
+    ending: StopReason | None = None
     failure: Failure | None = None
-    losses: list[Loss] = field(default_factory=list)
+    losses: list[InfrastructureFault] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     snapshot_missing: bool = False
     staging_seconds: float = 0

@@ -20,7 +20,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.fleet import bundle
 from sweepfleet.orchestrator.fleet.identity import is_installed
 from sweepfleet.orchestrator.fleet.project import Project
@@ -90,7 +90,7 @@ def dump(value: object, project: Project, what: str) -> bytes:
     module = project.module
     by_value = module is not None and module.__name__ != "__main__" and sys.modules.get(module.__name__) is module
     file = io.BytesIO()
-    pickler: Any = _Pickler(file, project)
+    pickler: Any = _ProjectPickler(file, project)
     with _registering:
         if by_value:
             cloudpickle.register_pickle_by_value(module)
@@ -108,7 +108,7 @@ def dump(value: object, project: Project, what: str) -> bytes:
     return file.getvalue()
 
 
-class _Pickler(cloudpickle.CloudPickler):
+class _ProjectPickler(cloudpickle.CloudPickler):
     def __init__(self, file: io.BytesIO, project: Project) -> None:
         super().__init__(file)  # type: ignore[no-untyped-call]
         self._root, self._module = str(project.root), getattr(project.module, "__name__", None)

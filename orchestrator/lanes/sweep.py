@@ -14,14 +14,14 @@ from ray.tune.search import Searcher
 
 from sweepfleet.cache.data import Data
 from sweepfleet.orchestrator.capacity import LaneShape
-from sweepfleet.orchestrator.lanes import seam
-from sweepfleet.orchestrator.lanes.berth import Berth
+from sweepfleet.orchestrator.lanes import tune_adapter
 from sweepfleet.orchestrator.lanes.host import Assignment
+from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import Job, Report, Rules
 from sweepfleet.orchestrator.lanes.recorder import Recorder
-from sweepfleet.orchestrator.lanes.tally import Tally
-from sweepfleet.orchestrator.records.models import Progress
+from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
+from sweepfleet.orchestrator.records.models import TrialProgress
 from sweepfleet.orchestrator.search import Observation, Proposal, Space, SweepSearcher, make_scheduler, plain
 
 # A trial whose host has died this often is taken to be the cause, and fails.
@@ -45,7 +45,7 @@ class Tuning:
 class Site:
     """The lane that a sweep runs on. `data_for` gives the Data of a trial that works in a given folder."""
 
-    berths: Sequence[Berth]
+    slots: Sequence[HostSlot]
     scratch: Path
     data_for: Callable[[Path], Data]
     is_draining: Callable[[], bool]
@@ -53,22 +53,22 @@ class Site:
 
 
 @dataclass
-class _Claim:
-    """A berth, from the moment that a trial is proposed for it."""
+class _ProposedTrial:
+    """A slot, from the moment that a trial is proposed for it."""
 
-    berth: Berth
-    begun: Progress
+    slot: HostSlot
+    begun: TrialProgress
     config: dict[str, Any]
     live: LiveTrial | None = None
 
 
 class Sweep:
-    """Lends hosts to Tune (`seam.Lessor`), and decides what becomes of each trial that ends."""
+    """Lends hosts to Tune (`tune_adapter.HostProvider`), and decides what becomes of each trial that ends."""
 
     def __init__(self, job: Job, rules: Rules, tuning: Tuning, site: Site, recorder: Recorder, report: Report) -> None:
         self._job, self._rules, self._tuning, self._site = job, rules, tuning, site
         self._recorder, self._report = recorder, report
-        self._claims: dict[str, _Claim] = {}
+        self._claims: dict[str, _ProposedTrial] = {}
         self._numbers: dict[str, int] = {}
         self._interrupted = self._aborted = self._draining = False
         self._next_tick = 0.0
@@ -87,7 +87,7 @@ class Sweep:
 
     def run(self) -> None:
         if self._recorder.remaining:
-            with seam.leasing(self):
+            with tune_adapter.leasing(self):
                 self._tuner().fit()
         self._report.warnings += self._searcher.warnings
         if len(self._recorder.finished) >= self._rules.trials:
@@ -101,24 +101,26 @@ class Sweep:
         self._interrupted |= self._draining
         if self._interrupted:
             return Searcher.FINISHED
-        taken = [claim.berth for claim in self._claims.values()]
-        berth = next((berth for berth in self._site.berths if berth not in taken and berth.is_ready()), None)
-        if berth is None:
+        taken = [claim.slot for claim in self._claims.values()]
+        slot = next((slot for slot in self._site.slots if slot not in taken and slot.is_ready()), None)
+        if slot is None:
             return None
         config = self._searcher.suggest(trial_id)
         if isinstance(config, dict):
             begun = self._recorder.begin(self._searcher.proposal(trial_id))
-            self._claims[trial_id] = _Claim(berth, begun, plain(config))
+            self._claims[trial_id] = _ProposedTrial(slot, begun, plain(config))
             self._numbers[trial_id] = begun.number
         return config
 
     def start(self, trial_id: str, arguments: dict[str, Any]) -> None:
         claim, folder = self._claims[trial_id], self._site.scratch / trial_id
-        tally = Tally(self._job.attempt, self._rules.mode, claim.begun)
-        resume = tally.resume(folder / "resumed")
+        checkpoints = TrialCheckpoints(self._job.attempt, self._rules.mode, claim.begun)
+        resume = checkpoints.resume(folder / "resumed")
         uses_ray_train = bool(self._site.shape.workers_per_trial)
         assignment = Assignment(arguments, self._site.data_for(folder), folder, resume, uses_ray_train)
-        claim.live = LiveTrial(self._rules, claim.berth, tally, assignment, [folder, *seam.folders_of(arguments)])
+        claim.live = LiveTrial(
+            self._rules, claim.slot, checkpoints, assignment, [folder, *tune_adapter.folders_of(arguments)]
+        )
 
     def step(self, trial_id: str) -> "ray.ObjectRef[Any]":
         answer = self._live(trial_id).step(draining=self._draining)
@@ -164,8 +166,10 @@ class Sweep:
             log = self._job.attempt.save_log(f"trial-{self._claims[trial_id].begun.number}", live.output())
             self._report.losses.append(loss.with_log(log))
             self._interrupted = True
-            if loss.shortage in self._job.can_grow or not (loss.shortage or live.tally.losses + 1 >= MAX_TRIAL_LOSSES):
-                live.tally.save_progress(lost=not loss.shortage)
+            if loss.shortage in self._job.can_grow or not (
+                loss.shortage or live.checkpoints.losses + 1 >= MAX_TRIAL_LOSSES
+            ):
+                live.checkpoints.save_progress(lost=not loss.shortage)
                 return
         claim = self._claims[trial_id]
         if (trial := self._recorder.record(live, claim.begun, claim.config)) is None:
@@ -181,7 +185,7 @@ class Sweep:
         bundles = [needs for each in (self._site.shape.trial, *self._site.shape.actors) if (needs := each.as_ray())]
         return tune.Tuner(
             # The lane holds these already. They are what a trial reads from `get_trial_resources`.
-            tune.with_resources(seam.LaneTrial, tune.PlacementGroupFactory(bundles)),
+            tune.with_resources(tune_adapter.LaneTrial, tune.PlacementGroupFactory(bundles)),
             tune_config=tune.TuneConfig(
                 search_alg=_Gate(self, self._searcher),
                 scheduler=make_scheduler(tuning.scheduler, metric=rules.metric, mode=rules.mode, stop=tuning.stop),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweepfleet.cache.store import Store, StoreError
-from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Progress, Trial
+from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Attempt:
         """False means that someone else has taken the sweep over and recorded this number."""
         return self.store.create(f"{self.folder}/trials/{trial.number}.json", trial)
 
-    def progress(self) -> list[Progress]:
-        return sorted(self.store.read_folder(f"{self.folder}/progress", Progress), key=lambda trial: trial.number)
+    def progress(self) -> list[TrialProgress]:
+        return sorted(self.store.read_folder(f"{self.folder}/progress", TrialProgress), key=lambda trial: trial.number)
 
-    def save_progress(self, progress: Progress) -> None:
+    def save_progress(self, progress: TrialProgress) -> None:
         self.store.replace(f"{self.folder}/progress/{progress.number}.json", progress)
 
     def drop_progress(self, number: int) -> None:

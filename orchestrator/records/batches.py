@@ -6,9 +6,9 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from sweepfleet.cache.processes import Process
-from sweepfleet.cache.store import Record
-from sweepfleet.cache.values import Scalar
+from sweepfleet.base.processes import Process
+from sweepfleet.base.record import Record
+from sweepfleet.base.values import Scalar
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.models import Failure, Mode
 

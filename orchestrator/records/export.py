@@ -10,11 +10,11 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cache.values import Value
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.values import Value
 from sweepfleet.orchestrator.fleet.subsets import conform
-from sweepfleet.orchestrator.records.ledger import Ledger
-from sweepfleet.orchestrator.records.models import Standing, Trial, WinnerRecord
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.models import SubsetOutcome, Trial, WinnerRecord
 
 _SWEEPS_AT_ONCE = 64
 _WINNER_FACTS = {
@@ -39,9 +39,9 @@ _TRIAL_COLUMNS = {
 }
 
 
-def winners_table(standings: Sequence[Standing]) -> pa.Table:
+def winners_table(outcomes: Sequence[SubsetOutcome]) -> pa.Table:
     rows = []
-    for each in standings:
+    for each in outcomes:
         facts = winner_facts(each.winner)
         config = _flat(each.winner.config, "config") if each.winner else {}
         error = each.error.summary if each.error else None
@@ -49,8 +49,8 @@ def winners_table(standings: Sequence[Standing]) -> pa.Table:
     return _table(rows, _WINNER_COLUMNS)
 
 
-def trials_table(ledger: Ledger, standings: Sequence[Standing]) -> pa.Table:
-    won = [(key_values(each), each.winner) for each in standings if each.winner]
+def trials_table(records: FleetRecords, outcomes: Sequence[SubsetOutcome]) -> pa.Table:
+    won = [(key_values(each), each.winner) for each in outcomes if each.winner]
     rows = [
         (
             key,
@@ -64,20 +64,20 @@ def trials_table(ledger: Ledger, standings: Sequence[Standing]) -> pa.Table:
                 "node": trial.node,
                 "batch": trial.batch,
                 "error": trial.error.summary if trial.error else None,
-                "log": ledger.store.locate(trial.log) if trial.log else None,
+                "log": records.store.locate(trial.log) if trial.log else None,
             },
         )
-        for (key, _), trials in zip(won, trials_behind(ledger, [winner for _, winner in won]), strict=True)
+        for (key, _), trials in zip(won, trials_behind(records, [winner for _, winner in won]), strict=True)
         for trial in trials
     ]
     return _table(rows, _TRIAL_COLUMNS)
 
 
-def trials_behind(ledger: Ledger, winners: Sequence[WinnerRecord]) -> Iterator[list[Trial]]:
+def trials_behind(records: FleetRecords, winners: Sequence[WinnerRecord]) -> Iterator[list[Trial]]:
     """Give each winner's trials, or none if its sweep was removed from the store. Only a few are held at a time."""
     for start in range(0, len(winners), _SWEEPS_AT_ONCE):
         some = list(winners[start : start + _SWEEPS_AT_ONCE])
-        found = ledger.conclusions(some)
+        found = records.conclusions(some)
         yield from (found[each.attempt].trials if each.attempt in found else [] for each in some)
 
 
@@ -122,8 +122,8 @@ def winner_facts(record: WinnerRecord | None) -> dict[str, Any]:
     return dict(zip(_WINNER_FACTS, (record.metric, record.score, record.trial, record.trials, *origins), strict=True))
 
 
-def key_values(standing: Standing) -> dict[str, Value]:
-    return {name: conform(value, standing.kinds[name], name) for name, value in standing.subset.items()}
+def key_values(outcome: SubsetOutcome) -> dict[str, Value]:
+    return {name: conform(value, outcome.kinds[name], name) for name, value in outcome.subset.items()}
 
 
 def _table(rows: Sequence[tuple[dict[str, Value], dict[str, Any]]], types: Mapping[str, pa.DataType]) -> pa.Table:

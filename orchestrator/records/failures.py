@@ -5,34 +5,34 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from sweepfleet.cache.values import Scalar
+from sweepfleet.base.values import Scalar
 from sweepfleet.orchestrator.records.models import Failure
 
-Struck = tuple[Mapping[str, Scalar], Failure]
+FailedSubset = tuple[Mapping[str, Scalar], Failure]
 
 
 @dataclass(frozen=True)
 class Cause:
-    struck: list[Struck]
+    subsets: list[FailedSubset]
 
     @property
     def example(self) -> Failure:
-        return self.struck[0][1]
+        return self.subsets[0][1]
 
     @property
     def headline(self) -> str:
         return self.example.summary.partition("\n")[0]
 
 
-def by_cause(failures: Iterable[Struck]) -> list[Cause]:
+def by_cause(failures: Iterable[FailedSubset]) -> list[Cause]:
     """The commonest first. Messages that differ only in numbers, or in naming their own subset, have one cause."""
     readings = [((subset, failure), (failure.cause, _cause_without(subset, failure))) for subset, failure in failures]
     counts = Counter(cause for _, causes in readings for cause in set(causes))
     groups = defaultdict(list)
-    for struck, causes in readings:
+    for failed, causes in readings:
         # A key may be an ordinary word of the message, so it is left out only where that finds more company.
-        groups[max(causes, key=counts.__getitem__)].append(struck)
-    return [Cause(struck) for struck in sorted(groups.values(), key=len, reverse=True)]
+        groups[max(causes, key=counts.__getitem__)].append(failed)
+    return [Cause(group) for group in sorted(groups.values(), key=len, reverse=True)]
 
 
 def _cause_without(subset: Mapping[str, Scalar], failure: Failure) -> str:

@@ -17,10 +17,10 @@ from sweepfleet.cache.snapshots import latest_pull, pull_lease
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import Pin, best_trial
 
-Kind = Literal["snapshots", "prepared values", "checkpoints", "leftovers"]
+GarbageKind = Literal["snapshots", "prepared values", "checkpoints", "leftovers"]
 
 # An unfinished sweep that nobody has taken up for this long no longer keeps its snapshot.
 _PIN_SECONDS = 30 * 86400
@@ -30,13 +30,13 @@ _CLOCK_MARGIN_SECONDS = 60
 
 @dataclass(frozen=True)
 class Garbage:
-    kind: Kind
+    kind: GarbageKind
     file: FileInfo
 
 
 def find_garbage(store: Store, *, older_than: float) -> list[Garbage]:
     """`older_than` is how long the newest snapshot of a query is kept after the source last confirmed it."""
-    return list(_Survey(store, older_than).garbage())
+    return list(_GarbageScan(store, older_than).garbage())
 
 
 def remove(store: Store, garbage: Sequence[Garbage]) -> None:
@@ -44,7 +44,7 @@ def remove(store: Store, garbage: Sequence[Garbage]) -> None:
         store.delete(each.file.path)
 
 
-class _Survey:
+class _GarbageScan:
     def __init__(self, store: Store, older_than: float) -> None:
         self._store, self._now = store, time.time()
         self._files = {top: store.walk(top) for top in ("pulls", "prepared", "fleets", "leases")}
@@ -60,7 +60,7 @@ class _Survey:
 
     def garbage(self) -> Iterator[Garbage]:
         seen = set()
-        found: list[tuple[Kind, Iterator[FileInfo]]] = [
+        found: list[tuple[GarbageKind, Iterator[FileInfo]]] = [
             ("snapshots", self._snapshots()),
             ("prepared values", self._prepared()),
             ("checkpoints", self._checkpoints()),
@@ -102,7 +102,7 @@ class _Survey:
         for folder, files in _grouped(self._records("sweeps"), 6).items():
             _, fleet, _, subset, sweep, _ = folder.split("/")
             checkpoints = _grouped([file for file in files if file.path.startswith(f"{folder}/checkpoints/")], 8)
-            if checkpoints and self._is_settled(Ledger(self._store, fleet).sweep_lease(subset, sweep), files):
+            if checkpoints and self._is_settled(FleetRecords(self._store, fleet).sweep_lease(subset, sweep), files):
                 needed = _needed_checkpoints(Attempt(self._store, folder))
                 yield from (file for name, group in checkpoints.items() if name not in needed for file in group)
 

@@ -3,12 +3,13 @@
 import re
 from typing import Any, Literal
 
+from sweepfleet.base.record import Record
+from sweepfleet.base.values import Kind, Scalar
 from sweepfleet.cache.snapshots import Snapshot
-from sweepfleet.cache.store import Blob, Record
-from sweepfleet.cache.values import Kind, Scalar
+from sweepfleet.cache.store import Blob
 
 Mode = Literal["min", "max"]
-Ending = Literal["trials", "patience", "exhausted", "stop rule"]
+StopReason = Literal["trials", "patience", "exhausted", "stop rule"]
 
 _MAX_MESSAGE = 2_000
 _MAX_TRACEBACK = 20_000
@@ -49,14 +50,14 @@ class Checkpoint(Record, frozen=True):
     files: dict[str, Blob]
 
 
-class Start(Record, frozen=True):
+class StoredProposal(Record, frozen=True):
     """A configuration to try, in the searchers' encoding, and where it came from."""
 
     point: dict[str, Any]
     origin: str
 
 
-class Trial(Start, frozen=True):
+class Trial(StoredProposal, frozen=True):
     number: int
     config: dict[str, Any]
     score: float | None
@@ -71,7 +72,7 @@ class Trial(Start, frozen=True):
     peak_memory: int
 
 
-class Progress(Start, frozen=True):
+class TrialProgress(StoredProposal, frozen=True):
     """A trial that was under way, and all that is needed to go on with it."""
 
     number: int
@@ -92,7 +93,7 @@ class Opening(Record, frozen=True):
     mode: Mode
     parts: dict[str, str]
     space: dict[str, Any]
-    starts: list[Start]
+    starts: list[StoredProposal]
     batch: str
     time: float
 
@@ -101,7 +102,7 @@ class Conclusion(Record, frozen=True):
     """An attempt's trials in one file. Topping the attempt up adds another conclusion."""
 
     trials: list[Trial]
-    ending: Ending
+    ending: StopReason
     patience: int | None
     batch: str
     time: float
@@ -133,7 +134,7 @@ class WinnerRecord(Record, frozen=True):
     trial_seconds: float
 
 
-class Standing(Record, frozen=True):
+class SubsetOutcome(Record, frozen=True):
     """Where one subset stands after a batch. `stale` means that its winner is older than what was last asked for."""
 
     sequence: int

@@ -10,16 +10,16 @@ from typing import Any
 
 import pyarrow as pa
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.values import Kind, Scalar, Value, spell
 from sweepfleet.cache.store import Store, is_url
-from sweepfleet.cache.values import Kind, Scalar, Value, spell
 from sweepfleet.orchestrator.fleet.definition import check_name
 from sweepfleet.orchestrator.fleet.settings import load_settings
 from sweepfleet.orchestrator.fleet.subsets import check_shape, label_of, make_subset
 from sweepfleet.orchestrator.records.attempts import download_checkpoint
 from sweepfleet.orchestrator.records.export import key_values, trials_table, winner_facts, winners_table
-from sweepfleet.orchestrator.records.ledger import Ledger
-from sweepfleet.orchestrator.records.models import Checkpoint, Standing, WinnerRecord
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.models import Checkpoint, SubsetOutcome, WinnerRecord
 
 
 @dataclass(frozen=True)
@@ -58,44 +58,44 @@ class Winner:
 class Results:
     """A fleet's results. Each call reads the store as it is then."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, records: FleetRecords) -> None:
+        self._records = records
 
     def best(self, subset: Mapping[str, Any]) -> Winner:
         """Give one subset's current winner."""
-        standing = find_standing(self._ledger, subset)[1]
-        if standing.winner is None:
-            why = f"it failed: {standing.error.summary}" if standing.error else "it has no rows"
-            raise SweepfleetError(f"{label_of(standing.subset)} has no winner, since {why}")
-        return self._winner(standing, standing.winner)
+        outcome = find_outcome(self._records, subset)[1]
+        if outcome.winner is None:
+            why = f"it failed: {outcome.error.summary}" if outcome.error else "it has no rows"
+            raise SweepfleetError(f"{label_of(outcome.subset)} has no winner, since {why}")
+        return self._winner(outcome, outcome.winner)
 
     def history(self, subset: Mapping[str, Any]) -> list[Winner]:
         """Give each winner that a subset has had, oldest first."""
-        standings = winning_standings(self._ledger, find_standing(self._ledger, subset)[0])
-        return [self._winner(each, each.winner) for each in standings if each.winner]
+        outcomes = winning_outcomes(self._records, find_outcome(self._records, subset)[0])
+        return [self._winner(each, each.winner) for each in outcomes if each.winner]
 
     def table(self) -> pa.Table:
         """One row per subset: its key, its status and its winner, with a column per parameter."""
-        return winners_table(sorted_standings(self._ledger))
+        return winners_table(sorted_outcomes(self._records))
 
     def trials(self) -> pa.Table:
         """One row per trial of the sweeps that gave the current winners."""
-        return trials_table(self._ledger, sorted_standings(self._ledger))
+        return trials_table(self._records, sorted_outcomes(self._records))
 
-    def _winner(self, standing: Standing, record: WinnerRecord) -> Winner:
+    def _winner(self, outcome: SubsetOutcome, record: WinnerRecord) -> Winner:
         return Winner(
-            subset=standing.subset,
+            subset=outcome.subset,
             config=record.config,
-            stale=standing.stale,
+            stale=outcome.stale,
             **winner_facts(record),
-            _store=self._ledger.store,
+            _store=self._records.store,
             _checkpoint=record.checkpoint,
         )
 
 
 def results(name: str, *, store: str | os.PathLike[str] | None = None) -> Results:
     """Open a fleet's results. By default the store is the one that the settings for the current folder name."""
-    return Results(open_ledger(name, store))
+    return Results(open_records(name, store))
 
 
 def open_store(location: str | os.PathLike[str] | None) -> Store:
@@ -107,17 +107,17 @@ def open_store(location: str | os.PathLike[str] | None) -> Store:
     return store
 
 
-def open_ledger(name: str, location: str | os.PathLike[str] | None) -> Ledger:
+def open_records(name: str, location: str | os.PathLike[str] | None) -> FleetRecords:
     check_name(name)
     store = open_store(location)
     if name not in (fleets := store.names("fleets")):
         hint = did_you_mean(name, fleets) or f" Run it first. So far it has: {', '.join(fleets) or 'none'}."
         raise SweepfleetError(f'The store {store.url} has no fleet "{name}".{hint}')
-    return Ledger(store, name)
+    return FleetRecords(store, name)
 
 
-def sorted_standings(ledger: Ledger) -> list[Standing]:
-    return sorted(ledger.standings().values(), key=lambda standing: key_order(key_values(standing)))
+def sorted_outcomes(records: FleetRecords) -> list[SubsetOutcome]:
+    return sorted(records.outcomes().values(), key=lambda outcome: key_order(key_values(outcome)))
 
 
 def key_order(subset: Mapping[str, Value]) -> list[tuple[str, str, Any]]:
@@ -128,29 +128,29 @@ def key_order(subset: Mapping[str, Value]) -> list[tuple[str, str, Any]]:
     ]
 
 
-def winning_standings(ledger: Ledger, subset: str) -> list[Standing]:
-    """The standings that gave a subset a new winner, oldest first. One that outlasts a failure is still one winner."""
-    history = ledger.history(subset)
+def winning_outcomes(records: FleetRecords, subset: str) -> list[SubsetOutcome]:
+    """The outcomes that gave a subset a new winner, oldest first. One that outlasts a failure is still one winner."""
+    history = records.history(subset)
     before = [None, *(each.winner for each in history)]
     return [each for each, earlier in zip(history, before, strict=False) if each.winner != earlier]
 
 
-def find_standing(ledger: Ledger, given: Mapping[str, Any]) -> tuple[str, Standing]:
+def find_outcome(records: FleetRecords, given: Mapping[str, Any]) -> tuple[str, SubsetOutcome]:
     """Find a subset, typed or not, and give its id too."""
     check_shape([given])
     subset = make_subset(given, dict.fromkeys(given))
-    if standing := ledger.standing(subset.id):
-        return subset.id, standing
-    standings = ledger.standings()
-    if not standings:
-        raise SweepfleetError(f'No subset of "{ledger.fleet}" has finished yet. See `sweepfleet status`.')
+    if outcome := records.outcome(subset.id):
+        return subset.id, outcome
+    outcomes = records.outcomes()
+    if not outcomes:
+        raise SweepfleetError(f'No subset of "{records.fleet}" has finished yet. See `sweepfleet status`.')
     kinds: dict[str, Kind | None] = {}
-    for each in sorted(standings.values(), key=lambda each: each.time):
+    for each in sorted(outcomes.values(), key=lambda each: each.time):
         same_keys = kinds.keys() == each.kinds.keys()
         kinds = {name: kind or (kinds[name] if same_keys else None) for name, kind in each.kinds.items()}
     subset = make_subset(given, kinds)
-    if subset.id in standings:
-        return subset.id, standings[subset.id]
-    labels = [label_of(each.subset) for each in standings.values()]
+    if subset.id in outcomes:
+        return subset.id, outcomes[subset.id]
+    labels = [label_of(each.subset) for each in outcomes.values()]
     nearest = difflib.get_close_matches(subset.label, labels, n=3, cutoff=0)
-    raise SweepfleetError(f'"{ledger.fleet}" has no subset {subset.label}. The nearest: {"; ".join(nearest)}.')
+    raise SweepfleetError(f'"{records.fleet}" has no subset {subset.label}. The nearest: {"; ".join(nearest)}.')

@@ -1,4 +1,4 @@
-"""Where a whole fleet stands: the subsets' standings, with what its recent batches say laid over them."""
+"""Where a whole fleet stands: the subsets' outcomes, with what its recent batches say laid over them."""
 
 import time
 from collections import Counter
@@ -6,13 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from sweepfleet.base.values import Scalar
 from sweepfleet.cache.backends import FileInfo
-from sweepfleet.cache.values import Scalar
 from sweepfleet.orchestrator.fleet.subsets import Subset, label_of
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, SILENCE_SECONDS, STATES, BatchState, State
 from sweepfleet.orchestrator.records.failures import Cause, by_cause
-from sweepfleet.orchestrator.records.ledger import Ledger
-from sweepfleet.orchestrator.records.models import Failure, Standing, WinnerRecord
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.models import Failure, SubsetOutcome, WinnerRecord
 from sweepfleet.orchestrator.records.results import key_order
 
 RECENT_BATCHES = 10
@@ -70,7 +70,7 @@ class SubsetStatus:
     batch: str
     trials: int
     reason: str | None = None
-    standing: Standing | None = None
+    outcome: SubsetOutcome | None = None
 
     @property
     def label(self) -> str:
@@ -78,15 +78,15 @@ class SubsetStatus:
 
     @property
     def winner(self) -> WinnerRecord | None:
-        return self.standing.winner if self.standing else None
+        return self.outcome.winner if self.outcome else None
 
     @property
     def stale(self) -> bool:
-        return self.standing is not None and self.standing.stale
+        return self.outcome is not None and self.outcome.stale
 
     @property
     def error(self) -> Failure | None:
-        return self.standing.error if self.standing and self.state == "failed" else None
+        return self.outcome.error if self.outcome and self.state == "failed" else None
 
 
 @dataclass(frozen=True)
@@ -116,15 +116,15 @@ class FleetStatus:
 class StatusReader:
     """Reads one small file per subset and a few batches. Asked again, it reads only what has changed."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._standings: dict[FileInfo, Standing] = {}
+    def __init__(self, records: FleetRecords) -> None:
+        self._records = records
+        self._outcomes: dict[FileInfo, SubsetOutcome] = {}
         self._ended: dict[str, BatchState] = {}
 
     def read(self) -> FleetStatus:
-        # A standing is written before its batch tells of it. In this order, no batch tells of one that is missing.
+        # An outcome is written before its batch tells of it. In this order, no batch tells of one that is missing.
         batches = [BatchStatus.of(state) for state in self._read_batches()]
-        return combine(self._ledger.fleet, self._read_standings(), batches)
+        return combine(self._records.fleet, self._read_outcomes(), batches)
 
     def _read_batches(self) -> list[BatchState]:
         files = sorted(self._listed("batches"), key=lambda file: file.path, reverse=True)
@@ -132,26 +132,26 @@ class StatusReader:
         # A long batch may still run when many short ones have come and gone.
         lively = [file.path for file in files[RECENT_BATCHES:] if file.modified > time.time() - 2 * SILENCE_SECONDS]
         unread = [path for path in recent + lively if path not in self._ended]
-        found = self._ended | self._ledger.store.read_all(unread, BatchState)
+        found = self._ended | self._records.store.read_all(unread, BatchState)
         states = {path: found[path] for path in recent + lively if path in found}
         self._ended = {path: state for path, state in states.items() if state.ended}
         return [state for path, state in states.items() if path in recent or not state.ended]
 
-    def _read_standings(self) -> list[Standing]:
+    def _read_outcomes(self) -> list[SubsetOutcome]:
         files = self._listed("current")
-        changed = {file.path: file for file in files if file not in self._standings}
-        fresh = self._ledger.store.read_all(list(changed), Standing)
-        kept = {file: self._standings[file] for file in files if file in self._standings}
-        self._standings = kept | {changed[path]: standing for path, standing in fresh.items()}
-        return list(self._standings.values())
+        changed = {file.path: file for file in files if file not in self._outcomes}
+        fresh = self._records.store.read_all(list(changed), SubsetOutcome)
+        kept = {file: self._outcomes[file] for file in files if file in self._outcomes}
+        self._outcomes = kept | {changed[path]: outcome for path, outcome in fresh.items()}
+        return list(self._outcomes.values())
 
     def _listed(self, folder: str) -> list[FileInfo]:
-        files = self._ledger.store.walk(f"{self._ledger.folder}/{folder}")
+        files = self._records.store.walk(f"{self._records.folder}/{folder}")
         return [file for file in files if file.path.endswith(".json")]
 
 
-def combine(fleet: str, standings: Sequence[Standing], batches: list[BatchStatus]) -> FleetStatus:
-    subsets = {Subset(standing.subset).id: _at_rest(standing) for standing in standings}
+def combine(fleet: str, outcomes: Sequence[SubsetOutcome], batches: list[BatchStatus]) -> FleetStatus:
+    subsets = {Subset(outcome.subset).id: _at_rest(outcome) for outcome in outcomes}
     for batch in reversed(batches):
         for entry in batch.state.subsets:
             key, state = Subset(entry.subset).id, batch.shown(entry.state)
@@ -159,31 +159,31 @@ def combine(fleet: str, standings: Sequence[Standing], batches: list[BatchStatus
             if known and not _overrules(batch.state, state, known):
                 continue
             reason = _LEFT_BECAUSE.get(batch.phase) if state == "not_run" else batch.state.why_waiting(entry)
-            standing = known.standing if known else None
-            subsets[key] = SubsetStatus(entry.subset, state, batch.state.id, entry.trials, reason, standing)
+            outcome = known.outcome if known else None
+            subsets[key] = SubsetStatus(entry.subset, state, batch.state.id, entry.trials, reason, outcome)
     return FleetStatus(fleet, batches, sorted(subsets.values(), key=lambda each: key_order(each.subset)))
 
 
-def _at_rest(standing: Standing) -> SubsetStatus:
-    trials = standing.winner.trials if standing.winner and not standing.stale else 0
-    return SubsetStatus(standing.subset, standing.status, standing.batch, trials, standing=standing)
+def _at_rest(outcome: SubsetOutcome) -> SubsetStatus:
+    trials = outcome.winner.trials if outcome.winner and not outcome.stale else 0
+    return SubsetStatus(outcome.subset, outcome.status, outcome.batch, trials, outcome=outcome)
 
 
 def _overrules(batch: BatchState, state: State, known: SubsetStatus) -> bool:
-    """Say whether a batch's word on a subset counts for more than its standing and the batches begun before."""
+    """Say whether a batch's word on a subset counts for more than its outcome and the batches begun before."""
     if state not in FINAL_STATES:
         # Of two batches that want one subset, the one that has got further tells what happens to it.
         return known.state in FINAL_STATES or STATES.index(state) >= STATES.index(known.state)
     if known.state not in FINAL_STATES:
         return False
-    standing = known.standing
-    if standing is None:
+    outcome = known.outcome
+    if outcome is None:
         return True
-    is_news = standing.time < batch.started or (standing.batch == batch.id and state != "not_run")
+    is_news = outcome.time < batch.started or (outcome.batch == batch.id and state != "not_run")
     if state == "not_run":
         # A failure stays in sight until a sweep has mended it.
-        return is_news and standing.status != "failed"
-    return is_news and standing.status == ("done" if state == "unchanged" else state)
+        return is_news and outcome.status != "failed"
+    return is_news and outcome.status == ("done" if state == "unchanged" else state)
 
 
 def _in_order(found: Mapping[State, int]) -> dict[State, int]:

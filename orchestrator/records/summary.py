@@ -3,10 +3,10 @@
 from dataclasses import asdict, dataclass
 from typing import Any, cast
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import counted
+from sweepfleet.base.values import Scalar
 from sweepfleet.cache.store import Store
-from sweepfleet.cache.units import counted
-from sweepfleet.cache.values import Scalar
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, Status
 

@@ -2,15 +2,15 @@
 
 from sweepfleet.orchestrator.search.checks import check
 from sweepfleet.orchestrator.search.labels import plain
-from sweepfleet.orchestrator.search.points import History, Observation, Point, Proposal
+from sweepfleet.orchestrator.search.points import Observation, PastSweep, Point, Proposal
 from sweepfleet.orchestrator.search.schedulers import make_scheduler
 from sweepfleet.orchestrator.search.searcher import SweepSearcher, preload
 from sweepfleet.orchestrator.search.space import Space
 from sweepfleet.orchestrator.search.warm_start import warm_starts
 
 __all__ = [
-    "History",
     "Observation",
+    "PastSweep",
     "Point",
     "Proposal",
     "Space",

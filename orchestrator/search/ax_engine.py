@@ -13,8 +13,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from sweepfleet.cache.importing import lasting_imports
-from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS, Progress
+from sweepfleet.base.importing import lasting_imports
+from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS, SearchProgress
 from sweepfleet.orchestrator.search.gaussian import Posterior, Prior
 from sweepfleet.orchestrator.search.points import Array, Observation, Point, Proposal
 from sweepfleet.orchestrator.search.sampling import RandomEngine
@@ -47,7 +47,7 @@ class AxEngine(RandomEngine):
             importlib.import_module("scipy.stats")
             importlib.import_module("sweepfleet.orchestrator.search.ax_model")
 
-    def propose(self, trial_id: str, progress: Progress) -> Proposal:
+    def propose(self, trial_id: str, progress: SearchProgress) -> Proposal:
         if self.can_model(progress) and (best := self._optimise(progress)) is not None:
             return Proposal(best, "ax")
         for point in self._spread(len(progress)):
@@ -55,7 +55,7 @@ class AxEngine(RandomEngine):
                 return Proposal(point, "sobol")
         return super().propose(trial_id, progress)
 
-    def think_ahead(self, progress: Progress) -> None:
+    def think_ahead(self, progress: SearchProgress) -> None:
         if len(progress) >= INITIAL_TRIALS and len(progress.finished) >= _FEWEST_TO_FIT:
             self._prior(progress.finished)
 
@@ -67,7 +67,7 @@ class AxEngine(RandomEngine):
         sobol = qmc.Sobol(dimensions, seed=generator(self.seed))
         yield from map(self.space.from_unit, sobol.random_base2(at_least.bit_length()))
 
-    def _optimise(self, progress: Progress) -> Point | None:
+    def _optimise(self, progress: SearchProgress) -> Point | None:
         finished = progress.finished
         if (prior := self._prior(finished[: max(len(finished) - 1, _FEWEST_TO_FIT)]).result()) is None:
             return None
@@ -94,7 +94,7 @@ class AxEngine(RandomEngine):
         features = self.space.features([each.point for each in finished])
         return features, tempered([loss(each, self.mode) for each in finished])
 
-    def _candidates(self, model: Posterior, progress: Progress) -> Array:
+    def _candidates(self, model: Posterior, progress: SearchProgress) -> Array:
         """Rate positions from all over the space and near the best trials, close in, and give them best first."""
         space, rng = self.space, self.rng(progress)
         dimensions = len(space.axes)

@@ -9,7 +9,7 @@ from ray.tune import Stopper
 from ray.tune.schedulers import TrialScheduler
 from ray.tune.search import SearchAlgorithm, Searcher
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS
 from sweepfleet.orchestrator.search.points import Search
 from sweepfleet.orchestrator.search.schedulers import Scheduler, build_scheduler, refuse_pausing

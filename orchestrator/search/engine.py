@@ -21,7 +21,7 @@ class ExhaustedError(Exception):
 
 
 @dataclass(frozen=True)
-class Progress:
+class SearchProgress:
     """A sweep's trials so far."""
 
     finished: Sequence[Observation]
@@ -55,10 +55,10 @@ class Engine(ABC):
         """Import now what a later proposal would have to."""
 
     @abstractmethod
-    def propose(self, trial_id: str, progress: Progress) -> Proposal | None:
+    def propose(self, trial_id: str, progress: SearchProgress) -> Proposal | None:
         """Choose an untried point, or give None to wait for a running trial. May raise ExhaustedError."""
 
-    def think_ahead(self, progress: Progress) -> None:  # noqa: B027
+    def think_ahead(self, progress: SearchProgress) -> None:  # noqa: B027
         """Begin, in the background, what the next proposal will need. It must not change that proposal."""
 
     def report(self, trial_id: str, result: dict[str, Any]) -> None:  # noqa: B027
@@ -67,10 +67,10 @@ class Engine(ABC):
     def complete(self, trial_id: str, observation: Observation) -> None:  # noqa: B027
         """Hear that a trial has ended."""
 
-    def rng(self, progress: Progress) -> np.random.Generator:
+    def rng(self, progress: SearchProgress) -> np.random.Generator:
         return generator(self.seed, len(progress))
 
-    def can_model(self, progress: Progress) -> bool:
+    def can_model(self, progress: SearchProgress) -> bool:
         """Say whether the trials so far give a model something to go on."""
         losses = {loss(each, self.mode) for each in progress.finished}
         return len(progress) >= INITIAL_TRIALS and len(losses) > 1

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from sweepfleet.cache.values import Scalar
+from sweepfleet.base.values import Scalar
 
 _LONGEST = 120
 _DEEPEST = 8

@@ -7,7 +7,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState, create_trial
 
-from sweepfleet.orchestrator.search.engine import Progress
+from sweepfleet.orchestrator.search.engine import SearchProgress
 from sweepfleet.orchestrator.search.parameters import Choice, Range
 from sweepfleet.orchestrator.search.points import Point, Proposal
 from sweepfleet.orchestrator.search.sampling import RandomEngine
@@ -17,7 +17,7 @@ _ASKS = 5
 
 
 class OptunaEngine(RandomEngine):
-    def propose(self, trial_id: str, progress: Progress) -> Proposal:
+    def propose(self, trial_id: str, progress: SearchProgress) -> Proposal:
         if self.can_model(progress):
             with _quiet():
                 for point in self._ask(progress):
@@ -25,7 +25,7 @@ class OptunaEngine(RandomEngine):
                         return Proposal(point, "optuna")
         return super().propose(trial_id, progress)
 
-    def _ask(self, progress: Progress) -> Iterator[Point]:
+    def _ask(self, progress: SearchProgress) -> Iterator[Point]:
         axes = self.space.axes
         distributions = {name: _distribution(axis) for name, axis in axes.items()}
 

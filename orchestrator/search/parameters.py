@@ -12,8 +12,8 @@ import numpy as np
 from ray.tune.search import sample
 from ray.tune.search.variant_generator import parse_spec_vars
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cache.values import Scalar
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.values import Scalar
 from sweepfleet.orchestrator.search.labels import is_json, label, native
 from sweepfleet.orchestrator.search.points import Array, fingerprint
 

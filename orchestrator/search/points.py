@@ -33,7 +33,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class History:
+class PastSweep:
     """An earlier sweep, in trial order."""
 
     observations: Sequence[Observation]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sweepfleet.orchestrator.search.gaussian import similarity
-from sweepfleet.orchestrator.search.points import Array, History, Point
+from sweepfleet.orchestrator.search.points import Array, PastSweep, Point
 from sweepfleet.orchestrator.search.scores import loss, normal_ranks
 from sweepfleet.orchestrator.search.space import Space
 
@@ -31,7 +31,7 @@ class RankedSweep:
     trials_to_win: int
 
 
-def ranked(space: Space, history: History, mode: str, most: int) -> RankedSweep | None:
+def ranked(space: Space, history: PastSweep, mode: str, most: int) -> RankedSweep | None:
     """Rank the trials that lie in today's space, and keep an even spread of at `most` so many."""
     trials = [each for each in history.observations if each.point in space]
     losses = [loss(each, mode) for each in trials]

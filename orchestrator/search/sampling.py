@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-from sweepfleet.orchestrator.search.engine import Engine, ExhaustedError, Progress
+from sweepfleet.orchestrator.search.engine import Engine, ExhaustedError, SearchProgress
 from sweepfleet.orchestrator.search.parameters import Choice, Range
 from sweepfleet.orchestrator.search.points import Point, Proposal, fingerprint
 
@@ -15,14 +15,14 @@ _DRAWS = 200
 class GridEngine(Engine):
     """Every combination of a finite space, in order."""
 
-    def propose(self, trial_id: str, progress: Progress) -> Proposal:
+    def propose(self, trial_id: str, progress: SearchProgress) -> Proposal:
         return Proposal(_first_untried(self.space.axes, progress), "grid")
 
 
 class RandomEngine(Engine):
     """Random points, none twice. As in Tune, any grid_search is gone through again and again."""
 
-    def propose(self, trial_id: str, progress: Progress) -> Proposal:
+    def propose(self, trial_id: str, progress: SearchProgress) -> Proposal:
         rng = self.rng(progress)
         grid = self.space.grid
         visits = Counter(fingerprint({name: point[name] for name in grid}) for point in progress if grid)
@@ -35,7 +35,7 @@ class RandomEngine(Engine):
         return Proposal(_first_untried(self.space.axes, progress), "random")
 
 
-def _first_untried(axes: Mapping[str, Range | Choice], progress: Progress) -> Point:
+def _first_untried(axes: Mapping[str, Range | Choice], progress: SearchProgress) -> Point:
     for point in _combinations(axes):
         if point not in progress:
             return point

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from ray.tune import schedulers
 from ray.tune.schedulers import TrialScheduler
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
 
 Scheduler: TypeAlias = str | Callable[[], TrialScheduler] | None
 

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from ray.tune.search import Searcher
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
-from sweepfleet.orchestrator.search.engine import Engine, ExhaustedError, Progress
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.orchestrator.search.engine import Engine, ExhaustedError, SearchProgress
 from sweepfleet.orchestrator.search.points import Observation, Proposal, Search
 from sweepfleet.orchestrator.search.scores import loss
 from sweepfleet.orchestrator.search.space import Space
@@ -107,10 +107,10 @@ class SweepSearcher(Searcher):
     def save(self, checkpoint_path: str) -> None:
         """Write nothing: a sweep goes on from the store, never from Tune's snapshot."""
 
-    def _progress(self) -> Progress:
-        return Progress(self._finished, [each.point for each in self._running.values()])
+    def _progress(self) -> SearchProgress:
+        return SearchProgress(self._finished, [each.point for each in self._running.values()])
 
-    def _next(self, trial_id: str, progress: Progress) -> Proposal | None:
+    def _next(self, trial_id: str, progress: SearchProgress) -> Proposal | None:
         if self._unfinished:
             return self._unfinished.popleft()
         while self._starts:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from ray.tune.search.variant_generator import generate_variants
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.search.labels import is_json, label, native
 from sweepfleet.orchestrator.search.parameters import Choice, Drawn, Parameter, Range, read_parameter
 from sweepfleet.orchestrator.search.points import Array, Point

@@ -6,8 +6,8 @@ from typing import Any
 
 from ray.tune.search import Searcher
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.orchestrator.search.engine import Engine, ExhaustedError, Progress
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.orchestrator.search.engine import Engine, ExhaustedError, SearchProgress
 from sweepfleet.orchestrator.search.points import Observation, Point, Proposal, fingerprint
 from sweepfleet.orchestrator.search.space import Space
 
@@ -38,7 +38,7 @@ class UserEngine(Engine):
         self._earlier |= {fingerprint(each.point): each for each in finished}
         return all(self._add(each) for each in finished)
 
-    def propose(self, trial_id: str, progress: Progress) -> Proposal | None:
+    def propose(self, trial_id: str, progress: SearchProgress) -> Proposal | None:
         asked_as = trial_id
         while True:
             with self._blamed():

@@ -14,7 +14,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS
-from sweepfleet.orchestrator.search.points import Array, History, Proposal, Search, fingerprint
+from sweepfleet.orchestrator.search.points import Array, PastSweep, Proposal, Search, fingerprint
 from sweepfleet.orchestrator.search.pooled import PooledModel, RankedSweep, ranked
 from sweepfleet.orchestrator.search.scouts import scouts, spare_trials
 from sweepfleet.orchestrator.search.space import Space, generator
@@ -42,8 +42,8 @@ def warm_starts(
     trials: int,
     patience: int | None,
     seed: int,
-    own: History | None,
-    siblings: Sequence[History],
+    own: PastSweep | None,
+    siblings: Sequence[PastSweep],
 ) -> list[Proposal]:
     """Choose the subset's own last winner, then its siblings' winners, then scouts. `siblings` are newest first."""
     if not isinstance(search, str) or search == "grid" or space.grid:

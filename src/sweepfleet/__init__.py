@@ -5,8 +5,8 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from sweepfleet.api import run
+    from sweepfleet.base.errors import SweepfleetError
     from sweepfleet.cache.data import Data
-    from sweepfleet.cache.errors import SweepfleetError
     from sweepfleet.orchestrator.fleet.definition import Fleet
     from sweepfleet.orchestrator.fleet.resources import Resources
     from sweepfleet.orchestrator.records.results import results
@@ -17,7 +17,7 @@ _HOMES = {
     "Data": "cache.data",
     "Fleet": "orchestrator.fleet.definition",
     "Resources": "orchestrator.fleet.resources",
-    "SweepfleetError": "cache.errors",
+    "SweepfleetError": "base.errors",
     "results": "orchestrator.records.results",
     "run": "api",
 }

@@ -33,9 +33,9 @@ def run(
         SweepfleetError: For bad input, or after the batch if a subset failed. Then its `result` has every subset.
     """
     from sweepfleet.display.progress import showing
-    from sweepfleet.orchestrator.batch.brief import Request
-    from sweepfleet.orchestrator.batch.launch import launched
+    from sweepfleet.orchestrator.batch.spec import Request
     from sweepfleet.orchestrator.fleet.project import load_project
+    from sweepfleet.orchestrator.launch import launched
 
     request = Request(subsets, params=params or {}, refresh=refresh, force=force, priority=priority)
     with launched(load_project(fleet), request) as batch, showing(batch.state):

@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 
-from sweepfleet.orchestrator.batch.preflight import Preflight
+from sweepfleet.orchestrator.cluster.preflight import Preflight
 from tests.support.cluster import open_groups, ray_cluster
 from tests.support.waiting import wait_until
 from tests.support.workspace import Workspace

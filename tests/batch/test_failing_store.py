@@ -6,7 +6,7 @@ from unittest import mock
 
 import psutil
 
-from sweepfleet.cache import processes
+from sweepfleet.base import processes
 from sweepfleet.cache.backends import Folder
 from sweepfleet.cache.store import StoreError
 from tests.support import failing_store

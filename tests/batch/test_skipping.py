@@ -2,7 +2,7 @@
 
 import pytest
 
-from sweepfleet.orchestrator.batch.preview import preview
+from sweepfleet.orchestrator.preview import preview
 from sweepfleet.orchestrator.records.garbage import find_garbage, remove
 from tests.support.workspace import by_region, finish, statuses
 
@@ -24,7 +24,7 @@ def workspace(make_workspace):
 
 
 def reasons(workspace, **request):
-    return {each.subset.values["region"]: each.reason for each in preview(workspace.brief(**request)).subsets}
+    return {each.subset.values["region"]: each.reason for each in preview(workspace.spec(**request)).subsets}
 
 
 def pulled(state):
@@ -66,7 +66,7 @@ def test_raising_trials_tops_up_and_new_rows_start_from_the_own_winner(workspace
     before = {region: workspace.results().best({"region": region}) for region in ("amer", "emea")}
     workspace.write_fleet(CODE, trials=5)
     assert reasons(workspace)["amer"] == "3 of 5 trials have finished"
-    assert preview(workspace.brief()).node_hours > 0
+    assert preview(workspace.spec()).node_hours > 0
     workspace.set_sales({"amer": [1, 2], "emea": [3, 4, 6], "apac": [7]})
 
     state = workspace.run()

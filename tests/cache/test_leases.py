@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sweepfleet.cache.errors import CancelledError
+from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.leases import Lease, Slots
 from tests.support.waiting import wait_until
 

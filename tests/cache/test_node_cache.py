@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import mapped, prepared
 from sweepfleet.cache.data import Data, Staged
-from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import Store
 from tests.cache.test_store import write

@@ -7,12 +7,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sweepfleet.cache.snapshots import Need, Snapshots, pull_lease
+from sweepfleet.cache.snapshots import RowsRequest, Snapshots, pull_lease
 from sweepfleet.cache.sources import FilesSource, SourceError
 from sweepfleet.cache.sql import Query
 from tests.support.waiting import wait_until
 
-NEED = Need(Query("select units from sales where region = :region", {"region": "emea"}), max_age=3600)
+NEED = RowsRequest(Query("select units from sales where region = :region", {"region": "emea"}), max_age=3600)
 WATERMARK = Query("select max(loaded) from sales", {})
 
 

@@ -12,7 +12,8 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from sweepfleet.cache.store import MissingFileError, Record, Store, StoreError
+from sweepfleet.base.record import Record
+from sweepfleet.cache.store import MissingFileError, Store, StoreError
 
 
 class Note(Record, frozen=True):

@@ -1,7 +1,7 @@
 """A batch whose lanes are bare reservations."""
 
 from sweepfleet.orchestrator.capacity import DispatcherClient, HeldLane, Reservation
-from tests.capacity.helpers import claim
+from tests.capacity.helpers import request
 from tests.support.waiting import wait_until
 
 
@@ -18,10 +18,10 @@ class BareBatch:
         held = [HeldLane(name, self.shape, lane.node(), name not in idle) for name, lane in self.lanes.items()]
         waiting = self.count - len(held) + len(idle)
         wanted = [(self.shape, waiting)] if waiting else []
-        grant = self.client.restate(claim(self.name, *wanted, held=held, **self.settings))
+        grant = self.client.restate(request(self.name, *wanted, held=held, **self.settings))
         for name in grant.give_back:
             self.lanes.pop(name).release()
-        self.lanes |= {opening.id: Reservation(opening) for opening in grant.open}
+        self.lanes |= {permit.id: Reservation(permit) for permit in grant.open}
         self.reason = grant.reason
         return grant
 

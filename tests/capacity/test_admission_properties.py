@@ -109,8 +109,8 @@ def test_room_that_a_waiting_sweep_fits_lies_idle_on_one_node_at_most(seed):
 
     for moment in range(0, 3000, 37):
         simulation.run(until=moment)
-        standings = simulation.standings()
-        grants = [decide(batch.name, standings, list(simulation.nodes.values()), ids) for batch in simulation.live]
+        queue = simulation.queue()
+        grants = [decide(batch.name, queue, list(simulation.nodes.values()), ids) for batch in simulation.live]
         if any(grant.open or grant.give_back for grant in grants):
             continue
         by_node = lanes_by_node(simulation)
@@ -118,14 +118,14 @@ def test_room_that_a_waiting_sweep_fits_lies_idle_on_one_node_at_most(seed):
         idle = {
             node.id
             for node in simulation.nodes.values()
-            for batch, standing in simulation.live.items()
-            for wanted, _ in standing.claim.wanted
+            for batch, queued in simulation.live.items()
+            for wanted, _ in queued.request.wanted
             if len(batch.lanes) != batch.max_lanes
             and (node.id in by_node or not at_cap)
             and has_room(node, by_node.get(node.id, []), wanted)
         }
         assert len(idle) <= 1
-        assert all(grant.reason for grant, each in zip(grants, standings, strict=True) if each.claim.wanted)
+        assert all(grant.reason for grant, each in zip(grants, queue, strict=True) if each.request.wanted)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -3,7 +3,7 @@
 import pytest
 import ray
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.capacity import lane_for, node_types, plan
 from sweepfleet.orchestrator.fleet.resources import Resources
 from tests.capacity.helpers import shape
@@ -61,7 +61,7 @@ def test_nodes_come_for_uneven_shares_and_for_train_up_to_the_cap_and_then_go(cl
         assert len(ray.nodes()) == 1 + 3
         [kind] = node_types(cluster.config, live=True)
         assert kind.memory == min(node["Resources"]["memory"] for node in ray.nodes() if node["NodeID"] in workers())
-        assert "memory" not in uneven.shape.scout_for(kind).as_ray()
+        assert "memory" not in uneven.shape.placeholder_for(kind).as_ray()
 
         uneven.end()
         wait_until(lambda: not train.ask().open and workers() == set(train.nodes()))

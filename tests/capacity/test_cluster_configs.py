@@ -15,7 +15,7 @@ from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cluster_configs import CHOICES, local, render
 from sweepfleet.orchestrator.capacity import has_resource, node_types
 
@@ -123,7 +123,7 @@ def test_ray_s_kuberay_autoscaler_reads_the_manifest_as_the_planner_does(tmp_pat
     assert (theirs["headgroup"]["resources"]["CPU"], theirs["pull"]["resources"]["pull"]) == (0, 4)
     for group in (cluster["spec"]["headGroupSpec"], *cluster["spec"]["workerGroupSpecs"]):
         pod = group["template"]["spec"]
-        assert pod["volumes"][0]["persistentVolumeClaim"]["claimName"] == volume["metadata"]["name"]
+        assert pod["volumes"][0]["persistentVolumeClaim"]["requestName"] == volume["metadata"]["name"]
         assert {"name": "RAY_AUTH_MODE", "value": "token"} in pod["containers"][0]["env"]
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.capacity import lane_for, node_types, plan
 from sweepfleet.orchestrator.fleet.resources import Resources
 
@@ -38,7 +38,7 @@ def test_memory_that_a_config_leaves_out_limits_nothing(read):
     lane = lane_for(Resources(gpu=0.15), types, data_bytes=10**9)
 
     assert plan(lane, types, max_sweeps=None, max_nodes=None).concurrent_trials == 48
-    assert "memory" not in lane.scout_for(types[0]).as_ray()
+    assert "memory" not in lane.placeholder_for(types[0]).as_ray()
 
 
 def test_a_kuberay_cluster_without_autoscaling_has_its_replicas(read):

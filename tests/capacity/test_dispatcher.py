@@ -12,9 +12,9 @@ from ray.core.generated import autoscaler_pb2
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from sweepfleet.orchestrator.capacity import (
-    Bundle,
+    Amount,
     DispatcherClient,
-    Opening,
+    LanePermit,
     Reservation,
     draining_nodes,
     has_resource,
@@ -99,8 +99,8 @@ def test_ray_reports_each_group_and_all_use_per_node(workers):
     report = wait_until(lambda: next((report for report in node_reports() if report.groups), None))
     remove_placement_group(group)
 
-    assert (report.id, report.size) == (workers[0], Bundle(8, 2, 64 * GB))
-    assert report.groups == (report.used,) == (Bundle(2, 1, 2 * GB),)
+    assert (report.id, report.size) == (workers[0], Amount(8, 2, 64 * GB))
+    assert report.groups == (report.used,) == (Amount(2, 1, 2 * GB),)
     assert sum(report.head for report in node_reports()) == 1
     wait_until(lambda: not is_in_use(workers[0]))
 
@@ -192,9 +192,9 @@ def test_a_rebuilt_dispatcher_keeps_train_s_bookings_which_ray_does_not_hold(sta
 def test_a_reservation_ends_with_the_job_that_made_it(workers):
     script = f"""
 import os, ray
-from sweepfleet.orchestrator.capacity import Bundle, LaneShape, Opening, Reservation
+from sweepfleet.orchestrator.capacity import Amount, LaneShape, LanePermit, Reservation
 ray.init(address={ray.get_runtime_context().gcs_address!r})
-lane = Reservation(Opening("doomed", LaneShape(Bundle(1, 1)), {workers[0]!r}))
+lane = Reservation(LanePermit("doomed", LaneShape(Amount(1, 1)), {workers[0]!r}))
 while not lane.node():
     pass
 os._exit(7)
@@ -206,9 +206,9 @@ os._exit(7)
 
 def test_a_lane_for_a_new_node_does_not_settle_on_one_that_train_has_booked(workers):
     [kind] = node_types(None, live=True)
-    train = Reservation(Opening("train", shape(gpu=1, workers_per_trial=2), workers[0]))
+    train = Reservation(LanePermit("train", shape(gpu=1, workers_per_trial=2), workers[0]))
     wait_until(train.node)
-    lane = Reservation(Opening("new", shape(gpu=1), None, node_type=kind, avoid=frozenset(workers[1:])))
+    lane = Reservation(LanePermit("new", shape(gpu=1), None, node_type=kind, avoid=frozenset(workers[1:])))
 
     def has_moved_on():
         return not lane.node() and any(group["name"].endswith("new/2") for group in open_groups())
@@ -222,8 +222,8 @@ def test_a_lane_for_a_new_node_does_not_settle_on_one_that_train_has_booked(work
 def test_of_many_lanes_that_await_a_node_one_gets_it_and_the_rest_move_on_together(workers):
     [kind] = node_types(None, live=True)
     wait_until(lambda: not any(report.groups for report in node_reports()))
-    openings = (Opening(str(n), shape(gpu=1), None, node_type=kind, avoid=frozenset(workers[1:])) for n in range(30))
-    lanes = [Reservation(opening) for opening in openings]
+    permits = (LanePermit(str(n), shape(gpu=1), None, node_type=kind, avoid=frozenset(workers[1:])) for n in range(30))
+    lanes = [Reservation(permit) for permit in permits]
 
     placed = wait_until(lambda: [node for lane in lanes if (node := lane.node())])
     wait_until(

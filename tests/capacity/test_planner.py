@@ -5,7 +5,7 @@ import ray
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.capacity import NeverFitsError, lane_for, plan, this_machine
 from sweepfleet.orchestrator.fleet.resources import Resources
 from tests.capacity.helpers import GB, kind
@@ -157,7 +157,7 @@ def test_a_recorded_peak_replaces_the_estimate_but_not_the_user_s_figure():
     parallel=st.integers(1, 4),
     memory=st.sampled_from([None, "100MB", "4GB"]),
 )
-def test_an_estimate_is_cut_to_the_node_and_a_floor_is_not(data_bytes, at_least, parallel, memory):
+def test_an_estimate_is_cut_to_the_node_and_a_view_is_not(data_bytes, at_least, parallel, memory):
     shape = lane(kind(8, 0, 16 * GB), data_bytes=data_bytes, at_least=at_least, parallel_trials=parallel, memory=memory)
 
     assert shape.total.memory <= 16 * GB

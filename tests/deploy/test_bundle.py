@@ -7,12 +7,12 @@ from decimal import Decimal
 import pytest
 
 from sweepfleet import SweepfleetError, cluster_configs
-from sweepfleet.orchestrator.batch.brief import Brief, Request
-from sweepfleet.orchestrator.batch.order import place_order, read_order
-from sweepfleet.orchestrator.batch.runtime_secrets import redacted, without_secrets
-from sweepfleet.orchestrator.batch.stored_project import store_project, stored_project
+from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.capacity.cluster_file import read_cluster_file
+from sweepfleet.orchestrator.cluster.runtime_secrets import redacted, without_secrets
 from sweepfleet.orchestrator.fleet import bundle
+from sweepfleet.orchestrator.remote.job_request import place_request, read_request
+from sweepfleet.orchestrator.remote.stored_project import store_project, stored_project
 from tests.support.workspace import Workspace
 
 USES_HELPER = """
@@ -31,8 +31,8 @@ def workspace(tmp_path):
 
 
 def deployed(workspace):
-    brief = workspace.brief()
-    return store_project(brief, brief.settings)
+    spec = workspace.spec()
+    return store_project(spec, spec.settings)
 
 
 def unzipped(content):
@@ -56,7 +56,7 @@ def test_bundle_holds_code_and_configuration_but_no_data_environment_or_secret(w
     workspace.write(".gitignore", "scratch/")
     workspace.write(".sweepfleetignore", "old.py")
 
-    contents = bundle.collect(workspace.brief().project)
+    contents = bundle.collect(workspace.spec().project)
 
     assert sorted(contents.files) == sorted([*wanted, "fleet.py"])
     assert sorted(contents.withheld) == sorted(secret)
@@ -95,12 +95,12 @@ def test_loaded_bundle_is_the_same_fleet_whatever_became_of_the_project(workspac
     workspace.write("src/scales.py", "SCALE = 2")
     workspace.write_fleet(USES_HELPER.format(module="scales"))
     monkeypatch.syspath_prepend(workspace.folder / "src")
-    original, url = workspace.brief(), deployed(workspace).url
+    original, url = workspace.spec(), deployed(workspace).url
     workspace.write("src/scales.py", "SCALE = 3")
     monkeypatch.setenv("SWEEPFLEET_LIMITS__SWEEPS", "7")
 
     with stored_project(url, overrides=False) as project:
-        assert Brief(project, Request()).identity.parts == original.identity.parts
+        assert BatchSpec(project, Request()).identity.parts == original.identity.parts
         assert project.settings == original.settings
     with stored_project(url, overrides=True) as project:
         assert (project.settings.limits.sweeps, project.settings.limits.node_wait) == (7, 300)
@@ -181,8 +181,8 @@ def test_order_keeps_the_types_of_keys_and_params(store, tmp_path):
     keys = {"code": "007", "store": 7, "share": 0.1, "price": Decimal("1.5"), "open": True, "none": None, "blank": ""}
     request = Request([keys], params={"day": date(2026, 1, 31), "at": datetime(2026, 1, 31, 8)}, force=True, priority=3)
 
-    place_order(store, "batch", "the bundle", request)
-    url, received = read_order(store, "batch", tmp_path)
+    place_request(store, "batch", "the bundle", request)
+    url, received = read_request(store, "batch", tmp_path)
 
     assert (url, received) == ("the bundle", request)
     assert list(map(type, received.subsets[0].values())) == list(map(type, keys.values()))

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from sweepfleet import SweepfleetError
-from sweepfleet.orchestrator.batch import order
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.remote import job_request
 from tests.support.daemons import is_gone
 from tests.support.waiting import free_port, wait_until
 from tests.support.workspace import Workspace, finish_command
@@ -24,8 +24,8 @@ def train(config, data):
 
 
 def last_batch(workspace, name):
-    ledger = Ledger(workspace.store, name)
-    return ledger.batch(ledger.store.names(f"{ledger.folder}/batches")[-1].removesuffix(".json"))
+    records = FleetRecords(workspace.store, name)
+    return records.batch(records.store.names(f"{records.folder}/batches")[-1].removesuffix(".json"))
 
 
 def test_job_uses_the_heads_login_and_its_own_libraries_and_a_failed_subset_gives_status_1(
@@ -66,7 +66,7 @@ def test_job_uses_the_heads_login_and_its_own_libraries_and_a_failed_subset_give
 def test_job_ends_when_its_caller_falls_silent(tmp_path, head, monkeypatch):
     workspace = Workspace(tmp_path, ["emea"], cluster={"address": head.url})
     workspace.write_fleet(SLOW_AFTER_ONE, name="silent")
-    monkeypatch.setattr(order, "CALLER_SILENCE_SECONDS", 6.0)
+    monkeypatch.setattr(job_request, "CALLER_SILENCE_SECONDS", 6.0)
 
     with workspace.running() as batch:
         held = workspace.journal.wait_for(2)[-1]

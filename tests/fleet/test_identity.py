@@ -43,7 +43,7 @@ def parts(folder, *edits):
         texts[name] = texts[name].replace(old, new)
     for name, text in texts.items():
         workspace.write(name, text)
-    return workspace.brief().identity.parts
+    return workspace.spec().identity.parts
 
 
 def changed(one, other):

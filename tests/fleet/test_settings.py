@@ -1,6 +1,6 @@
 import pytest
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.fleet.settings import load_settings
 
 CLEAN = 'store = "café"\n\n[limits]\nsweeps = 8\nnode_cache = "2GB"\nnode_wait = "1h30m"\n'

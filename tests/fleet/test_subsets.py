@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.fleet.subsets import MAX_SUBSETS, Subset, check_shape, make_subset, parse_subset
 
 TEXT = st.text(st.sampled_from(list("01a/=, '\"{\\\né")), max_size=4)

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sweepfleet as sf
-from tests.support.history import History
+from tests.support.history import PastSweep
 
 MODEL = {"model.pt": b"weights", "extra/vocabulary.txt": b"words"}
 
@@ -16,7 +16,7 @@ MODEL = {"model.pt": b"weights", "extra/vocabulary.txt": b"words"}
 def test_winner_names_its_trial_and_what_it_was_made_from(history):
     batch = history.batch().done("emea", [3.0, 1.0, 2.0]).end()
     winner = sf.results("demand").best({"region": "emea"})
-    record = next(iter(history.ledger.standings().values())).winner
+    record = next(iter(history.records.outcomes().values())).winner
     assert (winner.metric, winner.score, winner.trial, winner.trials, winner.stale) == ("loss", 1.0, 1, 3, False)
     assert winner.config == {"lr": 0.002, "epochs": 6}
     assert (winner.snapshot, winner.code, winner.batch) == (record.parts["rows"], record.code, batch.id)
@@ -52,7 +52,7 @@ def test_scores_of_unlike_metrics_are_told_apart(history, command):
     out = command("best", "demand").out
     assert "auc 3" in out
     assert "loss 1" in out
-    assert [each.previous_score for each in history.ledger.standings().values()] == [None, None]
+    assert [each.previous_score for each in history.records.outcomes().values()] == [None, None]
 
 
 def test_earlier_winners_stay_readable_and_each_is_listed_once(history, command, tmp_path):
@@ -199,7 +199,7 @@ def test_one_winner_is_one_read_and_all_are_one_each(history, files_read):
 
 def test_all_is_read_from_s3(s3_server, command, tmp_path):
     url = s3_server.new_store_url()
-    History(url).batch().done("emea", model=MODEL).failed("amer").end()
+    PastSweep(url).batch().done("emea", model=MODEL).failed("amer").end()
     winner = sf.results("demand", store=url).best({"region": "emea"})
     assert (winner.download(tmp_path) / "model.pt").read_bytes() == b"weights"
     status = command("status", "demand", "--store", url, "--json").json

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from sweepfleet.cache.store import Store
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 
 @pytest.fixture
@@ -44,14 +44,14 @@ def test_an_unfinished_sweep_keeps_its_snapshot_and_checkpoint_when_all_else_has
     command("gc", "--older-than", "0s")
 
     [pin] = root.glob("fleets/demand/pins/*.json")
-    pinned = Ledger(Store(str(root)), "demand").pinned(pin.stem)
+    pinned = FleetRecords(Store(str(root)), "demand").pinned(pin.stem)
     assert {name for name in files(root) if name.endswith(".parquet")} == {pinned.file.path}
     assert checkpoints <= files(root)
 
 
 def test_a_checkpoint_that_is_not_recorded_yet_is_left_while_its_sweep_is_held(root, command):
     orphan = orphan_checkpoint(root)
-    lease = Ledger(Store(str(root)), "demand").sweep_lease(*orphan.parts[-6:-4])
+    lease = FleetRecords(Store(str(root)), "demand").sweep_lease(*orphan.parts[-6:-4])
     assert lease.try_acquire()
 
     command("gc")

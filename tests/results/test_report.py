@@ -15,11 +15,11 @@ from tests.support.history import SPACE
 
 
 def timelines(history):
-    return read_timelines(history.ledger, StatusReader(history.ledger).read())
+    return read_timelines(history.records, StatusReader(history.records).read())
 
 
 def sweeps(history):
-    return list(read_sweeps(history.ledger, StatusReader(history.ledger).read().subsets))
+    return list(read_sweeps(history.records, StatusReader(history.records).read().subsets))
 
 
 def with_lanes(timeline, *changes):
@@ -150,7 +150,7 @@ def test_ranges_are_read_from_a_real_space():
 def test_winners_of_another_space_are_left_out_of_the_ranges(history):
     history.batch(ago=900).done("amer").done("apac").end()
     history.batch(space={"lr": SPACE["lr"] | {"high": 1.0}}).done("emea").end()
-    ranges = read_ranges(history.ledger, sweeps(history))
+    ranges = read_ranges(history.records, sweeps(history))
     assert (ranges.winners, ranges.from_other_spaces) == (2, 1)
     assert [each.name for each in ranges.spreads] == ["dropout", "layers", "lr", "optimizer"]
 

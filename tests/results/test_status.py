@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from sweepfleet.cache.processes import Process
+from sweepfleet.base.processes import Process
 from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS
 from sweepfleet.orchestrator.records.failures import by_cause
 from sweepfleet.orchestrator.records.models import Failure
@@ -136,7 +136,7 @@ def test_failures_are_grouped_and_each_has_its_log(history, status, command):
 
 def test_key_that_is_a_word_of_the_message_does_not_split_a_cause():
     causes = by_cause(({"country": code}, Failure.of("", "no rows in range")) for code in ("no", "in", "de"))
-    assert [len(cause.struck) for cause in causes] == [3]
+    assert [len(cause.subsets) for cause in causes] == [3]
 
 
 def test_watch_follows_a_batch_to_its_end(history, command, monkeypatch):
@@ -160,7 +160,7 @@ def test_interrupting_a_watch_does_not_speak_of_the_batch(history, command, monk
 def test_status_reads_no_sweep_and_then_only_what_has_changed(history, files_read):
     history.batch(ago=900).done("amer").done("apac").end()
     batch = history.batch(ago=100).save()
-    reader = StatusReader(history.ledger)
+    reader = StatusReader(history.records)
     files_read.clear()
     reader.read()
     assert sorted(path.split("/")[2] for path in files_read) == ["batches", "batches", "current", "current"]

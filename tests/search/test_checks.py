@@ -4,7 +4,7 @@ from ray.tune import schedulers
 from ray.tune.search import BasicVariantGenerator, Searcher
 from ray.tune.stopper import MaximumIterationStopper
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.search import Space, check
 
 GRID = {"a": tune.grid_search(range(5)), "b": tune.grid_search(range(5))}

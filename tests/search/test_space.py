@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from ray import cloudpickle, tune
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.search import Space, plain
 from tests.search.sweeps import stored
 

@@ -4,7 +4,7 @@ from ray import tune
 from ray.tune.search import ConcurrencyLimiter, Searcher
 from ray.tune.search.optuna import OptunaSearch
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.search import Observation, Proposal, Space
 from tests.search.sweeps import distinct, origins, run, searcher
 

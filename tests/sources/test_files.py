@@ -9,7 +9,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from sweepfleet.cache.errors import CancelledError
+from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.sources import FilesSource, SourceError, csv_table, fetch
 from sweepfleet.cache.sql import Query
 from tests.sources.reading import pulled, rows

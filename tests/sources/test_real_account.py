@@ -11,7 +11,7 @@ from uuid import uuid4
 import pyarrow.compute as pc
 import pytest
 
-from sweepfleet.cache.errors import CancelledError
+from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.sources import SnowflakeSource, fetch
 from sweepfleet.cache.sql import Query
 from tests.sources.reading import pulled, rows

@@ -13,7 +13,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from sweepfleet.cache.errors import CancelledError
+from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.sources import LoginRefusedError, SnowflakeSource, SourceError, fetch, transfer
 from sweepfleet.cache.sql import Query
 from tests.sources.reading import pulled, rows

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.sql import Query, bind, parameters
 
 

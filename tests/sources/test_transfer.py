@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 import tenacity
 
-from sweepfleet.cache.errors import CancelledError
+from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.sources import FilesSource, SourceError, fetch, pull, transfer
-from sweepfleet.cache.sources.base import PassingError
+from sweepfleet.cache.sources.base import TransientError
 from sweepfleet.cache.sql import Query
 from tests.sources.reading import pulled
 
@@ -32,7 +32,7 @@ class Flaky:
         yield pa.record_batch({"n": [1]})
         if self.reads <= self.failures:
             self.on_failure()
-            raise PassingError("The line dropped.")
+            raise TransientError("The line dropped.")
         yield pa.record_batch({"n": [2]})
 
 

@@ -6,8 +6,8 @@ from decimal import Decimal
 
 import pytest
 
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import delimited
-from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.sources import FilesSource
 from sweepfleet.cache.text import read_text
 from sweepfleet.orchestrator.fleet.subsets import MAX_SUBSETS

@@ -2,9 +2,9 @@
 
 import sys
 
-from sweepfleet.orchestrator.batch.brief import Request
-from sweepfleet.orchestrator.batch.launch import launched
+from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.launch import launched
 
 if __name__ == "__main__":
     with launched(load_project(sys.argv[1]), Request()) as batch:

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import ray
 
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from tests.support.cluster import open_groups, ray_cluster
 from tests.support.waiting import wait_until
 from tests.support.workspace import Workspace, finish_command
@@ -61,7 +61,7 @@ class Chaos:
 
     def _note_records(self):
         store = self._workspace.store
-        for file in store.walk(f"{Ledger(store, 'demand').folder}/sweeps"):
+        for file in store.walk(f"{FleetRecords(store, 'demand').folder}/sweeps"):
             if "/trials/" in file.path and file.path.endswith(".json") and file.path not in self.seen_recorded:
                 self.seen_recorded[file.path] = store.read_bytes(file.path)
 

@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from sweepfleet.cache.processes import Process
+from sweepfleet.base.processes import Process
+from sweepfleet.base.values import key_of
 from sweepfleet.cache.store import Store
-from sweepfleet.cache.values import key_of
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.batches import BatchState, LaneState, Span, SubsetState
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import Conclusion, Failure, Opening, Trial, WinnerRecord, best_trial
 
 SPACE = {
@@ -25,10 +25,10 @@ SPACE = {
 ELSEWHERE = Process(machine="another machine", pid=1, born=0)
 
 
-class History:
+class PastSweep:
     def __init__(self, store, name="demand"):
-        self.ledger = Ledger(Store(str(store)), name)
-        self.ledger.store.initialise()
+        self.records = FleetRecords(Store(str(store)), name)
+        self.records.store.initialise()
         self._batches = 0
 
     def batch(self, *, ago=0, metric="loss", mode="min", space=SPACE, process=ELSEWHERE):
@@ -36,7 +36,7 @@ class History:
         self._batches += 1
         state = BatchState(
             id=f"batch-{self._batches:04}",
-            fleet=self.ledger.fleet,
+            fleet=self.records.fleet,
             metric=metric,
             mode=mode,
             trials=12,
@@ -44,22 +44,22 @@ class History:
             started=time.time() - ago,
             updated=0,
         )
-        return PlayedBatch(self.ledger, state, space)
+        return PlayedBatch(self.records, state, space)
 
 
 class PlayedBatch:
     """A subset is a dict, or the name of a region. Lane n is on node n // 4, and is ready ten seconds in."""
 
-    def __init__(self, ledger, state, space):
+    def __init__(self, records, state, space):
         self.id = state.id
-        self._ledger, self._state, self._space = ledger, state, space
+        self._records, self._state, self._space = records, state, space
         self._subsets, self._spans = [], {}
 
     def done(self, subset, scores=(3.0, 1.0, 2.0), *, configs=None, model=None, lane=0, seconds=60, pulled=True):
         """A score of None is a failed trial. `model` maps the names of the winner's files to their bytes."""
         subset, state = _subset(subset), self._state
         started, ended = self.stay(lane, seconds)
-        attempt = self._ledger.attempt(subset.id, key_of(self.id), 1)
+        attempt = self._records.attempt(subset.id, key_of(self.id), 1)
         parts = {"rows": key_of(subset.id, self.id), "space": key_of(self._space)}
         made = {"metric": state.metric, "mode": state.mode, "parts": parts, "batch": self.id}
         attempt.open(Opening(subset=subset.json, space=self._space, starts=[], time=started, **made))
@@ -105,7 +105,7 @@ class PlayedBatch:
     def failed(self, subset, message="no good", *, kind="ValueError", lane=0, seconds=20):
         subset = _subset(subset)
         traceback = f'Traceback (most recent call last):\n  File "fleet.py", line 31, in <module>\n{kind}: {message}'
-        log = self._ledger.attempt(subset.id, key_of(self.id), 1).save_log("trial-0", f"of {subset.label}".encode())
+        log = self._records.attempt(subset.id, key_of(self.id), 1).save_log("trial-0", f"of {subset.label}".encode())
         error = Failure.of(kind, message, traceback).with_log(log)
         self._publish(subset, "failed", self.stay(lane, seconds)[1], error=error)
         return self.lists(subset, "failed", error=error, pulled=True)
@@ -115,7 +115,7 @@ class PlayedBatch:
         return self.lists(subset, "empty", pulled=True)
 
     def unchanged(self, subset):
-        winner = self._ledger.standing(_subset(subset).id).winner
+        winner = self._records.outcome(_subset(subset).id).winner
         self._publish(_subset(subset), "done", self._state.started + 1, winner=winner)
         return self.lists(subset, "unchanged", trials=winner.trials, score=winner.score)
 
@@ -153,7 +153,7 @@ class PlayedBatch:
             for lane, spans in sorted(self._spans.items())
         )
         fields = {"subsets": tuple(self._subsets), "lanes": lanes, "updated": time.time() - silent_for, **fields}
-        self._ledger.save_batch(self._state.model_copy(update=fields))
+        self._records.save_batch(self._state.model_copy(update=fields))
         return self
 
     def end(self, **fields):
@@ -162,13 +162,13 @@ class PlayedBatch:
         return self.save(ended=ended, updated=ended, **fields)
 
     def _publish(self, subset, status, at, **outcome):
-        with mock.patch("sweepfleet.orchestrator.records.ledger.time", mock.Mock(time=lambda: at)):
-            self._ledger.publish(subset, status, self.id, **outcome)
+        with mock.patch("sweepfleet.orchestrator.records.fleet_records.time", mock.Mock(time=lambda: at)):
+            self._records.publish(subset, status, self.id, **outcome)
 
 
 def large_fleet(store, subsets=1000, trials=20, lanes=24):
     """Two nights of a fleet. In the second, most subsets are trained again, and a few fail."""
-    history, noise = History(store), random.Random(0)
+    history, noise = PastSweep(store), random.Random(0)
     keys = [{"region": ("amer", "apac", "emea")[number % 3], "store": number} for number in range(subsets)]
     for night, days in enumerate((2, 1)):
         batch, busy = history.batch(ago=days * 86400), [0.0] * lanes

@@ -16,7 +16,7 @@ import sweepfleet as sf
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.fleet.settings import load_settings
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import Trial
 from tests.support.journal import Journal
 
@@ -115,25 +115,25 @@ class Workspace:
 
     def trials(self, region, name="demand"):
         """The recorded trials of a subset's sweeps, finished or not."""
-        ledger = Ledger(self.store, name)
-        files = ledger.store.walk(f"{ledger.folder}/sweeps/{Subset({'region': region}).id}")
+        records = FleetRecords(self.store, name)
+        files = records.store.walk(f"{records.folder}/sweeps/{Subset({'region': region}).id}")
         paths = [file.path for file in files if "/trials/" in file.path and file.path.endswith(".json")]
-        return sorted(ledger.store.read_all(paths, Trial).values(), key=lambda trial: trial.number)
+        return sorted(records.store.read_all(paths, Trial).values(), key=lambda trial: trial.number)
 
     def saved(self, region, name="demand"):
         """What the winner's trial passed to `report`."""
         return (self.results(name).best({"region": region}).download(self.folder / "model") / "saved").read_text()
 
-    def brief(self, fleet="fleet.py", **request):
-        from sweepfleet.orchestrator.batch.brief import Brief, Request
+    def spec(self, fleet="fleet.py", **request):
+        from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 
-        return Brief(self._project(fleet), Request(**request))
+        return BatchSpec(self._project(fleet), Request(**request))
 
     @contextmanager
     def running(self, fleet="fleet.py", **request):
         """A batch in this process, without Prefect."""
-        from sweepfleet.orchestrator.batch.brief import Request
-        from sweepfleet.orchestrator.batch.launch import launched
+        from sweepfleet.orchestrator.batch.spec import Request
+        from sweepfleet.orchestrator.launch import launched
 
         with launched(self._project(fleet), Request(**request)) as batch:
             yield batch

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import jinja2
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cache.units import counted, format_duration
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import counted, format_duration
 from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.report.ranges import read_ranges
 from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
 from sweepfleet.orchestrator.records.report.timeline import first_shown, read_timelines
@@ -25,20 +25,20 @@ _PACKAGE = "sweepfleet.orchestrator.records.report"
 _SCRIPTS = ("common.js", "sweep.js", "subsets.js", "timeline.js", "ranges.js", "main.js")
 
 
-def write_report(ledger: Ledger, file: Path) -> None:
+def write_report(records: FleetRecords, file: Path) -> None:
     if file.suffix.lower() not in (".html", ".htm"):
         raise SweepfleetError(f"The report is one HTML file, and {file} is not named like one. End its name in .html.")
-    page = _render(ledger)
+    page = _render(records)
     try:
         file.write_bytes(page.encode())
     except OSError as error:
         raise SweepfleetError(f"{file} cannot be written: {error.strerror or error}. Choose another place.") from None
 
 
-def _render(ledger: Ledger) -> str:
-    status = StatusReader(ledger).read()
-    sweeps = list(read_sweeps(ledger, status.subsets))
-    ranges, timelines = read_ranges(ledger, sweeps), read_timelines(ledger, status)
+def _render(records: FleetRecords) -> str:
+    status = StatusReader(records).read()
+    sweeps = list(read_sweeps(records, status.subsets))
+    ranges, timelines = read_ranges(records, sweeps), read_timelines(records, status)
     winners = [each.winner for each in status.subsets if each.winner]
     goals = {(each.metric, each.mode) for each in winners}
     goals = goals or {(batch.state.metric, batch.state.mode) for batch in status.batches[:1]}
@@ -50,7 +50,7 @@ def _render(ledger: Ledger) -> str:
     template = _environment().get_template("page.html.j2")
     return template.render(
         status=status,
-        store=ledger.store,
+        store=records.store,
         written=time.time(),
         goal=goals.pop() if len(goals) == 1 else None,
         trials=sum(each.trials for each in sweeps),

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.ledger import Ledger
-from sweepfleet.orchestrator.records.report.sweeps import Sweep
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.report.sweeps import SweepView
 
 _BINS = 20
 _EDGE = 0.1
@@ -22,7 +22,7 @@ Edge = Literal["low", "high"]
 
 
 @dataclass(frozen=True)
-class Crowd:
+class EdgeWinners:
     edge: Edge
     bound: str
     winners: int
@@ -37,7 +37,7 @@ class Spread:
     bins: list[str]
     counts: list[int]
     ticks: list[tuple[float, str]]
-    crowds: list[Crowd]
+    crowds: list[EdgeWinners]
     crowded_bins: list[int]
 
 
@@ -48,7 +48,7 @@ class Ranges:
     from_other_spaces: int
 
 
-def read_ranges(ledger: Ledger, sweeps: Sequence[Sweep]) -> Ranges:
+def read_ranges(records: FleetRecords, sweeps: Sequence[SweepView]) -> Ranges:
     """Positions in unlike ranges cannot be compared, so this takes the space that gave the most winners."""
     won = [(each.status.winner, each.point) for each in sweeps if each.status.winner and each.point is not None]
     if not won:
@@ -56,7 +56,7 @@ def read_ranges(ledger: Ledger, sweeps: Sequence[Sweep]) -> Ranges:
     won.sort(key=lambda entry: -entry[0].time)
     commonest = Counter(winner.parts["space"] for winner, _ in won).most_common(1)[0][0]
     alike = [(winner, point) for winner, point in won if winner.parts["space"] == commonest]
-    opening = Attempt(ledger.store, alike[0][0].attempt).opening()
+    opening = Attempt(records.store, alike[0][0].attempt).opening()
     spreads = (
         spread_of(name, described, [point[name] for _, point in alike if name in point])
         for name, described in (opening.space if opening else {}).items()
@@ -113,7 +113,7 @@ def _listed(name: str, scale: str, listed: Sequence[Any], values: Sequence[Any],
     return Spread(name, scale, bins, counts, ticks, crowds, crowded)
 
 
-def _crowds(counts: list[int], width: int, low: str, high: str) -> tuple[list[Crowd], list[int]]:
+def _crowds(counts: list[int], width: int, low: str, high: str) -> tuple[list[EdgeWinners], list[int]]:
     total, chance = sum(counts), width / len(counts)
     by_chance = total * chance + _STANDARD_DEVIATIONS * math.sqrt(total * chance * (1 - chance))
     edges: tuple[tuple[Edge, str, range], ...] = (
@@ -123,7 +123,7 @@ def _crowds(counts: list[int], width: int, low: str, high: str) -> tuple[list[Cr
     crowds, crowded = [], list[int]()
     for edge, bound, bins in edges:
         if (there := sum(counts[index] for index in bins)) >= max(_FEWEST, total * _CROWD, by_chance):
-            crowds.append(Crowd(edge, bound, there))
+            crowds.append(EdgeWinners(edge, bound, there))
             crowded += bins
     return crowds, crowded
 

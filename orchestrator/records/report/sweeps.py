@@ -8,7 +8,7 @@ from typing import Any
 
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.records.export import flatten, trials_behind
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import Trial, WinnerRecord, badness
 from sweepfleet.orchestrator.records.status import SubsetStatus
 
@@ -16,7 +16,7 @@ _LONGEST_TRIAL_ERROR = 200
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SweepView:
     """`point` is the winner's, and `row` is JSON for subsets.js. The gains are shares of what they are over."""
 
     status: SubsetStatus
@@ -28,17 +28,17 @@ class Sweep:
     row: dict[str, Any]
 
 
-def read_sweeps(ledger: Ledger, subsets: Sequence[SubsetStatus]) -> Iterator[Sweep]:
-    trials = trials_behind(ledger, [each.winner for each in subsets if each.winner])
+def read_sweeps(records: FleetRecords, subsets: Sequence[SubsetStatus]) -> Iterator[SweepView]:
+    trials = trials_behind(records, [each.winner for each in subsets if each.winner])
     for each in subsets:
-        yield _sweep(each, next(trials) if each.winner else [], ledger.store)
+        yield _sweep(each, next(trials) if each.winner else [], records.store)
 
 
-def _sweep(status: SubsetStatus, trials: list[Trial], store: Store) -> Sweep:
+def _sweep(status: SubsetStatus, trials: list[Trial], store: Store) -> SweepView:
     winner, error = status.winner, status.error
     scores = [trial.score for trial in trials if trial.score is not None]
     first, median = (scores[0], statistics.median(scores)) if scores else (None, None)
-    previous = status.standing.previous_score if status.standing else None
+    previous = status.outcome.previous_score if status.outcome else None
     over_first, change = _gain(winner, first), _gain(winner, previous)
     row = {
         "label": status.label,
@@ -54,7 +54,7 @@ def _sweep(status: SubsetStatus, trials: list[Trial], store: Store) -> Sweep:
         **_trials(trials),
     }
     point = next((trial.point for trial in trials if winner and trial.number == winner.trial), None)
-    return Sweep(status, point, len(trials), over_first, _gain(winner, median), change, row)
+    return SweepView(status, point, len(trials), over_first, _gain(winner, median), change, row)
 
 
 def _gain(winner: WinnerRecord | None, other: float | None) -> float | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweepfleet.orchestrator.records.batches import LaneState, Span
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.status import BatchStatus, FleetStatus
 
 USES = ("training", "between trials", "staging", "start-up", "idle", "not measured")
@@ -30,13 +30,13 @@ class Timeline:
     chart: dict[str, Any]
 
 
-def read_timelines(ledger: Ledger, status: FleetStatus) -> list[Timeline]:
+def read_timelines(records: FleetRecords, status: FleetStatus) -> list[Timeline]:
     """The recent batches, newest first, and however old they are, those of the newest winner and of most winners."""
     batches = {batch.state.id: batch for batch in status.batches}
     winners = sorted((each.winner for each in status.subsets if each.winner), key=lambda winner: -winner.time)
     makers = [winner.batch for winner in winners]
     for maker in {*makers[:1], *dict(Counter(makers).most_common(1))} - batches.keys():
-        if state := ledger.batch(maker):
+        if state := records.batch(maker):
             batches[maker] = BatchStatus.of(state)
     return [timeline_of(batches[name]) for name in sorted(batches, reverse=True)]
 

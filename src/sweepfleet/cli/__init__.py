@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from cyclopts import App, CycloptsError, Parameter
 
-from sweepfleet.cache.errors import BAD_INPUT, INTERRUPTED, SweepfleetError
+from sweepfleet.base.errors import BAD_INPUT, INTERRUPTED, SweepfleetError
 from sweepfleet.cli import best, deploy, gc, plan, project, report, run, status, trial
 from sweepfleet.cli.common import Output
 

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cli.common import FleetOrName, Json, Output, StoreOption, ledger_of
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.cli.common import FleetOrName, Json, Output, StoreOption, records_of
 
 
 def best(
@@ -24,23 +24,23 @@ def best(
     from sweepfleet.display.winners import print_winners, winners_document
     from sweepfleet.orchestrator.fleet.subsets import parse_subset
     from sweepfleet.orchestrator.records.export import export, winners_table
-    from sweepfleet.orchestrator.records.results import Results, find_standing, sorted_standings, winning_standings
+    from sweepfleet.orchestrator.records.results import Results, find_outcome, sorted_outcomes, winning_outcomes
 
     if subset is None and (history or download):
         raise SweepfleetError("--history and --download are for one subset. Name it with --subset k=v.")
-    ledger = ledger_of(fleet, store)
+    records = records_of(fleet, store)
     if subset is None:
-        standings = sorted_standings(ledger)
+        outcomes = sorted_outcomes(records)
     else:
-        key, standing = find_standing(ledger, parse_subset(subset))
-        standings = winning_standings(ledger, key) if history else [standing]
+        key, outcome = find_outcome(records, parse_subset(subset))
+        outcomes = winning_outcomes(records, key) if history else [outcome]
         if download:
-            Results(ledger).best(parse_subset(subset)).download(download)
+            Results(records).best(parse_subset(subset)).download(download)
     if out:
-        export(winners_table(standings), out)
+        export(winners_table(outcomes), out)
     if json:
-        Output.json(winners_document(ledger, standings))
+        Output.json(winners_document(records, outcomes))
     elif not out:
-        print_winners(standings, in_full=subset is not None)
+        print_winners(outcomes, in_full=subset is not None)
     for written in filter(None, (download, out)):
         print(f"Wrote {written}.")

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TextIO
 
 from cyclopts import Parameter
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 
 if TYPE_CHECKING:
-    from sweepfleet.orchestrator.batch.brief import Request
-    from sweepfleet.orchestrator.records.ledger import Ledger
+    from sweepfleet.orchestrator.batch.spec import Request
+    from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 FleetFile = Annotated[str, Parameter(help="The fleet's file: demand.py, or demand.py:name.")]
 FleetOrName = Annotated[str, Parameter(help="The fleet's file, or its name.")]
@@ -38,7 +38,7 @@ class BatchFlags:
     priority: Annotated[int, Parameter(help="A batch with a higher number gets lanes first.")] = 0
 
     def request(self) -> "Request":
-        from sweepfleet.orchestrator.batch.brief import Request
+        from sweepfleet.orchestrator.batch.spec import Request
         from sweepfleet.orchestrator.fleet.subsets import parse_subset
 
         params = {}
@@ -86,12 +86,12 @@ class Output:
         self.json({"error": message})
 
 
-def ledger_of(fleet: str, store: str | None) -> "Ledger":
+def records_of(fleet: str, store: str | None) -> "FleetRecords":
     """Open the records of a fleet given by its file or by its name."""
     from sweepfleet.orchestrator.fleet.project import load_project
-    from sweepfleet.orchestrator.records.results import open_ledger
+    from sweepfleet.orchestrator.records.results import open_records
 
     if not (fleet.endswith(".py") or ".py:" in fleet):
-        return open_ledger(fleet, store)
+        return open_records(fleet, store)
     project = load_project(fleet)
-    return open_ledger(project.fleet.name, store or project.settings.store)
+    return open_records(project.fleet.name, store or project.settings.store)

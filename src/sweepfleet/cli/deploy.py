@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cache.units import counted, format_size
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import counted, format_size
 from sweepfleet.cli.common import FleetFile, Json, Output
 
 
@@ -28,10 +28,10 @@ def deploy(
     project = load_project(fleet)
 
     from sweepfleet.flows import deployment
-    from sweepfleet.orchestrator.batch.brief import Brief, Request
+    from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 
     schedule = deployment.cron_schedule(cron, timezone)
-    deployed = deployment.deploy(Brief(project, Request()), pool or None, schedule)
+    deployed = deployment.deploy(BatchSpec(project, Request()), pool or None, schedule)
     stored = deployed.stored
     for warning in deployed.warnings:
         print(f"Warning: {warning}", file=sys.stderr)

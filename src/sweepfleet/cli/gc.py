@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sweepfleet.cache.units import counted, format_size, parse_duration
-from sweepfleet.cli.common import Json, Output, StoreOption, ledger_of
+from sweepfleet.base.units import counted, format_size, parse_duration
+from sweepfleet.cli.common import Json, Output, StoreOption, records_of
 
 
 def gc(
@@ -23,7 +23,7 @@ def gc(
     from sweepfleet.orchestrator.records.results import open_store
 
     seconds = parse_duration(older_than, "--older-than")
-    opened = ledger_of(fleet, store).store if fleet else open_store(store)
+    opened = records_of(fleet, store).store if fleet else open_store(store)
     garbage = find_garbage(opened, older_than=seconds)
     if not dry_run:
         remove(opened, garbage)

@@ -2,18 +2,18 @@
 
 from collections import defaultdict
 
-from sweepfleet.cache.units import counted, format_duration
+from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output
 
 
 def plan(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = False) -> None:
     """Say what a batch would run and why, and how it fits the cluster. Changes nothing."""
     from sweepfleet.display.words import console, some_of, table
-    from sweepfleet.orchestrator.batch.brief import Brief
-    from sweepfleet.orchestrator.batch.preview import preview
+    from sweepfleet.orchestrator.batch.spec import BatchSpec
     from sweepfleet.orchestrator.fleet.project import load_project
+    from sweepfleet.orchestrator.preview import preview
 
-    found = preview(Brief(load_project(fleet), (flags or BatchFlags()).request()))
+    found = preview(BatchSpec(load_project(fleet), (flags or BatchFlags()).request()))
     if json:
         Output.json(found.to_json())
         return

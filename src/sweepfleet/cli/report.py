@@ -5,7 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sweepfleet.cli.common import FleetOrName, StoreOption, ledger_of
+from sweepfleet.cli.common import FleetOrName, StoreOption, records_of
 
 REPORT_FILE = Path("report.html")
 
@@ -20,5 +20,5 @@ def report(
     """Write one HTML file with the outcomes, the timeline, the trials and the failures. It needs no network."""
     from sweepfleet.orchestrator.records.report import write_report
 
-    write_report(ledger_of(fleet, store), out)
+    write_report(records_of(fleet, store), out)
     print(f"The report is in {out.absolute()}")

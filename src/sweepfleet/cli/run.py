@@ -5,12 +5,12 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from sweepfleet.cache.errors import INTERRUPTED, SUBSET_FAILED, SweepfleetError
-from sweepfleet.cache.importing import lasting_imports
+from sweepfleet.base.errors import INTERRUPTED, SUBSET_FAILED, SweepfleetError
+from sweepfleet.base.importing import lasting_imports
 from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output
 
 if TYPE_CHECKING:
-    from sweepfleet.orchestrator.batch.launch import Running
+    from sweepfleet.orchestrator.launch import RunningBatch
 
 
 def run(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = False) -> int:
@@ -20,8 +20,8 @@ def run(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = Fa
 
         project = load_project(fleet)
 
-        from sweepfleet.orchestrator.batch.launch import BatchCancelledError, launched
-        from sweepfleet.orchestrator.batch.remote import JobFailedError
+        from sweepfleet.orchestrator.launch import BatchCancelledError, launched
+        from sweepfleet.orchestrator.remote.remote_batch import JobFailedError
 
     # Otherwise Prefect is imported while the batch starts, which saves seconds.
     if os.environ.get("PREFECT_API_URL"):
@@ -38,11 +38,11 @@ def run(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = Fa
     return SUBSET_FAILED if "failed" in batch.state().counts() else 0
 
 
-def _watch(batch: "Running") -> None:
+def _watch(batch: "RunningBatch") -> None:
     from sweepfleet.display.ending import print_ending
     from sweepfleet.display.progress import showing
     from sweepfleet.display.words import console
-    from sweepfleet.orchestrator.batch.launch import stop
+    from sweepfleet.orchestrator.launch import stop
     from sweepfleet.orchestrator.records.summary import SubsetsFailedError, summarise
 
     fault = None
@@ -56,6 +56,6 @@ def _watch(batch: "Running") -> None:
         raise
     finally:
         stop(batch)
-        state, store = batch.state(), batch.ledger.store
+        state, store = batch.state(), batch.records.store
         print_ending(console(), state, store)
         Output.json({**summarise(state, store).to_json(), "error": state.error or fault})

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
-from sweepfleet.cache.errors import INTERRUPTED
-from sweepfleet.cli.common import FleetOrName, Json, Output, StoreOption, ledger_of
+from sweepfleet.base.errors import INTERRUPTED
+from sweepfleet.cli.common import FleetOrName, Json, Output, StoreOption, records_of
 
 if TYPE_CHECKING:
     from sweepfleet.cache.store import Store
@@ -30,19 +30,19 @@ def status(
     from sweepfleet.display.words import console
     from sweepfleet.orchestrator.records.status import StatusReader
 
-    ledger = ledger_of(fleet, store)
-    reader = StatusReader(ledger)
+    records = records_of(fleet, store)
+    reader = StatusReader(records)
     try:
-        found = _watched(reader, ledger.store) if watch else reader.read()
+        found = _watched(reader, records.store) if watch else reader.read()
     except KeyboardInterrupt:
         # The usual message would suggest that the batch was interrupted too.
         Output.json({"error": "Interrupted."})
         return INTERRUPTED
     if json:
-        Output.json(status_document(found, ledger.store))
+        Output.json(status_document(found, records.store))
         return 0
     out = console()
-    for part in status_view(found, ledger.store):
+    for part in status_view(found, records.store):
         # A log's path must stay on one line, to be copied.
         out.print(part, soft_wrap=isinstance(part, Text))
     return 0

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from sweepfleet.cache.errors import SUBSET_FAILED
-from sweepfleet.cache.units import counted
+from sweepfleet.base.errors import SUBSET_FAILED
+from sweepfleet.base.units import counted
 from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output, Params
 
 
@@ -21,13 +21,13 @@ def try_(
 ) -> int:
     """Run one trial in this process, where a debugger works."""
     from sweepfleet.display.words import number, settings_line
-    from sweepfleet.orchestrator.batch.brief import Brief
-    from sweepfleet.orchestrator.batch.single_trial import try_trial
+    from sweepfleet.orchestrator.batch.spec import BatchSpec
     from sweepfleet.orchestrator.fleet.project import load_project
+    from sweepfleet.orchestrator.single_trial import try_trial
 
-    brief = Brief(load_project(fleet), BatchFlags(subset=[subset] if subset else None, param=param).request())
+    spec = BatchSpec(load_project(fleet), BatchFlags(subset=[subset] if subset else None, param=param).request())
     tried = try_trial(
-        brief,
+        spec,
         on_start=lambda begun: print(
             f"{begun.subset.label}, {counted(begun.rows, 'row')}: {settings_line(begun.config)}"
         ),
@@ -36,7 +36,7 @@ def try_(
     failure = tried.failure
     Output.json(
         {
-            "fleet": brief.fleet.name,
+            "fleet": spec.fleet.name,
             "subset": tried.subset.json,
             "config": tried.config,
             "reports": len(tried.reports),
@@ -45,7 +45,7 @@ def try_(
         }
     )
     if not failure:
-        print(f"{brief.fleet.metric} {number(tried.score)}")
+        print(f"{spec.fleet.metric} {number(tried.score)}")
         return 0
     print(failure.traceback or failure.summary, file=sys.stderr)
     if pdb and tried.exception:

@@ -5,7 +5,7 @@ import io
 import zipfile
 from pathlib import Path
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.starter import common_files, templates, write_new
 
 ALL_DESTINATIONS = 105

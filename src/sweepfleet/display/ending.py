@@ -3,8 +3,8 @@
 from rich.console import Console
 from rich.text import Text
 
+from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import Store
-from sweepfleet.cache.units import counted, format_duration
 from sweepfleet.display.words import harmless, number, settings_line, some_of, state_counts, state_word, table
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import BatchState
@@ -35,8 +35,8 @@ def print_ending(out: Console, state: BatchState, store: Store) -> None:
 
 
 def _print_cause(out: Console, cause: Cause, store: Store) -> None:
-    """Print the subsets that it struck, and the first one's traceback and log."""
-    failure, labels = cause.example, [label_of(subset) for subset, _ in cause.struck]
+    """Print the subsets that failed so, and the first one's traceback and log."""
+    failure, labels = cause.example, [label_of(subset) for subset, _ in cause.subsets]
     out.print(Text(f"\nFailed: {some_of(labels)}", "red bold"), soft_wrap=True)
     lines = (failure.traceback or "").rstrip().splitlines()
     if len(lines) > _TRACEBACK_LINES:

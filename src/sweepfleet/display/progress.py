@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from sweepfleet.cache.units import counted, format_duration
+from sweepfleet.base.units import counted, format_duration
 from sweepfleet.display.words import console, harmless, number, state_counts
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, LaneState, SubsetState
 

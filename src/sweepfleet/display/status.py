@@ -8,8 +8,8 @@ from typing import Any
 from rich.console import RenderableType
 from rich.text import Text
 
+from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import Store
-from sweepfleet.cache.units import counted, format_duration
 from sweepfleet.display.words import harmless, some_of, state_counts, state_word, table
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, STATES
@@ -88,7 +88,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
             {
                 "error": cause.example.summary,
                 "traceback": cause.example.traceback,
-                "subsets": [subset for subset, _ in cause.struck],
+                "subsets": [subset for subset, _ in cause.subsets],
             }
             for cause in status.causes()
         ],
@@ -115,22 +115,22 @@ def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
         if each.state == "not_run" or each.state not in FINAL_STATES:
             groups[each.state, each.reason or ""].append(name(each))
     for each in status.subsets:
-        if each.standing and each.stale:
-            why = "its last run failed" if each.standing.status == "failed" else "it has no rows now"
+        if each.outcome and each.stale:
+            why = "its last run failed" if each.outcome.status == "failed" else "it has no rows now"
             groups["stale", f"{why}, so its winner is an earlier one"].append(each.label)
     for (state, reason), labels in groups.items():
         yield state_word(state), f"{len(labels):,}", harmless(reason), some_of(labels)
 
 
 def _cause_lines(cause: Cause, store: Store) -> Iterator[Text]:
-    yield Text(f"\n{len(cause.struck):,} failed: {harmless(cause.headline)}", "red bold")
+    yield Text(f"\n{len(cause.subsets):,} failed: {harmless(cause.headline)}", "red bold")
     for line in cause.example.summary.splitlines()[1:_LOGS_SHOWN]:
         yield Text(f"  {harmless(line)}", "red")
-    logs = [(subset, failure.log) for subset, failure in cause.struck if failure.log][:_LOGS_SHOWN]
+    logs = [(subset, failure.log) for subset, failure in cause.subsets if failure.log][:_LOGS_SHOWN]
     for subset, log in logs:
         yield Text(f"  {label_of(subset)}  {store.locate(log)}")
     named = [subset for subset, _ in logs]
-    if rest := [(subset, failure) for subset, failure in cause.struck if subset not in named]:
+    if rest := [(subset, failure) for subset, failure in cause.subsets if subset not in named]:
         where = " (--json gives each one's log)" if any(failure.log for _, failure in rest) else ""
         yield Text(f"  {some_of([label_of(subset) for subset, _ in rest])}{where}")
 

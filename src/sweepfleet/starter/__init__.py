@@ -7,7 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from sweepfleet import cluster_configs
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 
 
 def templates(package: str, *names: str) -> dict[str, bytes]:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
-from sweepfleet.orchestrator.capacity.claims import Claim, HeldLane, Node
+from sweepfleet.orchestrator.capacity.requests import HeldLane, LaneRequest, Node
 from sweepfleet.orchestrator.capacity.room import Devices, Room
 from sweepfleet.orchestrator.capacity.shapes import LaneShape, NodeType
 
 
 @dataclass(eq=False)
-class Site:
+class LiveNode:
     """A live node and the lanes on it."""
 
     node: Node
@@ -42,7 +42,7 @@ class Site:
 
 
 @dataclass(eq=False)
-class Coming:
+class PendingNode:
     """A node that a lane has asked the autoscaler for."""
 
     kind: NodeType
@@ -52,59 +52,59 @@ class Coming:
     needed: bool = False
 
 
-class Floor:
+class ClusterView:
     """The live nodes, the nodes on their way, and the cap on both together."""
 
-    def __init__(self, claims: Sequence[Claim], nodes: Sequence[Node]) -> None:
+    def __init__(self, requests: Sequence[LaneRequest], nodes: Sequence[Node]) -> None:
         self.nodes = nodes
-        self.cap = min((claim.max_nodes for claim in claims if claim.max_nodes is not None), default=None)
-        self.sites = {
-            node.id: Site(node, Room(node.size.cpu, node.size.gpu, node.size.memory), closed=node.draining)
+        self.cap = min((request.max_nodes for request in requests if request.max_nodes is not None), default=None)
+        self.live_nodes = {
+            node.id: LiveNode(node, Room(node.size.cpu, node.size.gpu, node.size.memory), closed=node.draining)
             for node in nodes
         }
-        self.coming: list[Coming] = []
-        self.freed: list[Site] = []
-        """The sites whose room has grown during this decision."""
-        self._fitting: dict[LaneShape, deque[Site]] = {}
-        self._needed: list[Coming] = []
+        self.pending: list[PendingNode] = []
+        self.freed: list[LiveNode] = []
+        """The nodes whose room has grown during this decision."""
+        self._fitting: dict[LaneShape, deque[LiveNode]] = {}
+        self._needed: list[PendingNode] = []
         self._passed: Counter[LaneShape] = Counter()
 
-        for claim in claims:
-            for lane in claim.held:
+        for request in requests:
+            for lane in request.held:
                 if lane.node is None:
-                    self.coming.append(self._coming_for(claim, lane))
-                elif site := self.sites.get(lane.node):
+                    self.pending.append(self._pending_for(request, lane))
+                elif live := self.live_nodes.get(lane.node):
                     if lane.shape.footprint.shares and not lane.devices:
-                        lane = replace(lane, devices=_guess_devices(site.room, lane.shape))
-                    site.room.take(lane.shape.footprint, lane.devices)
-                    site.lanes.append((claim.batch, lane))
-        for site in self.sites.values():
-            site.room.take_anywhere(site.node.outside.cpu, site.node.outside.gpu, site.node.outside.memory)
-        self.held = {site for site in self.sites.values() if site.lanes}
+                        lane = replace(lane, devices=_guess_devices(live.room, lane.shape))
+                    live.room.take(lane.shape.footprint, lane.devices)
+                    live.lanes.append((request.batch, lane))
+        for live in self.live_nodes.values():
+            live.room.take_anywhere(live.node.outside.cpu, live.node.outside.gpu, live.node.outside.memory)
+        self.held = {live for live in self.live_nodes.values() if live.lanes}
 
         # A batch with a lower cap has joined: the nodes with the fewest lanes are let go as their sweeps end.
         if self.cap is not None and len(self.held) > self.cap:
-            by_worth = sorted(self.held, key=lambda site: (site.closed, -len(site.lanes), site.node.id))
-            for site in by_worth[self.cap :]:
-                site.closed = True
+            by_worth = sorted(self.held, key=lambda live: (live.closed, -len(live.lanes), live.node.id))
+            for live in by_worth[self.cap :]:
+                live.closed = True
 
     def spare_nodes(self) -> float:
         """How many more nodes the cap allows."""
-        return float("inf") if self.cap is None else self.cap - len(self.held) - len(self.coming)
+        return float("inf") if self.cap is None else self.cap - len(self.held) - len(self.pending)
 
-    def free_site(self, shape: LaneShape, *, may_add: bool) -> Site | None:
+    def free_live(self, shape: LaneShape, *, may_add: bool) -> LiveNode | None:
         """Find room for `shape`, on the fullest node that has it."""
         if shape not in self._fitting:
-            sites = [site for site in self.sites.values() if site.find(shape) is not None]
-            self._fitting[shape] = deque(sorted(sites, key=lambda site: self._waste(site, shape)))
-        # Except on freed sites room only shrinks, so a node that has filled up need not be tried again.
+            live_nodes = [live for live in self.live_nodes.values() if live.find(shape) is not None]
+            self._fitting[shape] = deque(sorted(live_nodes, key=lambda live: self._waste(live, shape)))
+        # Except on freed nodes room only shrinks, so a node that has filled up need not be tried again.
         fitting = self._fitting[shape]
         while fitting and fitting[0].find(shape) is None:
             fitting.popleft()
-        allowed = (site for site in chain(self.freed, fitting) if may_add or site in self.held)
-        return next((site for site in allowed if site.find(shape) is not None), None)
+        allowed = (live for live in chain(self.freed, fitting) if may_add or live in self.held)
+        return next((live for live in allowed if live.find(shape) is not None), None)
 
-    def coming_with_room(self, shape: LaneShape, batch: str) -> Coming | None:
+    def pending_with_room(self, shape: LaneShape, batch: str) -> PendingNode | None:
         """Find room for `shape` on a node that is on its way: one already counted on, or else one of `batch`'s own."""
         while (index := self._passed[shape]) < len(self._needed):
             if self._needed[index].room.find(shape.footprint) is not None:
@@ -112,18 +112,18 @@ class Floor:
             self._passed[shape] += 1
         if self.cap is not None and len(self.held) + len(self._needed) >= self.cap:
             return None
-        unused = sorted((coming for coming in self.coming if not coming.needed), key=lambda c: c.batch != batch)
-        return next((coming for coming in unused if coming.room.find(shape.footprint) is not None), None)
+        unused = sorted((pending for pending in self.pending if not pending.needed), key=lambda c: c.batch != batch)
+        return next((pending for pending in unused if pending.room.find(shape.footprint) is not None), None)
 
-    def expect(self, coming: Coming, shape: LaneShape) -> None:
-        coming.room.take(shape.footprint, coming.room.find(shape.footprint) or ())
-        if not coming.needed:
-            coming.needed = True
-            self._needed.append(coming)
+    def expect(self, pending: PendingNode, shape: LaneShape) -> None:
+        pending.room.take(shape.footprint, pending.room.find(shape.footprint) or ())
+        if not pending.needed:
+            pending.needed = True
+            self._needed.append(pending)
 
     def has_other_node_for(self, shape: LaneShape, types: Sequence[NodeType]) -> bool:
         """Whether, but for the cap, `shape` could have a node that no lane is on."""
-        return bool(self.free_site(shape, may_add=True) or self.type_to_start(shape, 1, types))
+        return bool(self.free_live(shape, may_add=True) or self.type_to_start(shape, 1, types))
 
     def type_to_start(self, shape: LaneShape, count: int, types: Sequence[NodeType]) -> NodeType | None:
         """Choose the smallest type that holds `count` lanes, or else the one that holds the most."""
@@ -145,20 +145,20 @@ class Floor:
     def _can_start(self, kind: NodeType) -> bool:
         if not kind.autoscaled:
             return False
-        started = sum(not node.head for node in self.nodes) + len(self.coming)
+        started = sum(not node.head for node in self.nodes) + len(self.pending)
         if kind.cluster_maximum is not None and started >= kind.cluster_maximum:
             return False
-        coming = sum(coming.kind.name == kind.name for coming in self.coming)
-        return coming + sum(node.is_of(kind) for node in self.nodes) < kind.maximum
+        pending = sum(pending.kind.name == kind.name for pending in self.pending)
+        return pending + sum(node.is_of(kind) for node in self.nodes) < kind.maximum
 
-    def _coming_for(self, claim: Claim, lane: HeldLane) -> Coming:
+    def _pending_for(self, request: LaneRequest, lane: HeldLane) -> PendingNode:
         total = lane.shape.total
         kind = lane.node_type or NodeType("", total.cpu, len(lane.shape.footprint.shares), total.memory, 1)
-        return Coming(kind, self.empty_room(kind), claim.batch, lane.id)
+        return PendingNode(kind, self.empty_room(kind), request.batch, lane.id)
 
-    def _waste(self, site: Site, shape: LaneShape) -> tuple[bool, bool, int, int, str]:
-        strands_gpus = bool(site.room.devices and not shape.footprint.shares)
-        return strands_gpus, site not in self.held, sum(site.room.devices), site.room.cpu, site.node.id
+    def _waste(self, live: LiveNode, shape: LaneShape) -> tuple[bool, bool, int, int, str]:
+        strands_gpus = bool(live.room.devices and not shape.footprint.shares)
+        return strands_gpus, live not in self.held, sum(live.room.devices), live.room.cpu, live.node.id
 
 
 def _guess_devices(room: Room, shape: LaneShape) -> Devices:

@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from unittest import mock
 
 import psutil
 import ray
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.overrides import environment_set
 from sweepfleet.orchestrator.capacity import this_machine
 from sweepfleet.orchestrator.capacity.ray_internals import on_loopback, without_crash_handler, without_notices
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
@@ -93,7 +93,7 @@ def _start(_: ClusterSettings, cleanup: ExitStack) -> None:
     cleanup.callback(_end_stragglers, folder)
     machine = this_machine()
     # Each lane's processes have an environment of their own, so any that Ray started in advance would go unused.
-    with on_loopback(), mock.patch.dict(os.environ, RAY_enable_worker_prestart="0"):
+    with on_loopback(), environment_set(RAY_enable_worker_prestart="0"):
         ray.init(
             "local",
             num_cpus=int(machine.cpu),

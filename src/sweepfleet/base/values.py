@@ -9,7 +9,7 @@ from datetime import UTC, date, datetime
 from decimal import Decimal
 from typing import Literal, TypeAlias
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 
 Value: TypeAlias = str | int | float | Decimal | bool | date | datetime | None
 Kind: TypeAlias = Literal["text", "integer", "float", "decimal", "boolean", "date", "timestamp"]

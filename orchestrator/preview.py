@@ -5,21 +5,21 @@ import threading
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import sources
-from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import is_url
-from sweepfleet.orchestrator.batch import ray_session
-from sweepfleet.orchestrator.batch.brief import Brief
 from sweepfleet.orchestrator.batch.decisions import decide, snapshot_at_hand
-from sweepfleet.orchestrator.batch.experience import Experience
+from sweepfleet.orchestrator.batch.history import SweepHistory
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for, node_types, plan, this_machine
+from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.subsets import Subset
 
 
 @dataclass(frozen=True)
-class Forecast:
+class PlannedSubset:
     """`trials` is how many would run at most, and `data_bytes` is None before a first pull."""
 
     subset: Subset
@@ -34,7 +34,7 @@ class Preview:
     fleet: str
     shape: LaneShape
     plan: Plan
-    subsets: list[Forecast]
+    subsets: list[PlannedSubset]
     notes: list[str]
     seconds: float | None
     node_hours: float | None
@@ -55,40 +55,40 @@ class Preview:
         }
 
 
-def preview(brief: Brief) -> Preview:
-    fleet, limits, never = brief.fleet, brief.settings.limits, threading.Event()
-    types = _node_types(brief)
-    brief.store.check_format()
-    subsets = brief.list_subsets(lambda query, rows: sources.fetch(brief.source, query, never, max_rows=rows))
-    snapshots = brief.snapshots_here()
-    experience = Experience(brief)
-    forecasts = [_forecast(brief, snapshots, experience, subset) for subset in subsets]
+def preview(spec: BatchSpec) -> Preview:
+    fleet, limits, never = spec.fleet, spec.settings.limits, threading.Event()
+    types = _node_types(spec)
+    spec.store.check_format()
+    subsets = spec.list_subsets(lambda query, rows: sources.fetch(spec.source, query, never, max_rows=rows))
+    snapshots = spec.snapshots_here()
+    history = SweepHistory(spec)
+    planned = [_plan_subset(spec, snapshots, history, subset) for subset in subsets]
 
     def fit(data_bytes: int) -> tuple[LaneShape, Plan]:
-        shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=experience.peak_memory(data_bytes))
+        shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=history.peak_memory(data_bytes))
         return shape, plan(shape, types, max_sweeps=limits.sweeps, max_nodes=limits.nodes)
 
-    sizes = [each.data_bytes for each in forecasts if each.data_bytes is not None]
+    sizes = [each.data_bytes for each in planned if each.data_bytes is not None]
     shape, typical = fit(statistics.median_low(sizes or [0]))
-    notes = list(brief.warnings)
+    notes = list(spec.warnings)
     if not sizes and fleet.resources.memory is None:
         notes.append("Nothing has been pulled yet, so memory is planned as for a small subset.")
     if (largest := fit(max(sizes, default=0))[1]).concurrent_sweeps < typical.concurrent_sweeps:
         notes.append(f"The largest subset needs more memory: {largest.concurrent_sweeps} of its size run at once.")
 
-    to_run = [each for each in forecasts if each.action == "run"]
-    paces = [experience.seconds_per_trial(each.subset, each.data_bytes) for each in to_run]
+    to_run = [each for each in planned if each.action == "run"]
+    paces = [history.seconds_per_trial(each.subset, each.data_bytes) for each in to_run]
     if not to_run or None in paces:
-        return Preview(fleet.name, shape, typical, forecasts, notes, None, None)
+        return Preview(fleet.name, shape, typical, planned, notes, None, None)
     sweeps = [(pace or 0) * each.trials / shape.parallel_trials for pace, each in zip(paces, to_run, strict=True)]
     lanes = min(len(sweeps), typical.concurrent_sweeps)
     seconds = max(*sweeps, sum(sweeps) / lanes)
     nodes = plan(shape, types, max_sweeps=lanes, max_nodes=limits.nodes).nodes
-    return Preview(fleet.name, shape, typical, forecasts, notes, seconds, seconds * nodes / 3600)
+    return Preview(fleet.name, shape, typical, planned, notes, seconds, seconds * nodes / 3600)
 
 
-def _node_types(brief: Brief) -> tuple[NodeType, ...]:
-    cluster = brief.settings.cluster
+def _node_types(spec: BatchSpec) -> tuple[NodeType, ...]:
+    cluster = spec.settings.cluster
     if cluster.config:
         return node_types(cluster.config, live=False)
     if ray_session.is_embedded(cluster):
@@ -99,31 +99,31 @@ def _node_types(brief: Brief) -> tuple[NodeType, ...]:
         return node_types(None, live=True)
 
 
-def _forecast(brief: Brief, snapshots: Snapshots, experience: Experience, subset: Subset) -> Forecast:
-    fleet, winner = brief.fleet, experience.winners.get(subset.id)
-    at_hand = snapshot_at_hand(brief, snapshots, subset)
-    latest = None if at_hand else snapshots.latest(brief.need(subset).query)
+def _plan_subset(spec: BatchSpec, snapshots: Snapshots, history: SweepHistory, subset: Subset) -> PlannedSubset:
+    fleet, winner = spec.fleet, history.winners.get(subset.id)
+    at_hand = snapshot_at_hand(spec, snapshots, subset)
+    latest = None if at_hand else snapshots.latest(spec.need(subset).query)
     snapshot = at_hand or (latest.snapshot if latest else None)
-    parts = brief.identity.parts_for(at_hand.digest) if at_hand else brief.identity.parts
+    parts = spec.identity.parts_for(at_hand.digest) if at_hand else spec.identity.parts
     changed = [name for name, digest in parts.items() if winner and winner.parts.get(name) != digest]
-    change = f"{', '.join(changed)} changed" if changed else "--force" if brief.request.force else None
+    change = f"{', '.join(changed)} changed" if changed else "--force" if spec.request.force else None
 
     if snapshot is None:
         reason = change or ("its query or params changed" if winner else "new")
-        return Forecast(subset, "run", reason, fleet.trials, winner.data_bytes if winner else None)
+        return PlannedSubset(subset, "run", reason, fleet.trials, winner.data_bytes if winner else None)
     if at_hand is None:
-        why = "--refresh" if brief.request.refresh else "its snapshot is out of date"
+        why = "--refresh" if spec.request.refresh else "its snapshot is out of date"
         reason = change or f"{why}: it trains again if its rows have changed"
-        return Forecast(subset, "run", reason, fleet.trials, snapshot.memory)
+        return PlannedSubset(subset, "run", reason, fleet.trials, snapshot.memory)
     if not snapshot.rows:
-        return Forecast(subset, "skip", "empty")
+        return PlannedSubset(subset, "skip", "empty")
     work = Work(0, subset)
     work.snapshot = snapshot
-    decision = decide(brief, work)
+    decision = decide(spec, work)
     if decision.settled:
-        return Forecast(subset, "skip", "unchanged", data_bytes=snapshot.memory)
+        return PlannedSubset(subset, "skip", "unchanged", data_bytes=snapshot.memory)
     finished = decision.attempt.count_trials()
     if finished:
         change = f"{finished} of {fleet.trials} trials have finished"
     reason = change or ("its last sweep failed" if decision.attempt.number > 1 else "new")
-    return Forecast(subset, "run", reason, max(0, fleet.trials - finished), snapshot.memory)
+    return PlannedSubset(subset, "run", reason, max(0, fleet.trials - finished), snapshot.memory)

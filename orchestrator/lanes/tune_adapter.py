@@ -29,7 +29,7 @@ from ray.tune.result import AUTO_RESULT_KEYS, RESULT_DUPLICATE, SHOULD_CHECKPOIN
 from ray.tune.trainable.function_trainable import FunctionTrainable, wrap_function
 from ray.tune.utils import flatten_dict
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 
 _THREAD_EXIT_SECONDS = 5
 
@@ -91,7 +91,7 @@ def own_metrics(result: dict[str, Any]) -> dict[str, Any]:
 # In the driver
 
 
-class Lessor(Protocol):
+class HostProvider(Protocol):
     """Lends hosts to trials. A trial is started, steps until Tune has had enough or it fails, and is stopped."""
 
     def start(self, trial_id: str, arguments: dict[str, Any]) -> None: ...
@@ -109,13 +109,13 @@ class LaneTrial(tune.Trainable):
 
 
 @contextmanager
-def leasing(lessor: Lessor) -> Iterator[None]:
-    """Within this block, a Tuner of `LaneTrial` runs its trials on the lessor's hosts."""
+def leasing(provider: HostProvider) -> Iterator[None]:
+    """Within this block, a Tuner of `LaneTrial` runs its trials on the provider's hosts."""
 
     class Controller(TuneController):
         def __init__(self, **arguments: Any) -> None:
             super().__init__(**arguments)
-            self._actor_manager = _Leases(lessor)  # type: ignore[assignment]
+            self._actor_manager = _Leases(provider)  # type: ignore[assignment]
             self._class_cache = SimpleNamespace(get=lambda trainable: trainable)  # type: ignore[assignment]
 
         def step(self) -> None:
@@ -123,7 +123,7 @@ def leasing(lessor: Lessor) -> Iterator[None]:
                 super().step()  # type: ignore[no-untyped-call]
             except BaseException:
                 # Tune now stops the running trials, which must not pass for finished ones.
-                lessor.abort()
+                provider.abort()
                 raise
 
         def checkpoint(self, force: bool = False, wait: bool = False) -> None:
@@ -169,8 +169,8 @@ class _Leases:
     # The controller asks each new actor for default metrics, which the first result brings anyway.
     _HANDLE = SimpleNamespace(get_auto_filled_metrics=SimpleNamespace(remote=lambda **_: None))
 
-    def __init__(self, lessor: Lessor) -> None:
-        self._lessor = lessor
+    def __init__(self, provider: HostProvider) -> None:
+        self._provider = provider
         self._trials: dict[TrackedActor, str] = {}
         self._due: deque[tuple[TrackedActor, Callable[[], None]]] = deque()
         self._calls: dict[ray.ObjectRef[Any], _Call] = {}
@@ -198,7 +198,7 @@ class _Leases:
         self._added += 1
         actor = TrackedActor(self._added, on_stop=on_stop)
         self._trials[actor] = kwargs["config"][TRIAL_INFO].trial_id
-        self._lessor.start(self._trials[actor], kwargs)
+        self._provider.start(self._trials[actor], kwargs)
         self._due.append((actor, lambda: on_start(actor)))
         return actor
 
@@ -208,21 +208,21 @@ class _Leases:
         actor, trial = tracked_actor, self._trials[tracked_actor]
 
         def stepped(answer: "ray.ObjectRef[Any]") -> None:
-            result = self._lessor.stepped(trial, answer)
+            result = self._provider.stepped(trial, answer)
             (on_error if isinstance(result, Exception) else on_result)(actor, result)
 
         def stopped(answer: "ray.ObjectRef[Any]") -> None:
             del self._trials[actor]
-            self._lessor.stopped(trial, answer)
+            self._provider.stopped(trial, answer)
             if actor._on_stop:
                 actor._on_stop(actor)
 
         if method_name == "train":
-            self._calls[self._lessor.step(trial)] = _Call(actor, stepped)
+            self._calls[self._provider.step(trial)] = _Call(actor, stepped)
         elif method_name == "stop":
-            self._calls[self._lessor.stop(trial)] = _Call(actor, stopped)
+            self._calls[self._provider.stop(trial)] = _Call(actor, stopped)
         elif method_name == "save":
-            folder, metrics = self._lessor.checkpoint(trial)
+            folder, metrics = self._provider.checkpoint(trial)
             saved = _TrainingResult(tune.Checkpoint.from_directory(folder) if folder else None, metrics)
             self._due.append((actor, lambda: on_result(actor, saved)))
         else:
@@ -233,14 +233,14 @@ class _Leases:
         self._calls = {answer: call for answer, call in self._calls.items() if call.actor != tracked_actor}
 
     def remove_actor(self, tracked_actor: TrackedActor, **_: Any) -> bool:
-        """The "stop" that was just scheduled ends the lease, and the lessor sees to it that it returns."""
+        """The "stop" that was just scheduled ends the lease, and the provider sees to it that it returns."""
         return True
 
     def next(self, timeout: float) -> bool:
         if self._due:
             self._due.popleft()[1]()
             return True
-        self._lessor.tick()
+        self._provider.tick()
         if not self._calls:
             time.sleep(0.002)
             return False

@@ -8,11 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from sweepfleet.cache.errors import SweepfleetError, did_you_mean
-from sweepfleet.cache.snapshots import Need, Snapshots
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.units import parse_duration
+from sweepfleet.base.values import Kind, Value, as_value, key_of, kind_of
+from sweepfleet.cache.snapshots import RowsRequest, Snapshots
 from sweepfleet.cache.sql import Query, parameters
-from sweepfleet.cache.units import parse_duration
-from sweepfleet.cache.values import Kind, Value, as_value, key_of, kind_of
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.fleet.identity import identify
 from sweepfleet.orchestrator.fleet.project import Project
@@ -26,7 +26,7 @@ from sweepfleet.orchestrator.fleet.subsets import (
     make_subsets,
 )
 from sweepfleet.orchestrator.fleet.subsets_file import read_subsets_file
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 Ask = Callable[[Query, int], pa.Table]
 
@@ -51,13 +51,13 @@ class Request:
             raise SweepfleetError(f"priority is a whole number, not {self.priority!r:.80}.")
 
 
-class Brief:
+class BatchSpec:
     def __init__(self, project: Project, request: Request) -> None:
         self.project, self.request = project, request
         self.fleet, self.settings = fleet, _ = project.fleet, project.settings
         self.store = self.settings.open_store()
         self.source = self.settings.open_source()
-        self.ledger = Ledger(self.store, fleet.name)
+        self.records = FleetRecords(self.store, fleet.name)
         self.space = search.Space(fleet.space)
         self.warnings = search.check(
             self.space,
@@ -88,10 +88,10 @@ class Brief:
         self._check_queries(subsets[0])
         return subsets
 
-    def need(self, subset: Subset) -> Need:
+    def need(self, subset: Subset) -> RowsRequest:
         fleet = self.fleet
         values, tag = {**self._params, **subset.values}, {"fleet": fleet.name, "subset": subset.label}
-        return Need(
+        return RowsRequest(
             Query(fleet.query, values, tag),
             max_age=parse_duration(fleet.max_age, "max_age"),
             watermark=Query(fleet.watermark, values, tag) if fleet.watermark else None,

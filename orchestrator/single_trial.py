@@ -11,18 +11,18 @@ from typing import Any
 import ray
 from ray.util.queue import Queue
 
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import mapped
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
-from sweepfleet.cache.errors import SweepfleetError
 from sweepfleet.cache.node_cache import NodeCache, node_folder
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.batch import ray_session
-from sweepfleet.orchestrator.batch.brief import Brief
-from sweepfleet.orchestrator.capacity import Bundle, LaneShape, train_placement
+from sweepfleet.orchestrator.batch.spec import BatchSpec
+from sweepfleet.orchestrator.capacity import Amount, LaneShape, train_placement
+from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.definition import Fleet, with_data
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.lanes import seam
+from sweepfleet.orchestrator.lanes import tune_adapter
 from sweepfleet.orchestrator.lanes.messages import Fault, finite, lack_of_score
 from sweepfleet.orchestrator.records.models import Failure, badness
 
@@ -42,21 +42,21 @@ class _Stopped(BaseException):
     """A stop rule has ended the trial. User code that catches Exception must not swallow this."""
 
 
-def try_trial(brief: Brief, on_start: Callable[[Tried], None], on_report: Callable[[dict[str, Any]], None]) -> Tried:
+def try_trial(spec: BatchSpec, on_start: Callable[[Tried], None], on_report: Callable[[dict[str, Any]], None]) -> Tried:
     """Run a sampled configuration on the first subset that has rows."""
-    fleet, store = brief.fleet, brief.store
+    fleet, store = spec.fleet, spec.store
     store.initialise()
-    snapshots = brief.snapshots_here()
-    for subset in brief.list_subsets(lambda query, rows: snapshots.query(query, max_rows=rows)):
-        if (snapshot := snapshots.fresh(brief.need(subset)) or snapshots.obtain(brief.need(subset))[0]).rows:
+    snapshots = spec.snapshots_here()
+    for subset in spec.list_subsets(lambda query, rows: snapshots.query(query, max_rows=rows)):
+        if (snapshot := snapshots.fresh(spec.need(subset)) or snapshots.obtain(spec.need(subset))[0]).rows:
             break
     else:
         raise SweepfleetError(f"The query gives no rows for {subset.label}. Try another with --subset.")
 
-    config = brief.space.sample(fleet.seed)
+    config = spec.space.sample(fleet.seed)
     tried = Tried(subset, snapshot.rows, search.plain(config))
     on_start(tried)
-    cache = NodeCache(node_folder(None) / "cache", brief.settings.limits.node_cache)
+    cache = NodeCache(node_folder(None) / "cache", spec.settings.limits.node_cache)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         parquet = stack.enter_context(cache.pinned(store, snapshot.file, ".parquet"))
@@ -70,7 +70,7 @@ def try_trial(brief: Brief, on_start: Callable[[Tried], None], on_report: Callab
             tried.failure, tried.exception = Fault.of(error).failure, error
     if tried.score is None and not tried.failure:
         last = tried.reports[-1] if tried.reports else None
-        tried.failure = lack_of_score(fleet.metric, None if last is None else seam.own_metrics(last))
+        tried.failure = lack_of_score(fleet.metric, None if last is None else tune_adapter.own_metrics(last))
     return tried
 
 
@@ -86,7 +86,7 @@ def _prepare(fleet: Fleet, staged: Staged, folder: Path) -> Staged:
 def _train_placement(fleet: Fleet, folder: Path, stack: ExitStack) -> TrainPlacement:
     """Ray Train needs a Ray. Its workers run on this machine, with no CPU or GPU booked, so that any number fits."""
     stack.enter_context(ray_session.connected(ClusterSettings()))
-    shape = LaneShape(Bundle(cpu=0.01), workers_per_trial=fleet.resources.workers_per_trial)
+    shape = LaneShape(Amount(cpu=0.01), workers_per_trial=fleet.resources.workers_per_trial)
     return TrainPlacement(train_placement(shape, ray.get_runtime_context().get_node_id()), False, folder / "train")
 
 
@@ -98,7 +98,7 @@ class _Trial:
     def run(self, config: dict[str, Any], data: Data, folder: Path) -> None:
         trainable = with_data(self._fleet.train, data)
         from_train = Queue(actor_options={"num_cpus": 0}) if self._fleet.resources.workers_per_trial else None
-        with seam.reporting_to(self._report, folder, from_train), suppress(_Stopped):
+        with tune_adapter.reporting_to(self._report, folder, from_train), suppress(_Stopped):
             if inspect.isclass(trainable):
                 instance: Any = trainable(config)  # type: ignore[call-arg]
                 try:
@@ -117,8 +117,8 @@ class _Trial:
         fleet, tried = self._fleet, self._tried
         result = {"training_iteration": len(tried.reports) + 1, **metrics}
         tried.reports.append(result)
-        self._on_report(seam.own_metrics(result))
-        if (score := finite(seam.lookup(result, fleet.metric))) is not None:
+        self._on_report(tune_adapter.own_metrics(result))
+        if (score := finite(tune_adapter.lookup(result, fleet.metric))) is not None:
             self._scores[checkpoint is not None].append(score)
             tried.score = min(self._scores[True] or self._scores[False], key=lambda each: badness(each, fleet.mode))
         if result.get("done") or _should_stop(fleet.stop, result):
@@ -127,7 +127,9 @@ class _Trial:
 
 def _should_stop(rule: Any, result: dict[str, Any]) -> bool:
     if isinstance(rule, dict):
-        return any((value := seam.lookup(result, name)) is not None and value >= limit for name, limit in rule.items())
+        return any(
+            (value := tune_adapter.lookup(result, name)) is not None and value >= limit for name, limit in rule.items()
+        )
     if isinstance(rule, list):
         return any(_should_stop(each, result) for each in rule)
     return rule is not None and bool(rule("try", result) or getattr(rule, "stop_all", bool)())

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.record import Record
+from sweepfleet.base.values import Kind, Value, as_value, kind_of, parse, spell
 from sweepfleet.cache.leases import Lease
-from sweepfleet.cache.store import Record, Store
-from sweepfleet.cache.values import Kind, Value, as_value, kind_of, parse, spell
-from sweepfleet.orchestrator.batch.brief import Request
+from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.batch.spec import Request
 
 # The job ends once its caller has been silent for this long.
 CALLER_SILENCE_SECONDS = 60.0
@@ -17,7 +18,7 @@ CALLER_SILENCE_SECONDS = 60.0
 _Typed = dict[str, tuple[Kind | None, str | None]]
 
 
-class Order(Record, frozen=True):
+class JobRequest(Record, frozen=True):
     bundle: str
     subsets: list[_Typed] | None
     subsets_file: str | None
@@ -27,8 +28,8 @@ class Order(Record, frozen=True):
     priority: int
 
 
-def place_order(store: Store, batch: str, bundle: str, request: Request) -> None:
-    order = Order(
+def place_request(store: Store, batch: str, bundle: str, request: Request) -> None:
+    stored = JobRequest(
         bundle=bundle,
         subsets=None if request.subsets is None else [_typed(subset) for subset in request.subsets],
         subsets_file=request.subsets_file.name if request.subsets_file else None,
@@ -43,21 +44,21 @@ def place_order(store: Store, batch: str, bundle: str, request: Request) -> None
         except OSError as error:
             raise SweepfleetError(f"{request.subsets_file} cannot be read: {error.strerror}.") from None
         store.replace(f"jobs/{batch}.subsets", content)
-    store.replace(f"jobs/{batch}.json", order)
+    store.replace(f"jobs/{batch}.json", stored)
 
 
-def read_order(store: Store, batch: str, folder: Path) -> tuple[str, Request] | None:
+def read_request(store: Store, batch: str, folder: Path) -> tuple[str, Request] | None:
     """Give the bundle's URL and the request. A subsets file is put in `folder`."""
-    if (order := store.read(f"jobs/{batch}.json", Order)) is None:
+    if (stored := store.read(f"jobs/{batch}.json", JobRequest)) is None:
         return None
-    file = folder / order.subsets_file if order.subsets_file else None
+    file = folder / stored.subsets_file if stored.subsets_file else None
     if file:
         file.write_bytes(store.read_bytes(f"jobs/{batch}.subsets") or b"")
-    subsets = None if order.subsets is None else [_untyped(subset) for subset in order.subsets]
-    return order.bundle, Request(subsets, file, _untyped(order.params), order.refresh, order.force, order.priority)
+    subsets = None if stored.subsets is None else [_untyped(subset) for subset in stored.subsets]
+    return stored.bundle, Request(subsets, file, _untyped(stored.params), stored.refresh, stored.force, stored.priority)
 
 
-def remove_order(store: Store, batch: str) -> None:
+def remove_request(store: Store, batch: str) -> None:
     store.delete(f"jobs/{batch}.json")
     store.delete(f"jobs/{batch}.subsets")
 

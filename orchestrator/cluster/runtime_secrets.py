@@ -8,7 +8,7 @@ from typing import Any
 
 from ray.runtime_env import RuntimeEnv
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 
 _SECRET_NAME = re.compile(r"secret|token|pass|pwd|key|credential|auth|dsn|private|cookie|webhook", re.IGNORECASE)
 _SWITCH = re.compile(r"true|false|yes|no|on|off|\d{0,3}", re.IGNORECASE)

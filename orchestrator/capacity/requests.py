@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 
 from sweepfleet.orchestrator.capacity.room import Devices
-from sweepfleet.orchestrator.capacity.shapes import NOTHING, Bundle, LaneShape, NodeType
+from sweepfleet.orchestrator.capacity.shapes import NOTHING, Amount, LaneShape, NodeType
 
 
 @dataclass(frozen=True)
 class HeldLane:
-    """A lane that a batch has opened. `DispatcherClient` fills in the last two fields from the lane's opening."""
+    """A lane that a batch has opened. `DispatcherClient` fills in the last two fields from the lane's permit."""
 
     id: str
     shape: LaneShape
@@ -21,8 +21,8 @@ class HeldLane:
 
 
 @dataclass(frozen=True)
-class Opening:
-    """Leave to open one lane."""
+class LanePermit:
+    """Permission from the dispatcher to start one lane."""
 
     id: str
     shape: LaneShape
@@ -40,9 +40,9 @@ class Opening:
 
 @dataclass(frozen=True)
 class Grant:
-    """The answer to a claim."""
+    """The answer to a request."""
 
-    open: tuple[Opening, ...] = ()
+    open: tuple[LanePermit, ...] = ()
     give_back: frozenset[str] = frozenset()
     """Lanes that run no sweep: they are between sweeps, or still wait for a node that is no longer needed."""
     reason: str = ""
@@ -52,8 +52,8 @@ class Grant:
 
 
 @dataclass(frozen=True)
-class Claim:
-    """All that a batch holds and wants. Each claim replaces its last."""
+class LaneRequest:
+    """All that a batch holds and wants. Each request replaces its last."""
 
     batch: str
     priority: int
@@ -64,8 +64,8 @@ class Claim:
     wanted: tuple[tuple[LaneShape, int], ...]
     """Ready sweeps that are on no lane, by shape, largest first, less one for each lane that is starting."""
 
-    def after(self, grant: Grant) -> "Claim":
-        """This claim once the batch has acted on `grant`, and has put its idle lanes to work."""
+    def after(self, grant: Grant) -> "LaneRequest":
+        """This request once the batch has acted on `grant`, and has put its idle lanes to work."""
         wanted = dict(self.wanted)
         held = []
         for lane in self.held:
@@ -73,7 +73,7 @@ class Claim:
                 held.append(lane)
             elif lane.busy:
                 wanted[lane.shape] = wanted.get(lane.shape, 0) + 1
-        opened = [opening.as_held() for opening in grant.open]
+        opened = [permit.as_held() for permit in grant.open]
         for lane in (*opened, *(lane for lane in held if not lane.busy)):
             for shape, count in wanted.items():
                 if count and lane.shape.holds(shape):
@@ -87,10 +87,10 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A claim, with what only the dispatcher knows of its batch."""
+class QueuedRequest:
+    """A request, with what only the dispatcher knows of its batch."""
 
-    claim: Claim
+    request: LaneRequest
     waited: float = 0
     """Seconds for which the batch has wanted a lane and had none on a node."""
     newcomer: bool = False
@@ -98,17 +98,17 @@ class Standing:
     served: bool = True
     """Whether it has put a lane to work since it last had none."""
 
-    def later(self, claim: Claim, seconds: float) -> "Standing":
-        """The standing on a new claim, `seconds` after this one."""
-        if any(lane.node for lane in claim.held):
-            return Standing(claim, served=self.served)
-        waited = self.waited + seconds if claim.wanted or claim.held else 0
-        return Standing(claim, waited, self.newcomer, served=False)
+    def later(self, request: LaneRequest, seconds: float) -> "QueuedRequest":
+        """What is known on a new request, `seconds` after this one."""
+        if any(lane.node for lane in request.held):
+            return QueuedRequest(request, served=self.served)
+        waited = self.waited + seconds if request.wanted or request.held else 0
+        return QueuedRequest(request, waited, self.newcomer, served=False)
 
-    def after(self, grant: Grant) -> "Standing":
-        """The standing once the batch has acted on `grant`."""
-        put_to_work = any(not lane.busy and lane.id not in grant.give_back for lane in self.claim.held)
-        return replace(self, claim=self.claim.after(grant), served=self.served or put_to_work)
+    def after(self, grant: Grant) -> "QueuedRequest":
+        """What is known once the batch has acted on `grant`."""
+        put_to_work = any(not lane.busy and lane.id not in grant.give_back for lane in self.request.held)
+        return replace(self, request=self.request.after(grant), served=self.served or put_to_work)
 
 
 @dataclass(frozen=True)
@@ -116,11 +116,11 @@ class Node:
     """A live node, as admission sees it."""
 
     id: str
-    size: Bundle
+    size: Amount
     type_name: str = ""
     head: bool = False
     draining: bool = False
-    outside: Bundle = NOTHING
+    outside: Amount = NOTHING
     """What is in use other than by the lanes of live batches."""
     refuses: frozenset[LaneShape] = frozenset()
     """Shapes that Ray lately failed to place here although the sums allowed it."""

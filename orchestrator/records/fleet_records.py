@@ -10,11 +10,11 @@ from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.models import Conclusion, Failure, Pin, Standing, WinnerRecord
+from sweepfleet.orchestrator.records.models import Conclusion, Failure, Pin, SubsetOutcome, WinnerRecord
 
 
 @dataclass(frozen=True)
-class Ledger:
+class FleetRecords:
     store: Store
     fleet: str
 
@@ -41,16 +41,16 @@ class Ledger:
     def unpin(self, key: str) -> None:
         self.store.delete(self._pin_path(key))
 
-    def standings(self) -> dict[str, Standing]:
+    def outcomes(self) -> dict[str, SubsetOutcome]:
         """Where every subset stands, by subset id. This reads one small file per subset."""
-        standings = self.store.read_folder(f"{self.folder}/current", Standing)
-        return {Subset(standing.subset).id: standing for standing in standings}
+        outcomes = self.store.read_folder(f"{self.folder}/current", SubsetOutcome)
+        return {Subset(outcome.subset).id: outcome for outcome in outcomes}
 
-    def standing(self, subset: str) -> Standing | None:
-        return self.store.read(self._current_path(subset), Standing)
+    def outcome(self, subset: str) -> SubsetOutcome | None:
+        return self.store.read(self._current_path(subset), SubsetOutcome)
 
-    def history(self, subset: str) -> list[Standing]:
-        return sorted(self.store.read_folder(self._history(subset), Standing), key=lambda each: each.sequence)
+    def history(self, subset: str) -> list[SubsetOutcome]:
+        return sorted(self.store.read_folder(self._history(subset), SubsetOutcome), key=lambda each: each.sequence)
 
     def conclusions(self, winners: list[WinnerRecord]) -> dict[str, Conclusion]:
         """The trials behind each winner, by its attempt."""
@@ -65,18 +65,18 @@ class Ledger:
         *,
         winner: WinnerRecord | None = None,
         error: Failure | None = None,
-    ) -> Standing:
+    ) -> SubsetOutcome:
         """Add to a subset's history, unless it says so already. Without a new winner, the earlier one stays."""
         while True:
             last = self._last(subset.id)
             earlier = last.winner if last else None
             if last and (last.status, last.error, earlier) == (status, error, winner or earlier):
-                standing = last
+                outcome = last
                 break
             previous_score = last.previous_score if last else None
             if winner and earlier and winner != earlier:
                 previous_score = earlier.score if earlier.metric == winner.metric else None
-            standing = Standing(
+            outcome = SubsetOutcome(
                 sequence=last.sequence + 1 if last else 1,
                 subset=subset.json,
                 kinds=subset.kinds,
@@ -87,10 +87,10 @@ class Ledger:
                 batch=batch,
                 time=time.time(),
             )
-            if self.store.create(f"{self._history(subset.id)}/{standing.sequence}.json", standing):
+            if self.store.create(f"{self._history(subset.id)}/{outcome.sequence}.json", outcome):
                 break
-        self._make_current(subset.id, standing)
-        return standing
+        self._make_current(subset.id, outcome)
+        return outcome
 
     def save_batch(self, state: BatchState) -> None:
         self.store.replace(self.batch_path(state.id), state, durable=state.ended is not None)
@@ -101,15 +101,15 @@ class Ledger:
     def batch_path(self, batch: str) -> str:
         return f"{self.folder}/batches/{batch}.json"
 
-    def _make_current(self, subset: str, standing: Standing | None) -> None:
-        """Copy the newest standing to where readers look, also after a crash or a race with another batch."""
-        while standing and standing != self.standing(subset):
-            self.store.replace(self._current_path(subset), standing)
-            standing = self._last(subset)
+    def _make_current(self, subset: str, outcome: SubsetOutcome | None) -> None:
+        """Copy the newest outcome to where readers look, also after a crash or a race with another batch."""
+        while outcome and outcome != self.outcome(subset):
+            self.store.replace(self._current_path(subset), outcome)
+            outcome = self._last(subset)
 
-    def _last(self, subset: str) -> Standing | None:
+    def _last(self, subset: str) -> SubsetOutcome | None:
         number = max(self.store.numbers(self._history(subset)), default=None)
-        return None if number is None else self.store.read(f"{self._history(subset)}/{number}.json", Standing)
+        return None if number is None else self.store.read(f"{self._history(subset)}/{number}.json", SubsetOutcome)
 
     def _history(self, subset: str) -> str:
         return f"{self.folder}/history/{subset}"

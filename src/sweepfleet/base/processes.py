@@ -7,8 +7,8 @@ from pathlib import Path
 
 import psutil
 
-from sweepfleet.cache.store import Record
-from sweepfleet.cache.values import key_of
+from sweepfleet.base.record import Record
+from sweepfleet.base.values import key_of
 
 
 class Process(Record, frozen=True):

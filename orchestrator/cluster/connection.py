@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from sweepfleet.cache.errors import CancelledError, SweepfleetError
+from sweepfleet.base.errors import CancelledError, SweepfleetError
+from sweepfleet.base.units import format_duration
 from sweepfleet.cache.sources import SourceError
-from sweepfleet.cache.units import format_duration
-from sweepfleet.orchestrator.batch import ray_session
 from sweepfleet.orchestrator.capacity import NodeType, has_resource, node_types, this_machine
+from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.settings import Settings
 
 PULL_RESOURCE = "pull"

@@ -7,7 +7,7 @@ from pathlib import Path
 from sweepfleet.cache.store import MissingFileError
 from sweepfleet.orchestrator.lanes.messages import Resume, Step
 from sweepfleet.orchestrator.records.attempts import Attempt, download_checkpoint
-from sweepfleet.orchestrator.records.models import Checkpoint, Mode, Progress, improves
+from sweepfleet.orchestrator.records.models import Checkpoint, Mode, TrialProgress, improves
 
 
 @dataclass
@@ -16,10 +16,10 @@ class _Kept:
     stored: Checkpoint | None = None
 
 
-class Tally:
+class TrialCheckpoints:
     """Keeps the best checkpoint, for the model, and the latest, to go on from."""
 
-    def __init__(self, attempt: Attempt, mode: Mode, progress: Progress) -> None:
+    def __init__(self, attempt: Attempt, mode: Mode, progress: TrialProgress) -> None:
         self._attempt, self._mode = attempt, mode
         self._saved = self._progress = progress
         self._best = _Kept(None, progress.best) if progress.best else None
@@ -51,7 +51,7 @@ class Tally:
             else:
                 self._latest = self._best if progress.best == progress.latest else _Kept(None, progress.latest)
                 return Resume(folder, progress.reports, progress.seconds, self.score)
-        self._progress = Progress(**progress.model_dump(include={"point", "origin", "number", "losses"}))
+        self._progress = TrialProgress(**progress.model_dump(include={"point", "origin", "number", "losses"}))
         self._best, self.reports = None, 0
         return None
 

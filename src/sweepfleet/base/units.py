@@ -4,7 +4,7 @@ import math
 import re
 from datetime import timedelta
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 
 _BYTES = {"b": 1, "": 1} | {
     prefix + suffix: base**power

@@ -9,9 +9,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from sweepfleet.cache.errors import CancelledError, SweepfleetError
+from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.cache.store import Store, is_url
-from sweepfleet.orchestrator.batch.runtime_secrets import redacted
+from sweepfleet.orchestrator.cluster.runtime_secrets import redacted
 
 
 class Preflight:

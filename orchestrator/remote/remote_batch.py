@@ -6,16 +6,16 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.store import StoreError
-from sweepfleet.orchestrator.batch import job
 from sweepfleet.orchestrator.batch.board import Board
-from sweepfleet.orchestrator.batch.brief import Brief
-from sweepfleet.orchestrator.batch.jobs_api import Ending, JobsApi
-from sweepfleet.orchestrator.batch.order import caller_lease, place_order, remove_order
-from sweepfleet.orchestrator.batch.stored_project import store_project
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, SILENCE_SECONDS, BatchState, new_batch_id
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.remote import job
+from sweepfleet.orchestrator.remote.job_request import caller_lease, place_request, remove_request
+from sweepfleet.orchestrator.remote.jobs_api import JobExit, JobsApi
+from sweepfleet.orchestrator.remote.stored_project import store_project
 
 _POLL_SECONDS = 0.5
 _SUBSETS_READ_PER_SECOND = 2_000
@@ -29,16 +29,16 @@ class JobFailedError(SweepfleetError):
 class RemoteBatch:
     """Starts as it is made, like a Batch."""
 
-    def __init__(self, brief: Brief, batch: str | None = None) -> None:
-        self.ledger: Ledger = brief.ledger
-        self._brief, self._id = brief, batch or new_batch_id()
-        self._job = f"sweepfleet-{brief.fleet.name}-{self._id}"
-        self._state = Board(self._id, brief.fleet).state()
+    def __init__(self, spec: BatchSpec, batch: str | None = None) -> None:
+        self.records: FleetRecords = spec.records
+        self._spec, self._id = spec, batch or new_batch_id()
+        self._job = f"sweepfleet-{spec.fleet.name}-{self._id}"
+        self._state = Board(self._id, spec.fleet).state()
         self._saved: BatchState | None = None
         self._cancelled, self._ended = threading.Event(), threading.Event()
         self._error: BaseException | None = None
         # A store that is away is only asked again at the next look, so that a cancel does not wait for it.
-        self._impatient = Ledger(replace(brief.store, patience=0), brief.fleet.name)
+        self._impatient = FleetRecords(replace(spec.store, patience=0), spec.fleet.name)
         threading.Thread(target=self._run, name="sweepfleet-job", daemon=True).start()
 
     def state(self) -> BatchState:
@@ -68,12 +68,12 @@ class RemoteBatch:
         self._ended.set()
 
     def _submit_and_watch(self) -> None:
-        brief, cluster, store = self._brief, self._brief.settings.cluster, self._brief.store
+        spec, cluster, store = self._spec, self._spec.settings.cluster, self._spec.store
         api = JobsApi(cluster)
         # Everything in a job inherits its runtime environment, so the bundle need not hold that.
         on_head = cluster.model_copy(update={"address": "auto", "runtime_env": {}})
-        stored = store_project(brief, brief.settings.model_copy(update={"cluster": on_head}))
-        place_order(store, self._id, stored.url, brief.request)
+        stored = store_project(spec, spec.settings.model_copy(update={"cluster": on_head}))
+        place_request(store, self._id, stored.url, spec.request)
         try:
             with caller_lease(store, self._id).held(threading.Event()):
                 if self._cancelled.is_set():
@@ -82,12 +82,12 @@ class RemoteBatch:
                 ending = self._watch(api)
         finally:
             with suppress(StoreError):
-                remove_order(self._impatient.store, self._id)
+                remove_request(self._impatient.store, self._id)
         if not self._cancelled.is_set():
-            self._read(self.ledger)
+            self._read(self.records)
             self._judge(ending, api)
 
-    def _watch(self, api: JobsApi) -> Ending | None:
+    def _watch(self, api: JobsApi) -> JobExit | None:
         """Give None if the Jobs API cannot say how the job ended. A dropped tunnel does not stop a batch."""
         heard, told_to_stop = time.monotonic(), False
         while True:
@@ -107,15 +107,15 @@ class RemoteBatch:
             pause = max(_POLL_SECONDS, len(self._state.subsets) / _SUBSETS_READ_PER_SECOND)
             time.sleep(_POLL_SECONDS / 2) if told_to_stop else self._cancelled.wait(pause)
 
-    def _read(self, ledger: Ledger) -> bool:
+    def _read(self, records: FleetRecords) -> bool:
         """Say whether the job has written anything new."""
-        saved = ledger.batch(self._id)
+        saved = records.batch(self._id)
         if saved is None or saved == self._saved:
             return False
         self._state = self._saved = saved
         return True
 
-    def _judge(self, ending: Ending | None, api: JobsApi) -> None:
+    def _judge(self, ending: JobExit | None, api: JobsApi) -> None:
         state = self._state
         if state.ended and not state.error and not state.cancelled:
             return

@@ -1,4 +1,4 @@
-"""The Ray job's program: `python -m sweepfleet.orchestrator.batch.job VERSIONS STORE BATCH`.
+"""The Ray job's program: `python -m sweepfleet.orchestrator.remote.job VERSIONS STORE BATCH`.
 
 A caller of another release must get as far as the check of versions, so the first argument and the line that
 carries an error never change. Nothing that needs a library is imported before that check.
@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from sweepfleet.cache.errors import BAD_INPUT, INTERRUPTED, SUBSET_FAILED, SweepfleetError
+from sweepfleet.base.errors import BAD_INPUT, INTERRUPTED, SUBSET_FAILED, SweepfleetError
 
 if TYPE_CHECKING:
     from sweepfleet.cache.store import Store
@@ -55,24 +55,24 @@ def _check_versions(callers: Mapping[str, str]) -> None:
 def _run(url: str, batch_id: str) -> int:
     from sweepfleet.cache.store import Store, StoreError
     from sweepfleet.orchestrator.batch.batch import Batch
-    from sweepfleet.orchestrator.batch.brief import Brief
-    from sweepfleet.orchestrator.batch.order import read_order
-    from sweepfleet.orchestrator.batch.preflight import unshared
-    from sweepfleet.orchestrator.batch.stored_project import stored_project
+    from sweepfleet.orchestrator.batch.spec import BatchSpec
+    from sweepfleet.orchestrator.cluster.preflight import unshared
+    from sweepfleet.orchestrator.remote.job_request import read_request
+    from sweepfleet.orchestrator.remote.stored_project import stored_project
 
     with tempfile.TemporaryDirectory(prefix="sweepfleet-job-") as folder:
         try:
-            order = read_order(Store(url, patience=10), batch_id, Path(folder))
+            stored = read_request(Store(url, patience=10), batch_id, Path(folder))
         except StoreError as error:
             raise unshared(url, "the cluster's head", str(error)) from None
-        if order is None:
+        if stored is None:
             raise unshared(url, "the cluster's head", None)
-        bundle, request = order
+        bundle, request = stored
         with stored_project(bundle, overrides=False) as project:
             stop = threading.Event()
             signal.signal(signal.SIGTERM, lambda *_: stop.set())
-            batch = Batch(Brief(project, request), batch_id)
-            threading.Thread(target=_watch_caller, args=(batch.ledger.store, batch_id, stop), daemon=True).start()
+            batch = Batch(BatchSpec(project, request), batch_id)
+            threading.Thread(target=_watch_caller, args=(batch.records.store, batch_id, stop), daemon=True).start()
             while not batch.wait(0.1):
                 if stop.is_set():
                     batch.cancel()
@@ -86,11 +86,11 @@ def _run(url: str, batch_id: str) -> int:
 
 def _watch_caller(store: "Store", batch_id: str, stop: threading.Event) -> None:
     from sweepfleet.cache.store import StoreError
-    from sweepfleet.orchestrator.batch.order import caller_lease, remove_order
+    from sweepfleet.orchestrator.remote.job_request import caller_lease, remove_request
 
     lease = caller_lease(store, batch_id)
     with suppress(StoreError):
-        remove_order(store, batch_id)
+        remove_request(store, batch_id)
     while not stop.wait(1):
         asked = time.monotonic()
         with suppress(StoreError):

@@ -14,8 +14,8 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.orchestrator.batch.runtime_secrets import checked, redacted
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.orchestrator.cluster.runtime_secrets import checked, redacted
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 
 _SECONDS = 60
@@ -29,7 +29,7 @@ def is_jobs_api(address: str | None) -> bool:
 
 
 @dataclass(frozen=True)
-class Ending:
+class JobExit:
     stopped: bool
     exit_code: int | None
     environment_failed: bool
@@ -56,13 +56,13 @@ class JobsApi:
         }
         self._insist("POST", "jobs/", json=request)
 
-    def ending(self, job: str) -> tuple[bool, Ending | None]:
+    def ending(self, job: str) -> tuple[bool, JobExit | None]:
         """Say whether the API knows of the job just now, and how the job ended, if it has."""
         if (found := self._try("GET", f"jobs/{job}")) is None:
             return False, None
         if found["status"] in ("PENDING", "RUNNING"):
             return True, None
-        return True, Ending(
+        return True, JobExit(
             stopped=found["status"] == "STOPPED",
             exit_code=found.get("driver_exit_code"),
             environment_failed=found.get("error_type") == "RUNTIME_ENV_SETUP_FAILURE",
@@ -72,7 +72,7 @@ class JobsApi:
     def stop(self, job: str) -> bool:
         return self._try("POST", f"jobs/{job}/stop") is not None
 
-    def output(self, job: str, ending: Ending) -> str:
+    def output(self, job: str, ending: JobExit) -> str:
         found = None if ending.exit_code is None else self._try("GET", f"jobs/{job}/logs")
         return redacted((found or {}).get("logs") or ending.message, self._runtime_env)
 

@@ -1,4 +1,4 @@
-"""A berth: one bundle of a lane, as the driver sees it, with whichever host lives there now."""
+"""A slot: one bundle of a lane, as the driver sees it, with whichever host lives there now."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,10 +8,10 @@ import psutil
 import ray
 from ray.exceptions import OutOfMemoryError, RayError
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cache.units import format_size
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import format_size
 from sweepfleet.orchestrator.lanes.health import private_memory
-from sweepfleet.orchestrator.lanes.messages import Fault, Loss
+from sweepfleet.orchestrator.lanes.messages import Fault, InfrastructureFault
 from sweepfleet.orchestrator.records.models import Failure
 
 _MAX_FAILED_STARTS = 3
@@ -29,7 +29,7 @@ class UnloadableError(SweepfleetError):
         )
 
 
-class Berth:
+class HostSlot:
     def __init__(self, spawn: Callable[[], Any], payload: bytes, memory: int) -> None:
         self._spawn, self._payload, self._memory = spawn, payload, memory
         self._failed_starts = 0
@@ -66,13 +66,15 @@ class Berth:
             if self._pid is not None:
                 self.peak = max(self.peak, private_memory(self._pid))
 
-    def loss(self, error: RayError) -> Loss:
+    def loss(self, error: RayError) -> InfrastructureFault:
         """Say why the host died. The kernel kills without a word, so a host over its share counts as out of memory."""
         if isinstance(error, OutOfMemoryError) or self.peak > self._memory:
             message = f"the host used {format_size(self.peak)}, and {format_size(self._memory)} was planned"
-            return Loss(Failure.of("Out of memory", f"{message}. Raise Resources(memory=...).", str(error)), "memory")
+            return InfrastructureFault(
+                Failure.of("Out of memory", f"{message}. Raise Resources(memory=...).", str(error)), "memory"
+            )
         message = "the process that ran it crashed or was killed"
-        return Loss(Failure.of("Host died", message, str(error)))
+        return InfrastructureFault(Failure.of("Host died", message, str(error)))
 
     def _start(self) -> None:
         self.host = self._spawn()

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweepfleet.cache.errors import SweepfleetError
-from sweepfleet.cache.store import MissingFileError, Record, Store, is_url
-from sweepfleet.orchestrator.batch.brief import Brief
-from sweepfleet.orchestrator.batch.runtime_secrets import with_secrets, without_secrets
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.record import Record
+from sweepfleet.cache.store import MissingFileError, Store, is_url
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity.cluster_file import summarise_cluster_file
+from sweepfleet.orchestrator.cluster.runtime_secrets import with_secrets, without_secrets
 from sweepfleet.orchestrator.fleet import bundle
 from sweepfleet.orchestrator.fleet.project import Project, load_project
 from sweepfleet.orchestrator.fleet.settings import Settings, overridden
@@ -46,11 +47,11 @@ class StoredProject:
     secret_variables: tuple[str, ...]
 
 
-def store_project(brief: Brief, settings: Settings) -> StoredProject:
+def store_project(spec: BatchSpec, settings: Settings) -> StoredProject:
     """Write the bundle, unless the store has it: its name is a digest of its bytes."""
-    project, cluster = brief.project, settings.cluster
+    project, cluster = spec.project, settings.cluster
     reference, contents = project.reference, bundle.collect(project)
-    _require_code(brief, contents)
+    _require_code(spec, contents)
     runtime_env, secret_variables = without_secrets(cluster.runtime_env)
     written = settings.model_dump(mode="json", exclude_defaults=True, exclude={"cluster": {"config"}})
     written["cluster"] = {**written.get("cluster", {}), "runtime_env": runtime_env}
@@ -65,11 +66,11 @@ def store_project(brief: Brief, settings: Settings) -> StoredProject:
         files[_NODE_TYPES] = summarise_cluster_file(cluster.config)
     content = bundle.zipped(files)
     path = f"{FOLDER}/{_name_of(content)}"
-    brief.store.initialise()
-    if brief.store.read_bytes(path) != content:
-        brief.store.replace(path, content)
+    spec.store.initialise()
+    if spec.store.read_bytes(path) != content:
+        spec.store.replace(path, content)
     return StoredProject(
-        brief.store.locate(path), len(contents.files), len(content), contents.withheld, secret_variables
+        spec.store.locate(path), len(contents.files), len(content), contents.withheld, secret_variables
     )
 
 
@@ -117,10 +118,10 @@ def _read(url: str) -> bytes:
     return content
 
 
-def _require_code(brief: Brief, contents: bundle.Contents) -> None:
-    root = brief.project.root
-    reached = [file.relative_to(root).as_posix() for file in brief.identity.sources if file.is_relative_to(root)]
-    for name in (brief.project.reference.rpartition(":")[0], *sorted(reached)):
+def _require_code(spec: BatchSpec, contents: bundle.Contents) -> None:
+    root = spec.project.root
+    reached = [file.relative_to(root).as_posix() for file in spec.identity.sources if file.is_relative_to(root)]
+    for name in (spec.project.reference.rpartition(":")[0], *sorted(reached)):
         if name in contents.withheld:
             raise SweepfleetError(
                 f"The fleet needs {name}, which looks like a secret, and a bundle holds none. Read secrets from "

@@ -6,27 +6,27 @@ from contextlib import contextmanager
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-from sweepfleet.cache.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.batch.batch import Batch
-from sweepfleet.orchestrator.batch.brief import Brief, Request
-from sweepfleet.orchestrator.batch.jobs_api import is_jobs_api
-from sweepfleet.orchestrator.batch.remote import RemoteBatch
-from sweepfleet.orchestrator.batch.stored_project import refuse_while_loading
+from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import Project
 from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.ledger import Ledger
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.remote.jobs_api import is_jobs_api
+from sweepfleet.orchestrator.remote.remote_batch import RemoteBatch
+from sweepfleet.orchestrator.remote.stored_project import refuse_while_loading
 
 _STOP_SECONDS = 13
 
-_deadlines: WeakKeyDictionary["Running", float] = WeakKeyDictionary()
+_deadlines: WeakKeyDictionary["RunningBatch", float] = WeakKeyDictionary()
 
 
 class BatchCancelledError(SweepfleetError):
     """Someone other than the batch's caller has cancelled it."""
 
 
-class Running(Protocol):
-    ledger: Ledger
+class RunningBatch(Protocol):
+    records: FleetRecords
 
     def state(self) -> BatchState:
         """The batch as it is now. It has no subsets until they have been listed."""
@@ -42,11 +42,11 @@ class Running(Protocol):
 
 
 @contextmanager
-def launched(project: Project, request: Request, batch_id: str | None = None) -> Iterator[Running]:
+def launched(project: Project, request: Request, batch_id: str | None = None) -> Iterator[RunningBatch]:
     """Give a batch whose subsets are listed. However the block ends, the batch has stopped by then."""
     refuse_while_loading()
     kind = RemoteBatch if is_jobs_api(project.settings.cluster.address) else Batch
-    batch: Running = kind(Brief(project, request), batch_id)
+    batch: RunningBatch = kind(BatchSpec(project, request), batch_id)
     try:
         while not batch.state().subsets and not batch.wait(0.02):
             pass
@@ -57,7 +57,7 @@ def launched(project: Project, request: Request, batch_id: str | None = None) ->
         stop(batch)
 
 
-def stop(batch: Running) -> None:
+def stop(batch: RunningBatch) -> None:
     """Each watcher of a batch calls this as it leaves, and together they wait only once for one that hangs."""
     deadline = _deadlines.setdefault(batch, time.monotonic() + _STOP_SECONDS)
     batch.cancel()

@@ -6,9 +6,9 @@ import threading
 from dataclasses import dataclass
 
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.batch.brief import Brief
+from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.models import Conclusion, Start, WinnerRecord
+from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, WinnerRecord
 
 _SIBLINGS = 64
 _NEIGHBOURS = 3
@@ -22,45 +22,45 @@ class _Cost:
     seconds_per_trial: float
 
 
-class Experience:
-    def __init__(self, brief: Brief) -> None:
-        self._brief = brief
+class SweepHistory:
+    def __init__(self, spec: BatchSpec) -> None:
+        self._spec = spec
         self._lock = threading.Lock()
-        standings = brief.ledger.standings()
-        self.winners = {subset: each.winner for subset, each in standings.items() if each.winner}
+        outcomes = spec.records.outcomes()
+        self.winners = {subset: each.winner for subset, each in outcomes.items() if each.winner}
         self._costs = sorted(map(_cost_of, self.winners.values()))
         self.largest_peak = 0
-        self._siblings: dict[str, search.History] | None = None
+        self._siblings: dict[str, search.PastSweep] | None = None
 
     def add(self, subset: Subset, winner: WinnerRecord, conclusion: Conclusion) -> None:
         with self._lock:
             bisect.insort(self._costs, _cost_of(winner))
             self.largest_peak = max(self.largest_peak, winner.peak_memory)
-            if self._brief.fleet.warm_start:
+            if self._spec.fleet.warm_start:
                 siblings = self._recent()
                 siblings.pop(subset.id, None)
                 siblings[subset.id] = _history_of(conclusion)
                 if len(siblings) > _SIBLINGS:
                     del siblings[next(iter(siblings))]
 
-    def starts(self, subset: Subset) -> list[Start]:
-        brief, fleet = self._brief, self._brief.fleet
+    def starts(self, subset: Subset) -> list[StoredProposal]:
+        spec, fleet = self._spec, self._spec.fleet
         if not fleet.warm_start:
             return []
         own = [winner] if (winner := self.winners.get(subset.id)) and self._is_comparable(winner) else []
         with self._lock:
             siblings = [history for other, history in reversed(self._recent().items()) if other != subset.id]
         proposals = search.warm_starts(
-            brief.space,
+            spec.space,
             search=fleet.search,
             mode=fleet.mode,
             trials=fleet.trials,
             patience=fleet.patience,
-            seed=brief.seed(subset),
-            own=next(map(_history_of, brief.ledger.conclusions(own).values()), None),
+            seed=spec.seed(subset),
+            own=next(map(_history_of, spec.records.conclusions(own).values()), None),
             siblings=siblings,
         )
-        return [Start(point=proposal.point, origin=proposal.origin) for proposal in proposals]
+        return [StoredProposal(point=proposal.point, origin=proposal.origin) for proposal in proposals]
 
     def peak_memory(self, data_bytes: int) -> int | None:
         """The most that a trial used on data of about this size, scaled up where this data is larger."""
@@ -84,24 +84,24 @@ class Experience:
             start = max(0, min(position - 1, len(self._costs) - _NEIGHBOURS))
             return self._costs[start : start + _NEIGHBOURS]
 
-    def _recent(self) -> dict[str, search.History]:
+    def _recent(self) -> dict[str, search.PastSweep]:
         """Oldest first. They are read only once a sweep runs, so a batch with nothing to do does not pay for them."""
         if self._siblings is None:
             comparable = [entry for entry in self.winners.items() if self._is_comparable(entry[1])]
             recent = sorted(comparable, key=lambda entry: entry[1].time)[-_SIBLINGS:]
-            found = self._brief.ledger.conclusions([winner for _, winner in recent])
+            found = self._spec.records.conclusions([winner for _, winner in recent])
             self._siblings = {
                 subset: _history_of(found[winner.attempt]) for subset, winner in recent if winner.attempt in found
             }
         return self._siblings
 
     def _is_comparable(self, winner: WinnerRecord) -> bool:
-        return (winner.metric, winner.mode) == (self._brief.fleet.metric, self._brief.fleet.mode)
+        return (winner.metric, winner.mode) == (self._spec.fleet.metric, self._spec.fleet.mode)
 
 
 def _cost_of(winner: WinnerRecord) -> _Cost:
     return _Cost(winner.data_bytes, winner.peak_memory, winner.trial_seconds / winner.trials)
 
 
-def _history_of(conclusion: Conclusion) -> search.History:
-    return search.History([search.Observation(trial.point, trial.score) for trial in conclusion.trials])
+def _history_of(conclusion: Conclusion) -> search.PastSweep:
+    return search.PastSweep([search.Observation(trial.point, trial.score) for trial in conclusion.trials])

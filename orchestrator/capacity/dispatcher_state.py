@@ -1,4 +1,4 @@
-"""The dispatcher's soft state: the latest claims, set against what Ray reports. It reads no clock and calls no Ray."""
+"""The latest requests, set against what Ray reports. This state can be rebuilt, reads no clock and calls no Ray."""
 
 import uuid
 from collections import defaultdict
@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from sweepfleet.orchestrator.capacity.admission import decide
-from sweepfleet.orchestrator.capacity.claims import Claim, Grant, HeldLane, Node, Standing
 from sweepfleet.orchestrator.capacity.ray_internals import NodeReport
-from sweepfleet.orchestrator.capacity.shapes import Bundle, LaneShape
+from sweepfleet.orchestrator.capacity.requests import Grant, HeldLane, LaneRequest, Node, QueuedRequest
+from sweepfleet.orchestrator.capacity.shapes import Amount, LaneShape
 
 QUIET = 5.0
 """Seconds of silence after which no room is kept for a batch's wants."""
@@ -20,13 +20,13 @@ SHUNNED = 30.0
 """Seconds for which a shape is not offered a node on which Ray did not place it."""
 
 
-class Ledger:
-    """Answers claims. `earlier_lanes` are those that were open before this ledger was."""
+class DispatcherState:
+    """Answers requests. `earlier_lanes` are those that were open before the dispatcher started."""
 
     def __init__(self, now: float, earlier_lanes: Iterable[str] = ()) -> None:
         self._began = now
-        self._unclaimed = set(earlier_lanes)
-        self._standings: dict[str, Standing] = {}
+        self._unreported = set(earlier_lanes)
+        self._queue: dict[str, QueuedRequest] = {}
         self._heard: dict[str, float] = {}
         self._reports: Sequence[NodeReport] = ()
         self._first_seen: dict[str, float] = {}
@@ -46,50 +46,50 @@ class Ledger:
         self._shunned = {pair: when for pair, when in self._shunned.items() if now - when < SHUNNED}
         self._reconcile(now)
 
-    def restate(self, claim: Claim, now: float) -> Grant:
-        """Replace the batch's claim, and answer it."""
-        batch = claim.batch
-        last = self._standings.get(batch) or Standing(replace(claim, held=()), newcomer=True, served=False)
+    def restate(self, request: LaneRequest, now: float) -> Grant:
+        """Replace the batch's request, and answer it."""
+        batch = request.batch
+        last = self._queue.get(batch) or QueuedRequest(replace(request, held=()), newcomer=True, served=False)
         last_heard = self._heard.get(batch, now)
-        standing = self._standings[batch] = last.later(claim, now - last_heard)
+        queued = self._queue[batch] = last.later(request, now - last_heard)
         self._heard[batch] = now
-        if {lane.id: lane.node for lane in last.claim.held} != {lane.id: lane.node for lane in claim.held}:
-            for lane in self._release(last.claim.held, claim.held, now):
+        if {lane.id: lane.node for lane in last.request.held} != {lane.id: lane.node for lane in request.held}:
+            for lane in self._release(last.request.held, request.held, now):
                 # Ray does not say which devices outside jobs are on, so a lane can fail to fit where the sums say so.
                 if lane.node and last_heard - self._unplaced.get(lane.id, now) > LAG:
                     self._shunned[lane.node, lane.shape] = now
             self._reconcile(now)
 
-        self._unclaimed.difference_update(lane.id for lane in claim.held)
-        if self._unclaimed and now - self._began < GONE:
+        self._unreported.difference_update(lane.id for lane in request.held)
+        if self._unreported and now - self._began < GONE:
             grant = Grant(reason="the dispatcher has restarted, and waits to hear from the other batches")
         else:
-            grant = decide(batch, [self._as_of(other, now) for other in self._standings], self._nodes, self._ids)
-        self._standings[batch] = standing.after(grant)
-        self._release(claim.held, self._standings[batch].claim.held, now)
-        self._unplaced.update((opening.id, now) for opening in grant.open if opening.node)
+            grant = decide(batch, [self._as_of(other, now) for other in self._queue], self._nodes, self._ids)
+        self._queue[batch] = queued.after(grant)
+        self._release(request.held, self._queue[batch].request.held, now)
+        self._unplaced.update((permit.id, now) for permit in grant.open if permit.node)
         return grant
 
     def leave(self, batch: str, now: float) -> None:
-        if standing := self._standings.get(batch):
+        if queued := self._queue.get(batch):
             self._forget(batch)
-            self._release(standing.claim.held, (), now)
+            self._release(queued.request.held, (), now)
 
     def has_seen(self, nodes: Iterable[str]) -> bool:
         return all(node in self._first_seen for node in nodes)
 
     def is_empty(self) -> bool:
-        return not self._standings
+        return not self._queue
 
-    def _as_of(self, batch: str, now: float) -> Standing:
-        standing, silence = self._standings[batch], now - self._heard[batch]
+    def _as_of(self, batch: str, now: float) -> QueuedRequest:
+        queued, silence = self._queue[batch], now - self._heard[batch]
         if silence > QUIET:
-            return replace(standing, claim=replace(standing.claim, wanted=()))
+            return replace(queued, request=replace(queued.request, wanted=()))
         # Waits are compared among batches, so each is brought up to this instant.
-        return replace(standing, waited=standing.waited + silence)
+        return replace(queued, waited=queued.waited + silence)
 
     def _forget(self, batch: str) -> None:
-        del self._standings[batch], self._heard[batch]
+        del self._queue[batch], self._heard[batch]
 
     def _release(self, before: Sequence[HeldLane], after: Sequence[HeldLane], now: float) -> list[HeldLane]:
         """Note the lanes that have gone, since Ray will go on reporting their groups for a moment."""
@@ -100,7 +100,7 @@ class Ledger:
 
     def _reconcile(self, now: float) -> None:
         """Work out what is in use on each node other than by our lanes."""
-        held = [lane for standing in self._standings.values() for lane in standing.claim.held]
+        held = [lane for queued in self._queue.values() for lane in queued.request.held]
         self._unplaced = {lane.id: self._unplaced[lane.id] for lane in held if lane.id in self._unplaced}
         lanes: dict[str | None, list[HeldLane]] = defaultdict(list)
         for lane in (*held, *(lane for _, lane in self._released)):
@@ -123,7 +123,7 @@ class Ledger:
             )
 
 
-def _outside_use(report: NodeReport, lanes: Sequence[HeldLane]) -> tuple[Bundle, list[HeldLane]]:
+def _outside_use(report: NodeReport, lanes: Sequence[HeldLane]) -> tuple[Amount, list[HeldLane]]:
     """Give the use that `lanes` do not account for, and those of them that Ray has placed.
 
     A report gives each group's size but not its owner. Sizes are enough, since groups of one size are interchangeable.
@@ -131,7 +131,7 @@ def _outside_use(report: NodeReport, lanes: Sequence[HeldLane]) -> tuple[Bundle,
     groups = list(report.groups)
     cpu, gpu, memory = report.used.cpu, report.used.gpu, report.used.memory
 
-    def account_for(size: Bundle) -> bool:
+    def account_for(size: Amount) -> bool:
         nonlocal cpu, gpu, memory
         for group in groups:
             if abs(group.cpu - size.cpu) < 0.01 and abs(group.gpu - size.gpu) < 0.01 and group.memory == size.memory:
@@ -146,8 +146,8 @@ def _outside_use(report: NodeReport, lanes: Sequence[HeldLane]) -> tuple[Bundle,
         if account_for(shape.held_in_ray):
             placed.append(lane)
         elif lane.node_type:
-            account_for(shape.scout_for(lane.node_type))
+            account_for(shape.placeholder_for(lane.node_type))
         if workers := shape.workers_per_trial:
             for _ in range(shape.parallel_trials):
-                account_for(Bundle(workers * shape.trial.cpu, workers * shape.trial.gpu))
-    return Bundle(max(0, round(cpu, 4)), max(0, round(gpu, 4)), max(0, memory)), placed
+                account_for(Amount(workers * shape.trial.cpu, workers * shape.trial.gpu))
+    return Amount(max(0, round(cpu, 4)), max(0, round(gpu, 4)), max(0, memory)), placed

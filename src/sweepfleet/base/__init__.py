@@ -1,0 +1,1 @@
+"""What every other part stands on: errors, units, values and processes."""
