@@ -1,4 +1,4 @@
-"""What makes two sweeps the same. docs/cache.md states the rules."""
+"""What makes two sweeps the same, and all that looks inside the user's code to tell. docs/cache.md states the rules."""
 
 import functools
 import hashlib
@@ -7,7 +7,7 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.syntax import Sources, find_definitions, global_names
 
 _MAX_DEPTH = 12
+_PLAIN = (int, float, str, tuple, list, dict, types.FunctionType)
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,25 @@ def is_installed(file: Path) -> bool:
     )
 
 
+def library_of(thing: object) -> str | None:
+    """Name the installed package that a function or a class comes from."""
+    package = (getattr(thing, "__module__", None) or "").partition(".")[0]
+    file = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package if package in sys.stdlib_module_names or is_installed(Path(file)) else None
+
+
+def compiled(code: types.FunctionType | types.CodeType) -> tuple[Any, ...]:
+    """Give what tells code apart without its source. File names and line numbers are left out, so it may move."""
+    if isinstance(code, types.CodeType):
+        return code.co_code, code.co_consts, code.co_names
+    named = {name: each for name, each in _globals(code, code.__code__.co_names).items() if isinstance(each, _PLAIN)}
+    return code.__code__, code.__defaults__, code.__kwdefaults__, list(_cells(code).values()), named
+
+
+def steady_repr(value: object) -> str:
+    return re.sub(r" at 0x\w+", "", repr(value))
+
+
 class _Describer:
     """Turns code and values into JSON that is the same in every process and in a moved folder."""
 
@@ -103,13 +123,14 @@ class _Describer:
             case types.ModuleType():
                 return value.__name__
             case types.CodeType():
-                return [value.co_code.hex(), value.co_names, self.value(value.co_consts)]
+                steps, constants, names = compiled(value)
+                return [steps.hex(), names, self.value(constants)]
         if _is_code(value):
             return self._code(value, read_installed=False)
         if hasattr(value, "__array__") and not (array := value.__array__()).dtype.hasobject:
             return [str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).hexdigest()]
         state = getattr(value, "__dict__", None)
-        return [self.value(type(value)), self.value(state) if state else re.sub(r" at 0x\w+", "", repr(value))]
+        return [self.value(type(value)), self.value(state) if state else steady_repr(value)]
 
     def _code(self, code: Any, *, read_installed: bool) -> Any:
         file = _file_of(code)
@@ -117,7 +138,11 @@ class _Describer:
         if file and is_installed(file) and not read_installed:
             return [code.__module__, code.__qualname__, self.value(enclosed)]
         if file:
-            name, line = (code.__name__, None) if inspect.isclass(code) else _origin(code.__code__)
+            name, line = (
+                (code.__name__, None)
+                if inspect.isclass(code)
+                else (code.__code__.co_name, code.__code__.co_firstlineno)
+            )
             if definitions := find_definitions(self.sources.tree(file), name, line):
                 reached = [self.sources.reach(file, each, enclosed=list(enclosed)) for each in definitions]
                 return [reached, self.value(enclosed)]
@@ -128,16 +153,11 @@ class _Describer:
         if inspect.isclass(code):
             own = {name: member for name, member in vars(code).items() if _is_code(member) or name[:1] != "_"}
             return self.value(own) if code.__module__ == "__main__" else code.__module__
-        named = {name: code.__globals__[name] for name in global_names(code.__code__) if name in code.__globals__}
-        return self.value((code.__code__, named))
+        return self.value((code.__code__, _globals(code, global_names(code.__code__))))
 
 
 def _is_code(value: object) -> bool:
     return inspect.isfunction(value) or inspect.isclass(value)
-
-
-def _origin(code: types.CodeType) -> tuple[str, int]:
-    return code.co_name, code.co_firstlineno
 
 
 def _file_of(code: Any) -> Path | None:
@@ -153,12 +173,14 @@ def _enclosed(code: Any) -> dict[str, Any]:
     if inspect.isclass(code):
         methods = filter(inspect.isfunction, vars(code).values()) if "<locals>" in code.__qualname__ else ()
         return {name: value for method in methods for name, value in _enclosed(method).items() if name != "__class__"}
-    values = {}
-    for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
-        try:
-            values[name] = cell.cell_contents
-        except ValueError:
-            continue
-    if "<locals>" in code.__qualname__:
-        values["<defaults>"] = (code.__defaults__, code.__kwdefaults__)
-    return values
+    defaults = {"<defaults>": (code.__defaults__, code.__kwdefaults__)} if "<locals>" in code.__qualname__ else {}
+    return _cells(code) | defaults
+
+
+def _cells(function: types.FunctionType) -> dict[str, Any]:
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if cell != types.CellType()}
+
+
+def _globals(function: types.FunctionType, names: Iterable[str]) -> dict[str, Any]:
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}

@@ -1,4 +1,4 @@
-"""Names for arbitrary Python objects that are the same in every process."""
+"""Readable names for the objects in a search space. Stored points hold them, so their spelling must not change."""
 
 import dataclasses
 import enum
@@ -6,8 +6,6 @@ import functools
 import hashlib
 import inspect
 import math
-import re
-import sys
 from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType
 from typing import Any
@@ -15,11 +13,10 @@ from typing import Any
 import numpy as np
 
 from sweepfleet.base.values import Scalar
+from sweepfleet.orchestrator.fleet.identity import compiled, library_of, steady_repr
 
 _LONGEST = 120
 _DEEPEST = 8
-_SETTINGS = (int, float, str, tuple, list, dict, FunctionType)
-_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 def plain(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,19 +82,14 @@ def _text(thing: Any, depth: int) -> str:
         case functools.partial():
             return call("partial", (thing.func, *thing.args), thing.keywords)
         case CodeType():
-            # Without file names and line numbers, so that a moved function keeps its label.
-            return inner((thing.co_code, thing.co_consts, thing.co_names))
-        case FunctionType() if not _is_installed(thing):
-            captured = [cell.cell_contents for cell in thing.__closure__ or ()]
-            named = {name: thing.__globals__[name] for name in thing.__code__.co_names if name in thing.__globals__}
-            settings = {name: value for name, value in named.items() if isinstance(value, _SETTINGS)}
-            body = inner((thing.__code__, thing.__defaults__, thing.__kwdefaults__, captured, settings))
-            return f"{thing.__name__.strip('<>')}@{_digest(body)}"
+            return inner(compiled(thing))
+        case FunctionType() if not library_of(thing):
+            return f"{thing.__name__.strip('<>')}@{_digest(inner(compiled(thing)))}"
     if inspect.ismodule(thing):
         return thing.__name__
     if inspect.isclass(thing) or (inspect.isroutine(thing) and hasattr(thing, "__name__")):
         # The module of the user's own file depends on how it was loaded, so only libraries are named.
-        return f"{thing.__module__.partition('.')[0]}.{thing.__name__}" if _is_installed(thing) else str(thing.__name__)
+        return ".".join(filter(None, (library_of(thing), thing.__name__)))
     if hasattr(thing, "tolist"):
         return call(type(thing).__name__, [thing.tolist()], {})
     if hasattr(thing, "__array__"):
@@ -106,13 +98,7 @@ def _text(thing: Any, depth: int) -> str:
         return call(type(thing).__name__, (), {f.name: getattr(thing, f.name) for f in dataclasses.fields(thing)})
     if inspect.getattr_static(thing, "__repr__") is vars(object)["__repr__"]:
         return call(type(thing).__name__, (), getattr(thing, "__dict__", {}))
-    return repr(thing) if isinstance(thing, str | bytes) else _ADDRESS.sub("", repr(thing))
-
-
-def _is_installed(thing: object) -> bool:
-    package = (getattr(thing, "__module__", None) or "").partition(".")[0]
-    file = getattr(sys.modules.get(package), "__file__", None) or ""
-    return package in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
+    return repr(thing) if isinstance(thing, str | bytes) else steady_repr(thing)
 
 
 def _digest(text: str) -> str:
