@@ -31,6 +31,10 @@ def parse_duration(duration: str | float | timedelta, what: str) -> float:
     terms = re.findall(_TERM, text)
     if not terms or re.sub(_TERM, "", text) or any(unit not in _SECONDS for _, unit in terms):
         raise SweepfleetError(f'{what} is {duration!r}, which is not a duration. Write it like "90s", "5m" or "12h".')
+    if len(terms) > 1 and not all(unit for _, unit in terms):
+        smaller = {"w": "d", "d": "h", "h": "m"}
+        meant = "".join(n + (unit or smaller.get(terms[at - 1][1], "s")) for at, (n, unit) in enumerate(terms))
+        raise SweepfleetError(f'{what} is {duration!r}, in which a number has no unit. Did you mean "{meant}"?')
     return sum(float(number) * _SECONDS[unit] for number, unit in terms)
 
 
@@ -47,4 +51,4 @@ def format_duration(seconds: float) -> str:
 
 def counted(count: float, noun: str) -> str:
     """Give "1 subset" or "3 subsets"."""
-    return f"{count:,g} {noun}" + ("" if count == 1 else "s")
+    return f"{count:,{'.0f' if count == int(count) else 'g'}} {noun}" + ("" if count == 1 else "s")
