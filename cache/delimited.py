@@ -1,27 +1,33 @@
-"""Splits a delimited text file into named columns of text, however it was saved."""
+"""Finds the header of a CSV file, and has DuckDB read the rows below it as text."""
 
 import csv
+import logging
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Collection, Iterator
 from functools import reduce
 from itertools import islice
 from pathlib import Path
+from statistics import multimode
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
-from sweepfleet.cache.text import encoding_of, open_text
+from sweepfleet.cache.text import read_text
 
-_SEPARATORS = ("\t", ";", "|", ",")  # On a tie the rarer wins: "1,5;2,5" has two cells.
+log = logging.getLogger(__name__)
+
+MISSING_MARKS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N", "-", "?")
+_SEPARATORS = "\t;|,"  # On a tie the rarer wins: "1,5;2,5" has two cells.
 _NO_SEPARATOR = "\x1f"
-_HEAD_LINES = 200
-_BLOCK = 8 << 20  # also the longest row
+_HEAD_ROWS = 200
+_LONGEST_ROW = 8 << 20
 _DATUM = re.compile(r"[-+]?\d[\d\s.,:/-]*")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_READ = """from read_csv($file, columns = $columns, delim = $separator, quote = '"', escape = '"', header = false,
+    auto_detect = false, allow_quoted_nulls = $quotes_all, max_line_size = $longest, store_rejects = true)"""
 
 
 def tidy_name(name: str) -> str:
@@ -29,213 +35,137 @@ def tidy_name(name: str) -> str:
     return "_".join(name.lower().split())
 
 
-@dataclass(frozen=True)
-class _Row:
+class _Row(NamedTuple):
     last_line: int
     cells: list[str]
 
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.cells))
 
-    @property
-    def data(self) -> int:
-        return sum(bool(_DATUM.fullmatch(cell)) for cell in self.cells)
-
-
-@dataclass(frozen=True)
 class DelimitedFile:
-    """A file whose encoding, separator and header are known."""
+    """`table` has the rows as trimmed text. With `keys`, the header is the first row that names them all."""
 
-    path: Path
-    encoding: str
-    separator: str
-    header: tuple[str, ...]
-    header_line: int
-    quotes_all: bool
+    def __init__(self, path: Path, keys: Collection[str] = ()) -> None:
+        self.path, self._text = path, read_text(path)
+        heads = {each: list(islice(self._rows(each), _HEAD_ROWS)) for each in _NO_SEPARATOR + _SEPARATORS}
+        if not heads[","]:
+            raise SweepfleetError(f"{path} is empty. It needs a header that names its columns, and then its rows.")
+        self.separator, header = _named_header(path, heads, keys) if keys else _likely_header(path, heads)
+        self._header_line, titles = header
+        # Some programs end only the header with a separator.
+        width = _usual_width([row for row in heads[self.separator] if row > header] or [header])
+        titles = titles if any(titles[width:]) else titles[:width]
+        self._names = [tidy_name(title) or f"column{place}" for place, title in enumerate(titles, 1)]
+        if (count := self._names.count(name := multimode(self._names)[0])) > 1:
+            raise SweepfleetError(f'{path}, line {header.last_line}: {count} columns are named "{name}". Rename one.')
 
-    @property
-    def names(self) -> list[str]:
-        return [tidy_name(cell) or f"column{place}" for place, cell in enumerate(self.header, 1)]
-
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        """Give the rows as trimmed text, with null for an empty cell, leaving out blank rows and repeated headers."""
-        spans_lines, last, empties = False, {}, Counter[str]()
-        for raw in self._raw_batches():
-            columns = list(map(_trimmed, raw.columns))
-            for place, column in enumerate(columns):
-                if pc.match_substring_regex(column, "[\r\n]").true_count:
-                    columns[place], spans_lines = pc.replace_substring_regex(column, "\r\n?", "\n"), True
-            cells = [column.fill_null("") for column in columns]
-            blank = reduce(pc.and_, (pc.equal(column, "") for column in cells))
-            repeated = reduce(pc.and_, map(pc.equal, cells, self.header))
-            batch = pa.record_batch(columns, self.names).filter(pc.invert(pc.or_(blank, repeated)))
-            if batch.num_rows:
-                last = batch[-1:].to_pylist()[0]
-                empties.update({name: batch[name].null_count for name in last})
-                yield batch
-        if spans_lines:
-            # Arrow lets a stray quote swallow the rows after it. The slower reader objects.
-            for _ in self._rows(strict=True):
-                pass
-        self._refuse_total(last, empties)
-
-    def _refuse_total(self, last: dict[str, str | None], empties: Counter[str]) -> None:
-        """A last row that says "Total", and is empty where no other row is, was added by a spreadsheet."""
-        name, text = next(((name, text) for name, text in last.items() if text), ("", ""))
-        if _TOTAL.fullmatch(text) and any(cell is None and empties[each] == 1 for each, cell in last.items()):
-            raise SweepfleetError(
-                f'{self.locate(name, text)}: "{text}" looks like a sum of the rows above. '
-                "Remove the line or, if it is data, move it up."
-            )
+        columns = list(map(_trimmed, self._read().columns))
+        cells = [column.fill_null("") for column in columns]
+        blank, repeated = (reduce(pc.and_, map(pc.equal, cells, row)) for row in ([""] * len(titles), titles))
+        used = [title or pc.any(pc.not_equal(column, "")).as_py() for title, column in zip(titles, cells, strict=True)]
+        table = pa.table(columns, self._names).filter(pc.invert(pc.or_(blank, repeated)))
+        self.table = table.select([place for place, is_used in enumerate(used) if is_used])
+        self._refuse_total()
 
     def locate(self, name: str, text: str) -> str:
         """Say where a value first stands, for a message."""
-        place = self.names.index(name)
-        line = next((row.last_line for row in self._rows() if row.cells[place : place + 1] == [text]), None)
+        at, rows = self._names.index(name), self._rows(self.separator)
+        line = next((line for line, cells in rows if line > self._header_line and cells[at : at + 1] == [text]), None)
         return f'{self.path}, {f"line {line}, " if line else ""}column "{name}"'
 
-    def _raw_batches(self) -> Iterator[pa.RecordBatch]:
-        if not any(row.filled for row in self._rows()):
-            return
-        try:
-            with pyarrow.csv.open_csv(
-                self.path,
-                pyarrow.csv.ReadOptions(
-                    encoding=self.encoding.removesuffix("-sig"),
-                    skip_rows=self.header_line,
-                    column_names=self.names,
-                    block_size=_BLOCK,
-                    use_threads=False,
-                ),
-                pyarrow.csv.ParseOptions(
-                    delimiter=self.separator,
-                    newlines_in_values=True,
-                    invalid_row_handler=lambda row: "error" if row.text.strip(f'{self.separator} \t"\x1a') else "skip",
-                ),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(self.names, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                    quoted_strings_can_be_null=self.quotes_all,
-                ),
-            ) as reader:
-                yield from reader
-        except pa.ArrowInvalid as error:
-            for row in self._rows(strict=True):
-                if row.filled and len(row.cells) != len(self.header):
-                    raise SweepfleetError(
-                        f"{self.path}, line {row.last_line}: {self.separator.join(row.cells)!r:.100} does not have "
-                        f"the {len(self.header)} cells of the header on line {self.header_line}. Complete or remove "
-                        f"the line, and put quotes straight around any value that holds {self.separator!r}."
-                    ) from None
-            raise SweepfleetError(f"{self.path} cannot be read as CSV: {error}. Save it again as CSV.") from error
+    def _rows(self, separator: str) -> Iterator[_Row]:
+        csv.field_size_limit(max(csv.field_size_limit(), len(self._text)))
+        lines = (line[0] for line in re.finditer(r".*\n?", self._text))
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        return (_Row(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row]))
 
-    def _rows(self, *, strict: bool = False) -> Iterator[_Row]:
-        with open_text(self.path, self.encoding) as file:
-            reader = csv.reader(islice(file, self.header_line, None), delimiter=self.separator, strict=strict)
-            line = self.header_line
-            try:
-                for cells in reader:
-                    line = self.header_line + reader.line_num
-                    yield _Row(line, [cell.strip() for cell in cells])
-            except csv.Error as error:
-                raise SweepfleetError(
-                    f"{self.path}, line {line + 1}: a quote is not closed where its cell ends ({error}). "
-                    'Close it, and write a quote inside a value as "".'
-                ) from None
+    def _read(self) -> pa.Table:
+        import duckdb
+
+        separator, skipped = self.separator, self._header_line
+        body = b"".join(self._text.encode().split(b"\n", skipped)[skipped:])
+        quoted = re.compile(rf'"(?:[^"]|"")*"(?:{re.escape(separator)}"(?:[^"]|"")*")*\s*|[\s{separator}]*'.encode())
+        quotes_all = all(quoted.fullmatch(line[0]) for line in islice(re.finditer(b".+", body), _HEAD_ROWS))
+        options = {"separator": separator, "quotes_all": quotes_all, "longest": _LONGEST_ROW}
+        with tempfile.TemporaryFile() as file, duckdb.connect() as session:
+            file.write(body)
+            file.flush()
+            options |= {"file": f"/dev/fd/{file.fileno()}", "columns": dict.fromkeys(self._names, "varchar")}
+            table = session.sql(_READ, params=options).to_arrow_table()
+            session.execute("select line_byte_position, csv_line, error_type from reject_errors order by 1")
+            for start, row, fault in iter(session.fetchone, None):
+                if row.strip(f'{separator} \t\n"\x1a') or fault == "UNQUOTED VALUE":
+                    line = skipped + 1 + body.count(b"\n", 0, body.find(row.strip().encode(), max(start - 1, 0)))
+                    raise SweepfleetError(f"{self.path}, line {line}: {self._explain(row.strip(), fault)}")
+        return table
+
+    def _explain(self, row: str, fault: str) -> str:
+        if fault == "UNQUOTED VALUE":
+            return 'a quote is not closed where its cell ends. Close it, and write a quote inside a value as "".'
+        return (
+            f"{row!r:.100} does not have the {len(self._names)} cells of the header on line {self._header_line}. "
+            f"Complete or remove the line, and put quotes straight around any value that holds {self.separator!r}."
+        )
+
+    def _refuse_total(self) -> None:
+        """A last row that says "Total", and is empty where no other row is, was added by a spreadsheet."""
+        for last in self.table[-1:].to_pylist():
+            name, text = next((name, text) for name, text in last.items() if text)
+            if _TOTAL.fullmatch(text) and any(last[each] is None and self.table[each].null_count == 1 for each in last):
+                fix = "Remove the line or, if it is data, move it up."
+                raise SweepfleetError(f'{self.locate(name, text)}: "{text}" looks like a sum of the rows above. {fix}')
 
 
-def sniff(path: Path, columns: Collection[str] = ()) -> DelimitedFile:
-    """Find a file's layout. With `columns`, the header is the first row that names them all."""
-    # The default of 128 kB is less than a JSON cell may hold.
-    csv.field_size_limit(max(csv.field_size_limit(), _BLOCK))
-    encoding = encoding_of(path)
-    with open_text(path, encoding) as file:
-        lines = list(islice(file, _HEAD_LINES))
-    splits = {separator: _split(path, lines, separator) for separator in (_NO_SEPARATOR, *_SEPARATORS)}
-    if not any(splits[","]):
-        raise SweepfleetError(f"{path} is empty. It needs a header that names its columns, and then its rows.")
-    separator, header = _named_header(path, splits, columns) if columns else _likely_header(path, splits)
-
-    # Some programs end every line with a separator, except the header, or only the header.
-    body = [row for row in splits[separator] if row.last_line > header.last_line]
-    width, cells = _usual_width(body or [header]), header.cells
-    if not any(cell for row in [header, *body] for cell in row.cells[min(width, len(cells)) :]):
-        cells = (cells + [""] * width)[:width]
-    quoted = re.compile(rf'"(?:[^"]|"")*"(?:{re.escape(separator)}"(?:[^"]|"")*")*\s*')
-    quotes_all = all(quoted.fullmatch(line) for line in lines[header.last_line :] if line.strip(f"{separator} \n"))
-
-    found = DelimitedFile(path, encoding, separator, tuple(cells), header.last_line, quotes_all)
-    for name, count in Counter(found.names).items():
-        if count > 1:
-            raise SweepfleetError(f'{path}, line {header.last_line}: {count} columns are named "{name}". Rename one.')
-    return found
-
-
-def _trimmed(raw: pa.Array) -> pa.Array:
-    """Drop the padding around values. Padding around nothing is null."""
+def _trimmed(raw: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Drop the padding around values, and the quotes that it hid from DuckDB. Padding around nothing is null."""
     trimmed = pc.utf8_trim_whitespace(raw)
-    padded = pc.not_equal(trimmed, raw)
-    if not padded.true_count:
+    if trimmed == raw:
         return raw
-    trimmed = pc.if_else(pc.and_(padded, pc.equal(trimmed, "")), None, trimmed)
-    # After a space, Arrow takes quotes for part of the value.
     unquoted = pc.replace_substring(pc.utf8_slice_codeunits(trimmed, 1, -1), '""', '"')
+    trimmed = pc.if_else(pc.utf8_is_space(raw), None, trimmed)
     return pc.if_else(pc.match_substring_regex(raw, r'^ +".*" *$'), unquoted, trimmed)
 
 
-def _split(path: Path, lines: list[str], separator: str) -> list[_Row]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        rows = [_Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise SweepfleetError(f"{path} cannot be read as CSV: {error}. Save it again as CSV.") from None
-    return [row for row in rows if row.filled]
+def _usual_width(rows: list[_Row]) -> int:
+    return max(multimode(len(row.cells) for row in rows), default=1)
 
 
-def _usual_width(rows: Sequence[_Row]) -> int:
-    counts = Counter(len(row.cells) for row in rows)
-    return max(counts, key=lambda width: (counts[width], width))
+def _named_header(path: Path, heads: dict[str, list[_Row]], keys: Collection[str]) -> tuple[str, _Row]:
+    def missing(row: _Row) -> list[str]:
+        return sorted(set(map(tidy_name, keys)) - set(map(tidy_name, row.cells)))
+
+    rows = [(separator, row) for separator, head in heads.items() for row in head]
+    separator, header = min(rows, key=lambda it: (len(missing(it[1])), it[1].last_line))
+    for key in missing(header):
+        near = did_you_mean(key, (cell for _, row in rows if row.last_line < 10 for cell in row.cells))
+        raise SweepfleetError(f'{path} has no column "{key}".{near} Put this header above its rows: {",".join(keys)}')
+    return separator, header
 
 
-def _named_header(path: Path, splits: dict[str, list[_Row]], columns: Collection[str]) -> tuple[str, _Row]:
-    wanted = set(map(tidy_name, columns))
-    rows = [(separator, row) for separator, split in splits.items() for row in split]
-    separator, best = max(rows, key=lambda it: (len(wanted & set(map(tidy_name, it[1].cells))), -it[1].last_line))
-    missing = sorted(wanted - set(map(tidy_name, best.cells)))
-    if missing:
-        near = did_you_mean(missing[0], (cell for _, row in rows if row.last_line < 10 for cell in row.cells))
-        raise SweepfleetError(
-            f'{path} has no column "{missing[0]}".{near} Put this header above its rows: {",".join(columns)}'
-        )
-    return separator, best
+def _likely_header(path: Path, heads: dict[str, list[_Row]]) -> tuple[str, _Row]:
+    """DuckDB's own sniffer takes a padded title for the header, and skips rows that it finds irregular."""
 
+    def data(row: _Row) -> int:
+        return sum(bool(_DATUM.fullmatch(cell)) for cell in row.cells)
 
-def _likely_header(path: Path, splits: dict[str, list[_Row]]) -> tuple[str, _Row]:
-    def merit(separator: str) -> tuple[bool, int]:
-        rows = splits[separator]
-        width = _usual_width(rows) if rows else 1
-        regular = sum(len(row.cells) == width for row in rows)
-        return width > 1, regular
+    def is_value(cell: str) -> bool:
+        return bool(not cell or cell in MISSING_MARKS or _DATUM.fullmatch(cell))
 
-    separator = max(_SEPARATORS, key=merit)
-    if not merit(separator)[0]:
-        separator = ","
-    rows = splits[separator]
-    width = _usual_width(rows)
-    used = len({place for row in rows if len(row.cells) == width for place, cell in enumerate(row.cells) if cell})
+    widths = {each: _usual_width(heads[each]) for each in _SEPARATORS}
+    regular = {each: [row for row in heads[each] if len(row.cells) == width] for each, width in widths.items()}
+    separator = max((each for each in widths if widths[each] > 1), key=lambda each: len(regular[each]), default=",")
+    rows, width = heads[separator], widths[separator]
+    used = len({place for row in regular[separator] for place, cell in enumerate(row.cells) if cell})
     # A header names every column in use, but for an index's. A title has fewer cells, though it may be padded.
-    full = [
-        row for row in rows if row.filled >= max(used - 1, min(used, 2)) or (len(row.cells) == 2 and not row.cells[0])
-    ]
+    least = max(used - 1, min(used, 2))
+    full = [row for row in rows if sum(map(bool, row.cells)) >= least or (len(row.cells) == 2 and not row.cells[0])]
     header, *after = full or rows
-    # "Exported,2024-05-01" above "region,units" above "emea,3".
-    if len(after) > 1 and header.data and not after[0].data and all(row.data for row in after[1:]):
-        header = after[0]
-    if header.data == header.filled and header.cells != [str(place) for place in range(width)]:
-        raise SweepfleetError(
-            f"{path}, line {header.last_line}: {separator.join(header.cells)!r:.100} looks like data, not a header. "
-            "Put a line with the names of the columns above it."
-        )
+    above = [row for row in regular[separator] if row < header and header.cells[0]][-1:]
+    if above and all(is_value(cell) for title, cell in zip(above[0].cells, header.cells, strict=False) if title):
+        header = above[0]  # ",,units" above "emea,a,3"
+    elif after[1:] and data(header) and all(map(data, after[1:])) and not any(map(is_value, after[0].cells[1:width])):
+        header = after[0]  # "Exported,2024-05-01" above "region,units" above "emea,3"
+    place = f"{path}, line {header.last_line}: {separator.join(header.cells)!r:.100}"
+    if data(header) == sum(map(bool, header.cells)) and header.cells != list(map(str, range(width))):
+        raise SweepfleetError(f"{place} looks like data, not a header. Put a line with the columns' names above it.")
+    if any(row < header and row.cells[-1] for row in regular[separator]):
+        log.warning("%s is taken for the header. If it is data, name every column in the line above it.", place)
     return separator, header

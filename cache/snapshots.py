@@ -108,11 +108,11 @@ class Snapshots:
         return self._place(lambda cancel: sources.fetch(source, query, cancel, max_rows=max_rows))
 
     def _intact(self, pull: Pull, need: RowsRequest) -> bool:
-        return pull.stamp == self._source.stamp(need.query.sql) and self._store.exists(pull.snapshot.file.path)
+        return pull.stamp == self._source.stamp(need.query) and self._store.exists(pull.snapshot.file.path)
 
     def _ask_source(self, key: str, need: RowsRequest, earlier: Pull | None) -> tuple[Pull, bool]:
         # These are read before the rows: a change during the pull then shows next time, and is not missed.
-        checked, stamp, watermark = time.time(), self._source.stamp(need.query.sql), self._watermark(need)
+        checked, stamp, watermark = time.time(), self._source.stamp(need.query), self._watermark(need)
         writer = uuid.uuid4().hex
         if (
             earlier

@@ -12,14 +12,14 @@ from itertools import combinations
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from sweepfleet.base.values import Kind
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.cache.delimited import DelimitedFile
 
 
 @dataclass(frozen=True)
 class Spelling:
-    """One way to write values of a kind. `standard` rewrites them so that Arrow can cast them to `type`."""
+    """One way to write values. `standard` rewrites them so that Arrow can cast them to `type`."""
 
-    kind: Kind
     type: pa.DataType
     pattern: str
     standard: Callable[[pa.Array], pa.Array]
@@ -39,80 +39,42 @@ class Spelling:
         return True
 
 
-class Ambiguity(Exception):
-    """A text that two spellings read differently."""
-
-    def __init__(self, text: str, readings: tuple[object, object], kind: Kind) -> None:
-        fix = "dates as YYYY-MM-DD" if kind in ("date", "timestamp") else "numbers with a decimal point, ungrouped"
-        super().__init__(f'"{text}" may mean {readings[0]} or {readings[1]}. Write {fix}.')
-        self.text = text
-
-
 class Candidates:
-    """The spellings that fit every value of a column so far, the plainest first."""
+    """The spellings that fit all of a column's `texts`, the plainest first, and a text that they read differently."""
 
-    def __init__(self, spellings: Iterable[Spelling]) -> None:
-        self.left = list(spellings)
-        self._doubts: dict[tuple[Spelling, Spelling], Ambiguity] = {}
-        self.example: str | None = None
-
-    def narrow(self, texts: pa.Array) -> None:
-        texts = texts.drop_null() if self.left else texts[:0]
-        if not len(texts):
-            return
-        self.example = self.example or texts[0].as_py()
+    def __init__(self, file: DelimitedFile, name: str, texts: pa.Array, spellings: Iterable[Spelling]) -> None:
+        self._file, self._name, self.texts = file, name, texts
         # A few values rule out most spellings, at a fraction of the cost.
-        self.left = [spelling for spelling in self.left if spelling.fits(texts[:16])]
-        if not self.left:
-            return
-        texts = texts.unique()
-        self.left = [spelling for spelling in self.left if spelling.fits(texts)]
-        for pair in combinations(self.left, 2):
-            if pair not in self._doubts and (doubt := _disagreement(*pair, texts)):
-                self._doubts[pair] = doubt
+        likely = [spelling for spelling in spellings if spelling.fits(texts[:16])]
+        distinct = texts.unique() if likely else texts
+        self.left = [spelling for spelling in likely if spelling.fits(distinct)]
+        rivals = (pair for pair in combinations(self.left, 2) if pair[0].habit != pair[1].habit)
+        self.doubt = next(filter(None, (_disagreement(*pair, distinct) for pair in rivals)), None)
 
-    @property
-    def doubt(self) -> Ambiguity | None:
-        """A value over which the spellings that are left disagree."""
-        return next((doubt for pair, doubt in self._doubts.items() if set(pair) <= set(self.left)), None)
-
-    @property
-    def habit(self) -> str | None:
-        """The habit that this column proves."""
-        habits = {spelling.habit for spelling in self.left}
-        return habits.pop() if len(habits) == 1 else None
-
-    def choose(self, habits: set[str | None]) -> Spelling | None:
-        """Give the column's spelling, or None for plain text. `habits` are those that the file has shown."""
-        if not self.left or self.example is None:
-            return None
-        if not self.doubt:
-            return self.left[0]
-        borne_out = [spelling for spelling in self.left if spelling.habit in habits]
-        if len({spelling.habit for spelling in borne_out}) == 1:
+    def choose(self, habits: set[str | None]) -> Spelling:
+        """Give the column's spelling. `habits` are those that the file has shown."""
+        borne_out = [spelling for spelling in self.left if not self.doubt or spelling.habit in habits]
+        if not self.doubt or len({spelling.habit for spelling in borne_out}) == 1:
             return borne_out[0]
-        raise self.doubt
+        text, readings = self.doubt
+        fix = "dates as YYYY-MM-DD" if pa.types.is_temporal(self.left[0].type) else "numbers as 1234.5, ungrouped"
+        raise SweepfleetError(f'{self._file.locate(self._name, text)}: "{text}" may mean {readings}. Write {fix}.')
 
 
 def usual_habits(separator: str, columns: Collection[Candidates]) -> set[str | None]:
     """Give the habits that a file's columns prove, or that its separator implies."""
-    habits = {column.habit for column in columns}
+    habits = {column.left[0].habit for column in columns if len({spelling.habit for spelling in column.left}) == 1}
     # Programs part cells with semicolons where the comma is the decimal mark, and with commas only where it is not.
-    commas_in_doubt = any("," in column.doubt.text for column in columns if column.doubt)
+    commas_in_doubt = any("," in column.doubt[0] for column in columns if column.doubt)
     if "decimal comma" in habits or separator == ";" or (separator != "," and commas_in_doubt):
         return habits
     return habits | {"decimal point"}
 
 
-def _disagreement(one: Spelling, other: Spelling, texts: pa.Array) -> Ambiguity | None:
-    if one.habit == other.habit or one.type != other.type:
-        return None
-    ours, theirs = one.standard(texts), other.standard(texts)
-    at = pc.index(pc.not_equal(ours, theirs), True).as_py()
-    if at < 0:
-        return None
-    readings = (one.read(texts[at : at + 1])[0].as_py(), other.read(texts[at : at + 1])[0].as_py())
-    return Ambiguity(texts[at].as_py(), readings, one.kind)
+def _disagreement(one: Spelling, other: Spelling, texts: pa.Array) -> tuple[str, str] | None:
+    differing = texts.filter(pc.not_equal(one.standard(texts), other.standard(texts))) if one.type == other.type else []
+    first = differing[:1]
+    return (first[0].as_py(), f"{one.read(first)[0].as_py()} or {other.read(first)[0].as_py()}") if first else None
 
 
 def _sub(texts: pa.Array, pattern: str, replacement: str) -> pa.Array:
@@ -134,7 +96,7 @@ def _number(point: str, texts: pa.Array) -> pa.Array:
 _SPACERS = " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 
 
-def numbers(*, padded: bool) -> Iterator[Spelling]:
+def _numbers(*, padded: bool) -> Iterator[Spelling]:
     """`padded` lets 007 be a number. Where a column's kind is not known, it is a code, and stays text."""
     for point, grouping, habit in ((".", ",", "decimal point"), (",", ".", "decimal comma")):
         sign, standard = "[-+\N{MINUS SIGN}]?", partial(_number, point)
@@ -142,12 +104,12 @@ def numbers(*, padded: bool) -> Iterator[Spelling]:
         # Longer runs of digits are identifiers, which a float would round.
         digits = r"\d+" if padded else r"0|[1-9]\d{0,18}"
         whole = f"{sign}(?:{digits}|{grouped})"
-        yield Spelling("integer", pa.int64(), whole, standard, habit)
+        yield Spelling(pa.int64(), whole, standard, habit)
         short = r"\d+" if padded else r"0|[1-9]\d{0,14}"
         fraction = rf"(?:(?:{digits}|{grouped})[{point}]\d*|[{point}]\d+|{short}|{grouped})"
         # 1E5 may be a product's code, but 1e5, 1E+5 and 1.0E5 are numbers.
         exponent = rf"{fraction}(?:(?-i:e)[-+]?\d{{1,3}}|e[-+]\d{{1,3}})?|\d[{point}]\d+e\d{{1,3}}"
-        yield Spelling("float", pa.float64(), f"{sign}(?:{exponent}|inf|infinity|nan)", standard, habit)
+        yield Spelling(pa.float64(), f"{sign}(?:{exponent}|inf|infinity|nan)", standard, habit)
 
 
 _CLOCK = r"(?:(?:t|,? +| at )(?P<H>\d\d?):(?P<M>\d\d)(?::(?P<S>\d\d)(?:[.,](?P<f>\d{1,9}))?)? ?(?P<half>[ap]m)?)?"
@@ -201,19 +163,15 @@ def _moment(pattern: str, texts: pa.Array) -> pa.Array:
     )
 
 
-def moments(*, compact: bool) -> Iterator[Spelling]:
-    """`compact` lets 20240131 be a date. Where a column's kind is not known, it is a number."""
-    dates = (*_DATES, (_COMPACT_DATE, None)) if compact else _DATES
-    endings: tuple[tuple[Kind, pa.DataType, str], ...] = (
-        ("date", pa.date32(), ""),
-        ("timestamp", pa.timestamp("us"), _CLOCK),
-        ("timestamp", pa.timestamp("us", "UTC"), _CLOCK.removesuffix("?") + _ZONE),
-    )
-    for kind, arrow_type, ending in endings:
+def _moments(dates: Collection[tuple[str, str | None]]) -> Iterator[Spelling]:
+    zoned = _CLOCK.removesuffix("?") + _ZONE
+    for arrow_type, ending in ((pa.date32(), ""), (pa.timestamp("us"), _CLOCK), (pa.timestamp("us", "UTC"), zoned)):
         for date, habit in dates:
-            yield Spelling(kind, arrow_type, date + ending, partial(_moment, date + ending), habit)
+            yield Spelling(arrow_type, date + ending, partial(_moment, date + ending), habit)
 
 
-def booleans(*, loose: bool) -> Iterator[Spelling]:
-    """`loose` lets yes, no, 1 and 0 be booleans. Where a column's kind is not known, NO may be Norway."""
-    yield Spelling("boolean", pa.bool_(), "true|false|yes|no|[tfyn10]" if loose else "true|false", _boolean)
+# Where a column's kind is not known, NO may be Norway and 20240131 a number. A key's kind is known.
+TABLE_SPELLINGS = [Spelling(pa.bool_(), "true|false", _boolean), *_numbers(padded=False), *_moments(_DATES)]
+KEY_BOOLEANS = [Spelling(pa.bool_(), "true|false|yes|no|[tfyn10]", _boolean)]
+KEY_NUMBERS = [spelling for spelling in _numbers(padded=True) if spelling.type == pa.float64()]
+KEY_MOMENTS = [spelling for spelling in _moments([*_DATES, (_COMPACT_DATE, None)]) if spelling.type != pa.date32()]

@@ -42,8 +42,8 @@ class Source(Protocol):
     def check(self, query: Query) -> None:
         """Raise what can be known to be wrong without running the query. Uses no network."""
 
-    def stamp(self, sql: str) -> str | None:
-        """Give a cheap fingerprint of the data that the SQL reads, where there is one."""
+    def stamp(self, query: Query) -> str | None:
+        """Give a cheap fingerprint of the data that the query reads, where there is one."""
 
     def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:
         """Run the query once and stream its rows. Setting `cancel` aborts it with CancelledError."""

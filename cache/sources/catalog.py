@@ -11,6 +11,7 @@ from sweepfleet.cache.sources.base import SourceError
 from sweepfleet.cache.sql import Query, bind, parameters, tokens
 
 _TABLE_FILE = re.compile(r"(.+?)\.(?:(parquet|pq)|(?:csv|tsv)(?:\.gz)?)", re.IGNORECASE)
+_READER = re.compile(r"(read_\w+|parquet_scan)\([^)]", re.IGNORECASE)
 _DATA_PATH = re.compile(r".+\.(parquet|pq|csv|tsv|txt|json|jsonl|ndjson)(\.gz|\.zst)?|.*[/.].*\*", re.IGNORECASE)
 
 
@@ -24,11 +25,12 @@ class Table:
 
 @dataclass(frozen=True)
 class Mentions:
-    """The names in a query. `paths` are files that it reads by itself, as with read_csv('x.csv')."""
+    """The names in a query. `paths` are files that it reads by itself, and `path_sql` gives those that it computes."""
 
     tables: frozenset[str]
     columns: tuple[str, ...]
     paths: tuple[str, ...]
+    path_sql: tuple[str, ...]
 
 
 @lru_cache(maxsize=256)
@@ -38,13 +40,17 @@ def mentions(sql: str) -> Mentions:
 
     words = [token.text for token in tokens(sql, "duckdb")]
     paths = tuple(word for word in words if _DATA_PATH.fullmatch(word))
+    bound, values = bind(Query(sql, dict.fromkeys(parameters(sql), 0)), "duckdb")
     try:
-        tree = sqlglot.parse_one(bind(Query(sql, dict.fromkeys(parameters(sql), 0)), "duckdb")[0], read="duckdb")
+        tree = sqlglot.parse_one(bound, read="duckdb")
     except sqlglot.ParseError:
-        # DuckDB knows syntax that sqlglot does not. Any word may then be a table.
-        return Mentions(frozenset(map(str.casefold, words)), (), paths)
+        # DuckDB knows syntax that sqlglot does not. Any word may then be a table, and any value a path.
+        return Mentions(frozenset(map(str.casefold, words)), (), paths, tuple(f"${n + 1}" for n in range(len(values))))
     tables = frozenset(table.name.casefold() for table in tree.find_all(exp.Table))
-    return Mentions(tables, tuple(column.name for column in tree.find_all(exp.Column)), paths)
+    readers = [table.this for table in tree.find_all(exp.Table) if _READER.match(table.sql("duckdb"))]
+    given = [reader.this if isinstance(reader, exp.ReadCSV) else reader.expressions[0] for reader in readers]
+    path_sql = tuple(path.sql("duckdb") for path in given if not path.find(exp.Column) and path.name not in paths)
+    return Mentions(tables, tuple(column.name for column in tree.find_all(exp.Column)), paths, path_sql)
 
 
 def tables_for(folder: Path, sql: str) -> list[Table]:

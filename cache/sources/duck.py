@@ -37,6 +37,16 @@ def check(folder: Path, query: Query) -> None:
         require_distinct([name for name, *_ in session.execute(f"DESCRIBE {sql}", values).fetchall()])
 
 
+def computed_paths(folder: Path, query: Query) -> list[str]:
+    """Give the paths that read_parquet(:file) and its like are given."""
+    _, values = bind(query, "duckdb")
+    # DuckDB refuses a value that the statement does not use.
+    sql = "select " + ", ".join([*(f"${n + 1}" for n in range(len(values))), *mentions(query.sql).path_sql])
+    with _session(folder, "select 1", sql, threading.Event()) as session:
+        given = session.sql(sql, params=values).to_arrow_table().columns[len(values) :]
+    return [str(path) for each in given for path in (each[0] if pa.types.is_list(each.type) else each)]
+
+
 @contextmanager
 def read(folder: Path, query: Query, cancel: threading.Event) -> Iterator[pa.RecordBatchReader]:
     sql, values = bind(query, "duckdb")

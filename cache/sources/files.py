@@ -32,10 +32,15 @@ class FilesSource:
 
         duck.check(self._resolved(), query)
 
-    def stamp(self, sql: str) -> str:
+    def stamp(self, query: Query) -> str:
         folder = self._resolved()
-        files = [file for table in tables_for(folder, sql) for file in table.files]
-        for pattern in mentions(sql).paths:
+        files = [file for table in tables_for(folder, query.sql) for file in table.files]
+        patterns = list(mentions(query.sql).paths)
+        if mentions(query.sql).path_sql:
+            from sweepfleet.cache.sources import duck
+
+            patterns += [path for path in duck.computed_paths(folder, query) if path not in patterns]
+        for pattern in patterns:
             files += [folder / match for match in sorted(glob.glob(pattern, root_dir=folder, recursive=True))]  # noqa: PTH207
         return key_of(*map(fingerprint, files))
 

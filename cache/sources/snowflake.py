@@ -28,7 +28,7 @@ class SnowflakeSource:
         bind(query, "snowflake")
         self.identity()
 
-    def stamp(self, sql: str) -> None:
+    def stamp(self, query: Query) -> None:
         return None
 
     def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:

@@ -15,7 +15,7 @@ MAX_KEY_LENGTH = 4_096
 
 Kinds = Mapping[str, Kind | None]
 
-_EXAMPLES: dict[Kind, str] = {
+EXAMPLES: dict[Kind, str] = {
     "integer": "a whole number",
     "float": "a number",
     "decimal": "a number",
@@ -122,4 +122,4 @@ def conform(given: object, kind: Kind | None, name: str) -> Value:
     try:
         return parse(text, kind)
     except ValueError:
-        raise SweepfleetError(f'{name} is "{text}", but this fleet needs {_EXAMPLES[kind]} there.') from None
+        raise SweepfleetError(f'{name} is "{text}", but this fleet needs {EXAMPLES[kind]} there.') from None

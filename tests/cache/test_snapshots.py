@@ -23,7 +23,7 @@ class Watched:
         self._files, self.queries, self.before_reading = FilesSource(folder), [], lambda: None
         self.identity, self.check = self._files.identity, self._files.check
 
-    def stamp(self, sql):
+    def stamp(self, query):
         return None
 
     @contextmanager

@@ -111,21 +111,41 @@ def test_a_damaged_file_fails_only_the_queries_that_read_it(source):
         rows(source, "from units")
 
 
-@pytest.mark.parametrize("sql", ["from notes", "from 'notes.csv'", "from read_csv('note*.csv')"])
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "from notes",
+        "from 'notes.csv'",
+        "from read_csv('note*.csv')",
+        "from read_csv(:file)",
+        "from read_csv_auto([:file]) where :name != ''",
+        "from read_csv(:name || '.csv', header = true)",
+    ],
+)
 def test_stamp_and_rows_follow_the_files_that_the_query_reads(source, sql):
+    values = {"file": "notes.csv", "name": "notes"}
+    query, other = Query(sql, values), Query("from sales", {})
     (source.folder / "notes.csv").write_text("n\n1\n")
-    assert rows(source, sql) == [{"n": 1}]
-    before, unrelated = source.stamp(sql), source.stamp("from sales")
-    assert source.stamp(sql) == before
+    assert rows(source, sql, **values) == [{"n": 1}]
+    before, unrelated = source.stamp(query), source.stamp(other)
+    assert source.stamp(query) == before
     (source.folder / "notes.csv").write_text("n\n22\n")
-    assert source.stamp(sql) != before
-    assert source.stamp("from sales") == unrelated
-    assert rows(source, sql) == [{"n": 22}]
+    assert source.stamp(query) != before
+    assert source.stamp(other) == unrelated
+    assert rows(source, sql, **values) == [{"n": 22}]
+
+
+def test_a_bound_value_is_a_file_only_where_a_reader_is_given_it(source):
+    read, compared = (Query(sql, {"file": "sales.parquet"}) for sql in ("from read_parquet(:file)", "select :file"))
+    before = source.stamp(read), source.stamp(compared)
+    pq.write_table(pa.table({"n": [1]}), source.folder / "sales.parquet")
+    assert source.stamp(read) != before[0]
+    assert source.stamp(compared) == before[1]
 
 
 def test_threads_get_their_own_rows_from_a_csv_file_that_is_decoded_once(tmp_path, monkeypatch):
-    sniffed = []
-    monkeypatch.setattr(csv_table, "sniff", lambda path, sniff=csv_table.sniff: sniffed.append(path) or sniff(path))
+    decoded, read = [], csv_table.DelimitedFile
+    monkeypatch.setattr(csv_table, "DelimitedFile", lambda path: decoded.append(path) or read(path))
     for folder in "ab":
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "t.csv").write_text("k,v\n" + "".join(f"{k},{folder}{k}\n" for k in range(20)))
@@ -133,7 +153,7 @@ def test_threads_get_their_own_rows_from_a_csv_file_that_is_decoded_once(tmp_pat
     with ThreadPoolExecutor(8) as pool:
         found = pool.map(lambda it: rows(FilesSource(tmp_path / it[0]), "select v from t where k = :k", k=it[1]), asked)
     assert list(found) == [[{"v": f"{folder}{k}"}] for folder, k in asked]
-    assert len(sniffed) == 2
+    assert len(decoded) == 2
 
 
 def test_cancelling_stops_a_query_that_would_never_end(source):

@@ -7,7 +7,6 @@ from decimal import Decimal
 import pytest
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache import delimited
 from sweepfleet.cache.sources import FilesSource
 from sweepfleet.cache.text import read_text
 from sweepfleet.orchestrator.fleet.subsets import MAX_SUBSETS
@@ -95,6 +94,8 @@ def test_any_usual_form_gives_the_clean_files_result(save, read, form):
         ),
         ("region\tstore_id\tday\tprice\na\t1\t2024-01-01\t1,234\n", r'"1,234" may mean 1234'),
         (CLEAN + "a,b\n", r"line 4: 'a,b' does not have the 4 cells"),
+        (CLEAN.replace("NA", '"N\nA"') + "\n\na,b\n", "line 7: 'a,b' does not"),
+        (CLEAN.replace("NA", "NA\0").replace("ü", "u"), "is not text"),
         (CLEAN.replace("1234.5", '"1234.5'), "line 2: a quote is not closed"),
         (CLEAN + "Total,,,1234.75\n", r'line 4.*"Total" looks like a sum'),
         ("region,store_id,day,price,Price\n", '2 columns are named "price"'),
@@ -115,6 +116,7 @@ def test_what_is_ambiguous_or_broken_is_refused_with_its_place(save, read, conte
     [
         (None, ["007", "7", "NA", "Paris, TX", "7", "NULL"], ["007", "7", "NA", "Paris, TX", None]),
         ("integer", ["007", "7.0", "-3", str(10**30 + 1)], [7, -3, 10**30 + 1]),
+        ("integer", ["7E+00", "1.2E+01", "1.00E+02"], [7, 12, 100]),
         ("decimal", ["0,10", "1.234,5"], [Decimal("0.1"), Decimal("1234.5")]),
         ("boolean", ["TRUE", "no", "1", r"\N"], [True, False, None]),
         (
@@ -143,6 +145,8 @@ def test_a_list_of_one_key_gives_distinct_values_of_its_kind(save, kind, texts, 
         ("integer", "1", "NA"),
         ("integer", "1", "1.5"),
         ("integer", "1", "1.23457E+11"),
+        ("integer", "1", "1E+02"),
+        ("integer", "1", "inf"),
         ("boolean", "yes", "maybe"),
         ("date", "2024-02-28", "2024-02-30"),
         ("date", "13/01/2024", "01/13/2024"),
@@ -180,9 +184,8 @@ def test_a_list_may_be_as_long_as_the_limit_and_no_longer(save):
         read_subsets_file(save(full + "-1\n"), {"n": "integer"})
 
 
-def test_a_tables_types_come_from_all_of_its_rows(save, monkeypatch):
-    monkeypatch.setattr(delimited, "_BLOCK", 2000)
-    path = save("n,code,day\n" + "1,1,01/02/2024\n" * 300 + "1.5,01,13/02/2024 08:00\n")
+def test_a_tables_types_come_from_all_of_its_rows(save):
+    path = save("n,code,day\n" + "1,1,01/02/2024\n" * 3000 + "1.5,01,13/02/2024 08:00\n")
     assert as_table(path, "select distinct * from t order by n") == [
         {"n": 1.0, "code": "1", "day": datetime(2024, 2, 1)},
         {"n": 1.5, "code": "01", "day": datetime(2024, 2, 13, 8)},
@@ -228,6 +231,30 @@ def test_a_table_may_be_compressed_or_have_no_rows(tmp_path):
     assert as_table(tmp_path / "bare.csv", "select b from bare") == []
 
 
+@pytest.mark.parametrize(
+    ("head", "columns"),
+    [
+        ("region,2024\nemea,NA\namer,3\napac,4\n", ["region", "2024"]),
+        ("region,2024\nemea,\namer,3\napac,4\n", ["region", "2024"]),
+        (",,units\nemea,a,2\namer,b,3\napac,c,4\n", ["column1", "column2", "units"]),
+        (",,units\nemea,a,NA\namer,b,3\napac,c,4\n", ["column1", "column2", "units"]),
+        ("Sales,,\nregion,2023,2024\nemea,1,2\namer,2,3\napac,3,4\n", ["region", "2023", "2024"]),
+    ],
+)
+def test_an_unusual_header_costs_no_row(save, head, columns):
+    table = as_table(save(head))
+    assert [row[columns[0]] for row in table] == ["emea", "amer", "apac"]
+    assert list(table[0]) == columns
+
+
+@pytest.mark.parametrize("above", ["Exported,2024-05-01\nregion,units\n", ",,Sold\nregion,shop,units\n"])
+def test_a_skipped_line_that_could_be_the_header_is_warned_of(save, caplog, above):
+    shop = "a," * ("shop" in above)
+    assert as_table(save(f"{above}emea,{shop}3\napac,{shop}4\n"), "select sum(units) as n from t") == [{"n": 7}]
+    [warning] = caplog.messages
+    assert "line 2: 'region," in warning
+
+
 def test_a_table_with_no_header_is_refused(save):
     with pytest.raises(SweepfleetError, match="looks like data, not a header"):
         as_table(save("1,2.5\n3,4.5\n"))
@@ -250,6 +277,12 @@ def test_text_is_read_in_any_usual_encoding_and_a_guess_is_warned_of(save, caplo
 )
 def test_code_pages_of_other_scripts_are_recognised(save, text, encoding):
     assert read_text(save(text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16-le"])
+@pytest.mark.parametrize("word", ["Köln", "São Paulo", "Tromsø", "España", "£5", "Größe"])
+def test_a_short_western_list_is_not_taken_for_another_script(save, word, encoding):
+    assert read_text(save(f"city\n{word}\n".encode(encoding))) == f"city\n{word}\n"
 
 
 def test_a_missing_file_or_a_folder_is_the_users_error(tmp_path):
