@@ -14,9 +14,9 @@ import tempfile
 import timeit
 from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import sweepfleet as sf
+from sweepfleet.base.overrides import attributes_set
 from sweepfleet.cache.backends import Folder
 from sweepfleet.display.status import status_document
 from sweepfleet.orchestrator.records.report import write_report
@@ -29,9 +29,9 @@ def best_time(work: Callable[[], object]) -> float:
 
 
 def measure(name: str, work: Callable[[], object], store: Path, command: list[str]) -> None:
-    with mock.patch.object(Folder, "read", autospec=True, side_effect=Folder.read) as read:
+    files, read = [], Folder.read
+    with attributes_set(Folder, read=lambda folder, path: files.append(store / path) or read(folder, path)):
         work()
-    files = [store / call.args[1] for call in read.call_args_list]
     plain, ours = best_time(lambda: [json.loads(file.read_bytes()) for file in files]), best_time(work)
     line = [sys.executable, "-m", "sweepfleet", *command, "--store", str(store)]
     whole = best_time(lambda: subprocess.run(line, check=True, stdout=subprocess.DEVNULL))

@@ -20,7 +20,6 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -99,7 +98,7 @@ def loop_one(file: str, subset: Mapping[str, Any]) -> list[float]:
     data, scores = prepared(fleet, subset), []
     for _ in range(fleet.trials):
         reports: list[Mapping[str, float]] = []
-        with mock.patch.object(tune, "report", lambda metrics, to=reports, **_: to.append(metrics)):
+        with attributes_set(tune, report=lambda metrics, to=reports, **_: to.append(metrics)):
             fleet.train({name: domain.sample() for name, domain in fleet.space.items()}, data)
         scores.append(min(report[fleet.metric] for report in reports))
     return scores

@@ -7,15 +7,16 @@ from typing import Any, Literal
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import sources
-from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import is_url
-from sweepfleet.orchestrator.batch.decisions import decide, snapshot_at_hand
-from sweepfleet.orchestrator.batch.history import SweepHistory
+from sweepfleet.orchestrator.batch.costs import Cost, Costs
+from sweepfleet.orchestrator.batch.decisions import decide, first_attempt
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.sweep_store import SweepStore
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for, node_types, plan, this_machine
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.models import WinnerRecord
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,12 @@ def preview(spec: BatchSpec) -> Preview:
     types = _node_types(spec)
     spec.store.check_format()
     subsets = spec.list_subsets(lambda query, rows: sources.fetch(spec.source, query, never, max_rows=rows))
-    snapshots = spec.snapshots_here()
-    history = SweepHistory(spec)
-    planned = [_plan_subset(spec, snapshots, history, subset) for subset in subsets]
+    store, winners = SweepStore(spec, spec.snapshots_here()), spec.records.winners()
+    planned = [_plan_subset(store, subset, winners.get(subset.id)) for subset in subsets]
+    costs = Costs.of(winners.values())
 
     def fit(data_bytes: int) -> tuple[LaneShape, Plan]:
-        shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=history.peak_memory(data_bytes))
+        shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=costs.peak_memory(data_bytes))
         return shape, plan(shape, types, max_sweeps=limits.sweeps, max_nodes=limits.nodes)
 
     sizes = [each.data_bytes for each in planned if each.data_bytes is not None]
@@ -77,7 +78,12 @@ def preview(spec: BatchSpec) -> Preview:
         notes.append(f"The largest subset needs more memory: {largest.concurrent_sweeps} of its size run at once.")
 
     to_run = [each for each in planned if each.action == "run"]
-    paces = [history.seconds_per_trial(each.subset, each.data_bytes) for each in to_run]
+    paces = [
+        Cost.of(own).seconds_per_trial
+        if (own := winners.get(each.subset.id))
+        else costs.seconds_per_trial(each.data_bytes)
+        for each in to_run
+    ]
     if not to_run or None in paces:
         return Preview(fleet.name, shape, typical, planned, notes, None, None)
     sweeps = [(pace or 0) * each.trials / shape.parallel_trials for pace, each in zip(paces, to_run, strict=True)]
@@ -99,31 +105,26 @@ def _node_types(spec: BatchSpec) -> tuple[NodeType, ...]:
         return node_types(None, live=True)
 
 
-def _plan_subset(spec: BatchSpec, snapshots: Snapshots, history: SweepHistory, subset: Subset) -> PlannedSubset:
-    fleet, winner = spec.fleet, history.winners.get(subset.id)
-    at_hand = snapshot_at_hand(spec, snapshots, subset)
-    latest = None if at_hand else snapshots.latest(spec.need(subset).query)
-    snapshot = at_hand or (latest.snapshot if latest else None)
-    parts = spec.identity.parts_for(at_hand.digest) if at_hand else spec.identity.parts
+def _plan_subset(sweeps: SweepStore, subset: Subset, winner: WinnerRecord | None) -> PlannedSubset:
+    spec, fleet, at_hand = sweeps.spec, sweeps.spec.fleet, sweeps.rows_at_hand(subset)
+    parts = spec.identity.parts_for(at_hand.snapshot.digest) if at_hand else spec.identity.parts
     changed = [name for name, digest in parts.items() if winner and winner.parts.get(name) != digest]
     change = f"{', '.join(changed)} changed" if changed else "--force" if spec.request.force else None
 
-    if snapshot is None:
+    if at_hand is None:
+        if latest := sweeps.snapshots.latest(spec.need(subset).query):
+            why = "--refresh" if spec.request.refresh else "its snapshot is out of date"
+            reason = change or f"{why}: it trains again if its rows have changed"
+            return PlannedSubset(subset, "run", reason, fleet.trials, latest.snapshot.memory)
         reason = change or ("its query or params changed" if winner else "new")
         return PlannedSubset(subset, "run", reason, fleet.trials, winner.data_bytes if winner else None)
-    if at_hand is None:
-        why = "--refresh" if spec.request.refresh else "its snapshot is out of date"
-        reason = change or f"{why}: it trains again if its rows have changed"
-        return PlannedSubset(subset, "run", reason, fleet.trials, snapshot.memory)
-    if not snapshot.rows:
+    if not at_hand.snapshot.rows:
         return PlannedSubset(subset, "skip", "empty")
-    work = Work(0, subset)
-    work.snapshot = snapshot
-    decision = decide(spec, work)
+    stored, size = sweeps.read(subset, at_hand), at_hand.snapshot.memory
+    decision = decide(fleet, stored, first_attempt(stored, force=spec.request.force))
     if decision.settled:
-        return PlannedSubset(subset, "skip", "unchanged", data_bytes=snapshot.memory)
-    finished = decision.attempt.count_trials()
-    if finished:
+        return PlannedSubset(subset, "skip", "unchanged", data_bytes=size)
+    if finished := Attempt(spec.store, f"{stored.folder}/{decision.attempt}").count_trials():
         change = f"{finished} of {fleet.trials} trials have finished"
-    reason = change or ("its last sweep failed" if decision.attempt.number > 1 else "new")
-    return PlannedSubset(subset, "run", reason, max(0, fleet.trials - finished), snapshot.memory)
+    reason = change or ("its last sweep failed" if decision.attempt > 1 else "new")
+    return PlannedSubset(subset, "run", reason, max(0, fleet.trials - finished), size)

@@ -22,18 +22,20 @@ from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.definition import Fleet, with_data
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.lanes import tune_adapter
-from sweepfleet.orchestrator.lanes.messages import Fault, finite, lack_of_score
-from sweepfleet.orchestrator.records.models import Failure, badness
+from sweepfleet.orchestrator.lanes.faults import failure_of
+from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, BestScores, lack_of_score, score_of
+from sweepfleet.orchestrator.lanes.tune_adapter.results import lookup, own_metrics
+from sweepfleet.orchestrator.lanes.tune_adapter.session import reporting_to
+from sweepfleet.orchestrator.records.models import Failure
 
 
 @dataclass
-class Tried:
+class TriedTrial:
     subset: Subset
     rows: int
     config: dict[str, Any]
     reports: list[dict[str, Any]] = field(default_factory=list)
-    score: float | None = None
+    scores: BestScores = field(default_factory=BestScores)
     failure: Failure | None = None
     exception: BaseException | None = None
 
@@ -42,7 +44,9 @@ class _Stopped(BaseException):
     """A stop rule has ended the trial. User code that catches Exception must not swallow this."""
 
 
-def try_trial(spec: BatchSpec, on_start: Callable[[Tried], None], on_report: Callable[[dict[str, Any]], None]) -> Tried:
+def try_trial(
+    spec: BatchSpec, on_start: Callable[[TriedTrial], None], on_report: Callable[[dict[str, Any]], None]
+) -> TriedTrial:
     """Run a sampled configuration on the first subset that has rows."""
     fleet, store = spec.fleet, spec.store
     store.initialise()
@@ -54,7 +58,7 @@ def try_trial(spec: BatchSpec, on_start: Callable[[Tried], None], on_report: Cal
         raise SweepfleetError(f"The query gives no rows for {subset.label}. Try another with --subset.")
 
     config = spec.space.sample(fleet.seed)
-    tried = Tried(subset, snapshot.rows, search.plain(config))
+    tried = TriedTrial(subset, snapshot.rows, search.plain(config))
     on_start(tried)
     cache = NodeCache(node_folder(None) / "cache", spec.settings.limits.node_cache)
     with ExitStack() as stack:
@@ -65,12 +69,11 @@ def try_trial(spec: BatchSpec, on_start: Callable[[Tried], None], on_report: Cal
         stack.enter_context(chdir(folder))
         try:
             staged = _prepare(fleet, Staged(subset.values, cache, parquet, snapshot.memory), folder)
-            _Trial(fleet, tried, on_report).run(config, Data(staged, placement), folder)
+            _TrialInProcess(fleet, tried, on_report).run(config, Data(staged, placement), folder)
         except Exception as error:
-            tried.failure, tried.exception = Fault.of(error).failure, error
-    if tried.score is None and not tried.failure:
-        last = tried.reports[-1] if tried.reports else None
-        tried.failure = lack_of_score(fleet.metric, None if last is None else tune_adapter.own_metrics(last))
+            tried.failure, tried.exception = failure_of(error), error
+    if tried.scores.score is None and not tried.failure:
+        tried.failure = lack_of_score(fleet.metric, tried.reports[-1] if tried.reports else None)
     return tried
 
 
@@ -90,15 +93,14 @@ def _train_placement(fleet: Fleet, folder: Path, stack: ExitStack) -> TrainPlace
     return TrainPlacement(train_placement(shape, ray.get_runtime_context().get_node_id()), False, folder / "train")
 
 
-class _Trial:
-    def __init__(self, fleet: Fleet, tried: Tried, on_report: Callable[[dict[str, Any]], None]) -> None:
+class _TrialInProcess:
+    def __init__(self, fleet: Fleet, tried: TriedTrial, on_report: Callable[[dict[str, Any]], None]) -> None:
         self._fleet, self._tried, self._on_report = fleet, tried, on_report
-        self._scores: dict[bool, list[float]] = {True: [], False: []}
 
     def run(self, config: dict[str, Any], data: Data, folder: Path) -> None:
         trainable = with_data(self._fleet.train, data)
         from_train = Queue(actor_options={"num_cpus": 0}) if self._fleet.resources.workers_per_trial else None
-        with tune_adapter.reporting_to(self._report, folder, from_train), suppress(_Stopped):
+        with reporting_to(self._report, folder, from_train), suppress(_Stopped):
             if inspect.isclass(trainable):
                 instance: Any = trainable(config)  # type: ignore[call-arg]
                 try:
@@ -117,19 +119,16 @@ class _Trial:
         fleet, tried = self._fleet, self._tried
         result = {"training_iteration": len(tried.reports) + 1, **metrics}
         tried.reports.append(result)
-        self._on_report(tune_adapter.own_metrics(result))
-        if (score := finite(tune_adapter.lookup(result, fleet.metric))) is not None:
-            self._scores[checkpoint is not None].append(score)
-            tried.score = min(self._scores[True] or self._scores[False], key=lambda each: badness(each, fleet.mode))
+        self._on_report(own_metrics(result))
+        saved = checkpoint is not None or bool(fleet.resources.workers_per_trial and TRAIN_CHECKPOINT in result)
+        tried.scores = tried.scores.after(score_of(result, fleet.metric), fleet.mode, has_checkpoint=saved)
         if result.get("done") or _should_stop(fleet.stop, result):
             raise _Stopped
 
 
 def _should_stop(rule: Any, result: dict[str, Any]) -> bool:
     if isinstance(rule, dict):
-        return any(
-            (value := tune_adapter.lookup(result, name)) is not None and value >= limit for name, limit in rule.items()
-        )
+        return any((value := lookup(result, name)) is not None and value >= limit for name, limit in rule.items())
     if isinstance(rule, list):
         return any(_should_stop(each, result) for each in rule)
     return rule is not None and bool(rule("try", result) or getattr(rule, "stop_all", bool)())

@@ -1,10 +1,11 @@
 """A store that the first release wrote. amer has had two winners, emea's is stale, and apac was cut off mid-trial."""
 
 import sweepfleet as sf
-from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
+from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.launch import launched
-from sweepfleet.orchestrator.records.attempts import Attempt, download_checkpoint
+from sweepfleet.orchestrator.records.attempts import Attempt
 from tests.support.workspace import finish, statuses
 
 
@@ -31,14 +32,17 @@ def test_the_same_code_and_rows_are_still_unchanged(format_1):
         assert statuses(finish(batch)) == {"amer": "unchanged"}
 
 
-def test_its_unfinished_trial_can_go_on_from_its_checkpoint(format_1):
-    spec = BatchSpec(load_project("fleet.py"), Request())
+def test_its_unfinished_sweep_goes_on_from_its_checkpoint(format_1):
     [file] = (format_1 / "store").rglob("progress/*.json")
-    attempt = Attempt(spec.store, file.parents[1].relative_to(format_1 / "store").as_posix())
+    attempt = Attempt(Store(str(format_1 / "store")), file.parents[1].relative_to(format_1 / "store").as_posix())
+    [stored] = attempt.progress()
 
-    [progress] = attempt.progress()
-    download_checkpoint(spec.store, progress.latest, format_1 / "resumed")
+    with launched(load_project("fleet.py"), Request([{"region": "apac"}])) as batch:
+        assert statuses(finish(batch)) == {"apac": "done"}
 
-    assert progress.point in spec.space
-    assert attempt.opening().subset == {"region": "apac"}
-    assert (format_1 / "resumed" / "model.txt").read_text() == "3 units"
+    resumed, _ = attempt.trials()
+    # The fleet reports once in a trial, so only one that went on from its checkpoint has two reports.
+    assert (resumed.point, resumed.reports) == (stored.point, stored.reports + 1)
+    assert (
+        sf.results("demand").best({"region": "apac"}).download("model").joinpath("model.txt").read_text() == "3 units"
+    )

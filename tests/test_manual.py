@@ -5,13 +5,17 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
+import tomllib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from ray import tune
 
 import sweepfleet as sf
+from sweepfleet.cache.sources import SnowflakeSource
 from sweepfleet.cli import app
 from sweepfleet.orchestrator.fleet.settings import load_settings
 
@@ -19,13 +23,27 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "src/sweepfleet/demo/project/README.md"]
 
 
+BLOCKS = {
+    f"{page.stem}-{number}": (language, textwrap.dedent(text))
+    for page in PAGES
+    for number, (language, text) in enumerate(re.findall(r"^ *```(\w*)\n(.*?)^ *```", page.read_text(), re.S | re.M))
+}
+COMMAND = r"(?m)(?:^|&& |-- |run )sweepfleet ([a-z][^'\n]*(?:'[^'\n]*'[^'\n]*)*)"
+CHECKED = set()
+
+
 def blocks(language, having=""):
-    return [
-        pytest.param(text, id=f"{page.stem}-{number}")
-        for page in PAGES
-        for number, text in enumerate(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M))
-        if re.search(having, text, re.S)
-    ]
+    found = {name: text for name, (kind, text) in BLOCKS.items() if kind == language and re.search(having, text, re.S)}
+    assert found, f"The manual has no {language} block like {having}, so its test would be skipped."
+    CHECKED.update(found)
+    return [pytest.param(text, id=name) for name, text in found.items()]
+
+
+def test_no_example_escapes_these_tests():
+    examples = {name for name, (kind, text) in BLOCKS.items() if kind in ("python", "toml") or re.search(COMMAND, text)}
+
+    assert examples - CHECKED == set()
+    assert {kind for kind, _ in BLOCKS.values()} <= {"", "python", "sh", "sql", "toml", "json", "yaml"}
 
 
 @pytest.fixture
@@ -64,9 +82,29 @@ def test_settings_are_valid(tmp_path, text):
     assert load_settings(tmp_path).store
 
 
-@pytest.mark.parametrize("script", blocks("sh", r"(?m)^sweepfleet "))
+@pytest.mark.parametrize("text", blocks("toml", "account"))
+def test_a_connection_is_read(tmp_path, monkeypatch, text):
+    monkeypatch.setenv("SNOWFLAKE_HOME", str(tmp_path))
+    (tmp_path / "connections.toml").touch(0o600)
+    (tmp_path / "connections.toml").write_text(text)
+    [(name, written)] = tomllib.loads(text).items()
+
+    assert SnowflakeSource(name).identity()["account"].lower() == written["account"]
+
+
+@pytest.mark.parametrize("code", blocks("python", r"sf\.run\("))
+def test_a_flow_of_the_user_s_own_calls_run_as_it_is_declared(code):
+    run = mock.create_autospec(sf.run)
+    names = {"sf": mock.Mock(run=run), "flow": lambda body: body(), "load_sales": mock.Mock(), "publish": mock.Mock()}
+
+    exec(code, names)
+
+    run.assert_called_once()
+
+
+@pytest.mark.parametrize("script", blocks("sh", COMMAND))
 def test_commands_and_their_flags_exist(script):
-    for line in re.findall(r"^sweepfleet (.*)", script.replace("\\\n", ""), re.M):
+    for line in re.findall(COMMAND, script.replace("\\\n", "")):
         app.parse_args(shlex.split(line, comments=True), exit_on_error=False, print_error=False)
 
 

@@ -1,1 +1,1 @@
-"""One execution of a fleet."""
+"""One execution of a fleet, as one loop. Start with batch.py, then step.py."""

@@ -36,7 +36,7 @@ def lane_for(
         types: The cluster's node types.
         data_bytes: The size of the snapshot as Arrow.
         peak: The most private memory that a trial used in earlier sweeps on data of this size.
-        at_least: A view on a trial's memory, after one ran out of it.
+        at_least: A floor on a trial's memory, after one ran out of it.
     """
     if not types:
         raise NeverFitsError(
@@ -50,21 +50,21 @@ def lane_for(
     roomiest = max(fitting, key=lambda kind: kind.memory)
 
     stated = 0 if resources.memory is None else parse_size(resources.memory, "memory in Resources")
-    view = max(stated, at_least)
-    spare = roomiest.memory - bare.footprint.memory - bare.copies * view
+    floor = max(stated, at_least)
+    spare = roomiest.memory - bare.footprint.memory - bare.copies * floor
     if spare < 0:
-        raise NeverFitsError(_refuse_memory(bare, view, roomiest, ran_out=at_least > stated))
+        raise NeverFitsError(_refuse_memory(bare, floor, roomiest, ran_out=at_least > stated))
 
     if stated >= at_least and stated:
         trial = stated
     else:
         estimate = 0 if stated else _estimate(bare, data_bytes, peak)
-        trial = _class_of(max(estimate, view), _SMALLEST_TRIAL_CLASS)
+        trial = _class_of(max(estimate, floor), _SMALLEST_TRIAL_CLASS)
     shared = _DRIVER + _class_of(data_bytes, _SMALLEST_DATA_CLASS) + _helpers(bare) * _HELPER
 
     # Estimates yield to the node's size. Mapped data yields first, since it can be read from disk again.
-    shared = min(shared, max(spare - bare.copies * (trial - view), min(_DRIVER, spare // 2)))
-    trial = min(trial, view + (spare - shared) // bare.copies)
+    shared = min(shared, max(spare - bare.copies * (trial - floor), min(_DRIVER, spare // 2)))
+    trial = min(trial, floor + (spare - shared) // bare.copies)
     return replace(bare, trial=replace(bare.trial, memory=trial), shared_memory=shared)
 
 
@@ -164,8 +164,8 @@ def _refuse_processors(shape: LaneShape, types: Sequence[NodeType]) -> str:
     return f"{needs}, but the largest node type, {kind.name}, has {kind.gpu:g}{split}. {fixes}"
 
 
-def _refuse_memory(shape: LaneShape, view: int, kind: NodeType, *, ran_out: bool) -> str:
-    total = shape.footprint.memory + shape.copies * view
+def _refuse_memory(shape: LaneShape, floor: int, kind: NodeType, *, ran_out: bool) -> str:
+    total = shape.footprint.memory + shape.copies * floor
     each = (kind.memory - shape.footprint.memory) // shape.copies
     fixes = []
     if each >= _MB and not ran_out:
@@ -175,7 +175,7 @@ def _refuse_memory(shape: LaneShape, view: int, kind: NodeType, *, ran_out: bool
         fixes.append(f"set parallel_trials={parallel}")
     fixes.append("add a node type with more memory")
     cause = "A trial ran out of memory. With more, its sweep needs" if ran_out else "A sweep needs"
-    parts = f" ({shape.copies} x {format_size(view)})" if shape.copies > 1 and not shape.footprint.memory else ""
+    parts = f" ({shape.copies} x {format_size(floor)})" if shape.copies > 1 and not shape.footprint.memory else ""
     advice = ", or ".join(fixes)
     return (
         f"{cause} {format_size(total)} of memory on one node{parts}, but the largest node type that suits it, "

@@ -1,8 +1,7 @@
-"""The driver: a zero-CPU actor on the lane's node that stages each sweep's data and runs its Tuner."""
+"""The driver: a zero-CPU actor on the lane's node that stages each task's data and runs the task."""
 
 import fcntl
 import logging
-import math
 import shutil
 import threading
 import time
@@ -10,65 +9,48 @@ import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import prepared
-from sweepfleet.cache.data import Data, Staged, TrainPlacement
+from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_if_unused
 from sweepfleet.cache.store import Blob, MissingFileError, StoreError
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.capacity import LaneShape, draining_nodes, train_placement
-from sweepfleet.orchestrator.lanes import tune_adapter
+from sweepfleet.orchestrator.capacity import LaneShape
+from sweepfleet.orchestrator.lanes.environment import host_environment
+from sweepfleet.orchestrator.lanes.faults import failure_of
 from sweepfleet.orchestrator.lanes.health import Health
-from sweepfleet.orchestrator.lanes.host import LOG, Host
+from sweepfleet.orchestrator.lanes.host import LOG, Host, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot, UnloadableError
-from sweepfleet.orchestrator.lanes.messages import Fault, InfrastructureFault, Job, LaneConfig, Report, Rows
+from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
 from sweepfleet.orchestrator.lanes.output import captured, read_log
-from sweepfleet.orchestrator.lanes.recorder import Recorder
-from sweepfleet.orchestrator.lanes.sweep import Site, Sweep, Tuning
+from sweepfleet.orchestrator.lanes.tasks import CallFailedError, Task, TaskContext
+from sweepfleet.orchestrator.lanes.tune_adapter import controller
+from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in
 from sweepfleet.orchestrator.records.models import Failure
 
 # Ax alone adds half of this once it is first used.
 _ALLOWED_GROWTH = 1024 * 2**20
-_DRAIN_CHECK_SECONDS = 2
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
-
-DRIVER_ENVIRONMENT = {
-    # The default loggers would write files that nobody reads, and TensorBoard's imports torch.
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
-    "TUNE_MAX_PENDING_TRIALS_PG": "1",
-    "TUNE_RESULT_BUFFER_LENGTH": "1",
-    **dict.fromkeys(_THREAD_VARIABLES, "1"),
-}
-
-
-class _StagingError(Exception):
-    def __init__(self, outcome: Failure | InfrastructureFault) -> None:
-        self.outcome = outcome
 
 
 class Driver:
-    """`sweep` runs in one thread at a time. The other methods are called beside it."""
+    """`run` is called from one thread at a time. The other methods are called beside it."""
 
     def __init__(self, config: LaneConfig, shape: LaneShape, host_options: Sequence[dict[str, Any]]) -> None:
         self._config, self._shape, self._host_options = config, shape, host_options
         self._node = str(ray.get_runtime_context().get_node_id())
-        self._held = ExitStack()
+        self._held, self._closed = ExitStack(), threading.Event()
         self._slots: list[HostSlot] = []
-        self._sweep: Sweep | None = None
-        self._recorder: Recorder | None = None
-        self._drain_checked = (0.0, False)
+        self._context: TaskContext | None = None
 
-    def start(self) -> None:
-        """Return once the lane is warm."""
-        config = self._config
-        tune_adapter.check()
+    def start(self) -> list[str]:
+        """Return, with any warnings, once the lane is warm."""
+        config, warnings = self._config, controller.check()
         folder = node_folder(config.node_dir)
         self._cache = NodeCache(folder / "cache", config.node_cache)
         # Scratch folders are locked while their drivers live, so the unlocked ones were left by a crash.
@@ -77,65 +59,63 @@ class Driver:
         self._scratch = folder / "scratch" / uuid.uuid4().hex[:8]
         self._held.enter_context(locked(self._scratch, fcntl.LOCK_SH))
         self._work = self._scratch / "work"
-        tune_adapter.keep_staging_in(self._work)
+        keep_staging_in(self._work)
 
         code = config.code.deliver(self._scratch / "project")
-        threads = str(max(1, math.floor(self._shape.trial.cpu)))
-        variables = code.environment() | dict.fromkeys(_THREAD_VARIABLES, threads)
-        if self._shape.actors:
-            # Tune would look for room for a trial's actors in a second bundle, and such a lane has only one.
-            variables["TUNE_DISABLE_RESOURCE_CHECKS"] = "1"
+        variables = code.environment() | host_environment(self._shape)
         for options in self._host_options:
             host = ray.remote(Host).options(**options, runtime_env={"env_vars": variables})
-            spawn = lambda host=host: host.remote(config.rules, code, self._work)  # noqa: E731
+            spawn = partial(host.remote, code, self._work)
             self._slots.append(HostSlot(spawn, config.for_hosts, self._shape.trial.memory))
         code.install()
         try:
-            self._tuning: Tuning = code.load(config.for_driver)
+            self._tuning = code.load(config.for_driver)
         except Exception as error:
-            raise UnloadableError.of(Fault.of(error)) from None
+            raise UnloadableError.of(failure_of(error)) from None
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
         self._health = Health(_ALLOWED_GROWTH)
         for slot in self._slots:
             slot.wait()
         # A sweep's first trials need no model, so they run while the searcher's library is imported.
         threading.Thread(target=search.preload, args=(self._tuning.search,), daemon=True).start()
+        return warnings
 
-    def sweep(self, job: Job) -> Report:
-        report, began = Report(), time.monotonic()
+    def run(self, task: Task) -> TaskResult:
+        self._context = context = TaskContext(
+            task, self._config, self._shape, self._node, self._slots, self._tuning, self._work, self._closed
+        )
+        result, began, log = context.result, time.monotonic(), self._work / LOG
         self._work.mkdir()
-        log = self._work / LOG
         try:
-            with captured(log), self._staged(job) as staged:
-                report.staging_seconds = time.monotonic() - began
-                self._tune(job, staged, report)
-        except _StagingError as error:
-            if isinstance(error.outcome, InfrastructureFault):
-                report.losses.append(error.outcome)
+            with captured(log), self._staged(context) as staged:
+                result.staging_seconds = time.monotonic() - began
+                result.value = task.run(context, staged)
+        except CallFailedError as error:
+            if isinstance(error.fault, Failure):
+                result.failure = error.fault
             else:
-                report.failure = error.outcome
+                result.faults.append(error.fault)
         except MissingFileError:
-            report.snapshot_missing = True
+            result.snapshot_missing = True
         except Exception as error:
-            cause = tune_adapter.original(error)
+            cause = controller.original(error)
             if isinstance(cause, StoreError | UnloadableError | RayError):
                 raise cause from None
-            own = Failure.of("", str(cause)) if isinstance(cause, SweepfleetError) else Fault.of(cause).failure
-            report.failure = own.with_log(job.attempt.save_log("sweep", read_log(log) + (own.traceback or "").encode()))
+            own = Failure.of("", str(cause)) if isinstance(cause, SweepfleetError) else failure_of(cause)
+            output = read_log(log) + (own.traceback or "").encode()
+            result.failure = own.with_log(task.attempt.save_log("sweep", output))
         finally:
-            self._sweep = self._recorder = None
+            self._context = None
             shutil.rmtree(self._work, ignore_errors=True)
-        report.cached = self._cache.checksums()
-        report.driver_spent = not self._health.is_sound()
-        return report
+        result.cached, result.driver_spent = self._cache.checksums(), not self._health.is_sound()
+        return result
 
     def trials_finished(self) -> int | None:
         """None while the data is being staged."""
-        recorder = self._recorder
-        return len(recorder.finished) if recorder else None
+        return context.trials if (context := self._context) else None
 
-    def prefetch(self, rows: Rows) -> None:
-        """Copy another subset's data to this node, while a sweep trains."""
+    def prefetch(self, rows: StoredRows) -> None:
+        """Copy another subset's data to this node, while a task runs."""
         store = self._config.store
         with suppress(SweepfleetError):
             value = prepared.find(store, rows.prepared) if rows.prepared else None
@@ -146,74 +126,24 @@ class Driver:
 
     def close(self) -> None:
         """Stop the hosts and remove the scratch files. The lane's group is removed next."""
-        if sweep := self._sweep:
-            sweep.abort()
+        self._closed.set()
         for slot in self._slots:
             slot.close()
         if hasattr(self, "_scratch"):
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     @contextmanager
-    def _staged(self, job: Job) -> Iterator[Staged]:
-        store, rows = self._config.store, job.rows
+    def _staged(self, context: TaskContext) -> Iterator[Staged]:
+        store, rows = self._config.store, context.task.rows
         with ExitStack() as pins:
             parquet = pins.enter_context(self._cache.pinned(store, rows.snapshot.file, ".parquet"))
             staged = Staged(rows.subset, self._cache, parquet, rows.snapshot.memory)
             if key := rows.prepared:
-                value = prepared.pinned(
-                    store, self._cache, key, rows.snapshot.digest, lambda: self._prepare(job, key, Data(staged))
-                )
-                yield replace(staged, prepared=pins.enter_context(value))
-            else:
-                yield staged
 
-    def _prepare(self, job: Job, key: str, data: Data) -> Blob:
-        slot, folder = self._slots[0], self._work / "prepare"
-        slot.wait()
-        slot.peak = 0
-        answer = slot.host.prepare.remote(data, folder, self._config.store, key)
-        while not ray.wait([answer], timeout=0.1)[0]:
-            slot.watch_memory()
-        outcome: Blob | Failure | InfrastructureFault
-        try:
-            made = ray.get(answer)
-            outcome = (
-                made
-                if isinstance(made, Blob)
-                else InfrastructureFault(made.failure, made.shortage)
-                if made.shortage
-                else made.failure
-            )
-            if not ray.get(slot.host.finish.remote()):
-                slot.replace()
-        except RayTaskError as error:
-            raise error.cause from None
-        except RayError as error:
-            outcome = slot.loss(error)
-        if isinstance(outcome, Blob):
-            job.attempt.save_log("prepare", read_log(folder / LOG))
-            return outcome
-        failure = outcome.failure if isinstance(outcome, InfrastructureFault) else outcome
-        log = job.attempt.save_log("prepare", read_log(folder / LOG) + (failure.traceback or "").encode())
-        if isinstance(outcome, InfrastructureFault) and outcome.shortage in (None, *job.can_grow):
-            raise _StagingError(outcome.with_log(log))
-        raise _StagingError(failure.with_log(log))
+                def prepare(code: UserCode) -> Blob:
+                    return prepared.write(store, key, code["prepare"](Data(staged)))
 
-    def _tune(self, job: Job, staged: Staged, report: Report) -> None:
-        shape, rules = self._shape, self._config.rules
-
-        def data_for(folder: Path) -> Data:
-            if not shape.workers_per_trial:
-                return Data(staged)
-            shares_gpu = 0 < shape.trial.gpu < 1
-            return Data(staged, TrainPlacement(train_placement(shape, self._node), shares_gpu, folder / "train"))
-
-        site = Site(self._slots, self._work, data_for, self._is_draining, shape)
-        self._recorder = Recorder(job.attempt, rules, batch=self._config.batch, node=self._node)
-        self._sweep = Sweep(job, rules, self._tuning, site, self._recorder, report)
-        self._sweep.run()
-
-    def _is_draining(self) -> bool:
-        if time.monotonic() - self._drain_checked[0] > _DRAIN_CHECK_SECONDS:
-            self._drain_checked = (time.monotonic(), self._node in draining_nodes())
-        return self._drain_checked[1]
+                make = partial(context.call, "prepare", prepare)
+                value = prepared.pinned(store, self._cache, key, rows.snapshot.digest, make)
+                staged = replace(staged, prepared=pins.enter_context(value))
+            yield staged

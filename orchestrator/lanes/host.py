@@ -1,62 +1,59 @@
-"""The host: a warm actor that holds one trial's CPUs and GPU, and runs trials one after another."""
+"""The host: a warm actor that holds one trial's CPUs and GPU, and runs the user's code, one piece after another."""
 
 import multiprocessing.util
 import os
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import ray
 
 from sweepfleet.base.importing import lasting_imports
-from sweepfleet.cache import prepared
-from sweepfleet.cache.data import Data
-from sweepfleet.cache.store import Blob, Store, StoreError
-from sweepfleet.orchestrator.fleet.definition import with_data
-from sweepfleet.orchestrator.lanes import tune_adapter
+from sweepfleet.cache.store import StoreError
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, classify, failure_of
 from sweepfleet.orchestrator.lanes.health import Health
-from sweepfleet.orchestrator.lanes.messages import Fault, Resume, Rules, Step, finite
+from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, HostedTrial, TrialStep
 from sweepfleet.orchestrator.lanes.output import captured
 from sweepfleet.orchestrator.lanes.shipping import Delivered
-from sweepfleet.orchestrator.records.models import improves
+from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in
+from sweepfleet.orchestrator.records.models import Failure
 
 LOG = "output.log"
 
 _MIN_ALLOWED_GROWTH = 512 * 2**20
-_TRAIN_CHECKPOINT = "checkpoint_path"
+
+# The fleet's functions, by the names of their arguments, such as "train".
+UserCode: TypeAlias = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Assignment:
-    """A trial for a host. `folder` takes its log and temporary files, and the driver removes it."""
-
-    arguments: dict[str, Any]
-    data: Data
-    folder: Path
-    resume: Resume | None
-    uses_ray_train: bool
+class HostReport:
+    sound: bool
+    """Whether the host is fit to be used again."""
+    warnings: tuple[str, ...] = ()
 
 
 class Host:
-    def __init__(self, rules: Rules, code: Delivered, staging: Path) -> None:
-        self._rules, self._code = rules, code
-        self._trial: _HostedTrial | None = None
+    """`finish` follows each call and each trial."""
+
+    def __init__(self, code: Delivered, staging: Path) -> None:
+        self._code = code
+        self._trial: HostedTrial | None = None
         self._surroundings = ExitStack()
-        tune_adapter.keep_staging_in(staging)
+        keep_staging_in(staging)
 
     @lasting_imports()
-    def load(self, payload: bytes, memory: int) -> int | Fault:
+    def load(self, payload: bytes, memory: int) -> int | Failure:
         """Import the user's code and warm up. Returns this process's id."""
         self._code.install()
         try:
-            self._train, self._prepare = self._code.load(payload, lend_classes=True)
+            self._functions: UserCode = self._code.load(payload, lend_classes=True)
         except Exception as error:
-            return Fault.of(error)
+            return failure_of(error)
         if torch := sys.modules.get("torch"):
             # Torch imports its compiler, for a second or two, when the first optimizer is made.
             torch.optim.SGD([torch.zeros(1, requires_grad=True)])
@@ -67,68 +64,37 @@ class Host:
         self._health = Health(max(_MIN_ALLOWED_GROWTH, memory // 2))
         return os.getpid()
 
-    def prepare(self, data: Data, folder: Path, store: Store, key: str) -> Blob | Fault:
-        with _inside(folder):
-            try:
-                return prepared.write(store, key, self._prepare(data))
-            except StoreError:
-                raise
-            except (Exception, SystemExit) as error:
-                return Fault.of(error)
+    def call(self, function: Callable[[UserCode], object], folder: Path) -> object:
+        """Give what the function returns or, if it raises, a Failure or an InfrastructureFault."""
+        self._surroundings.enter_context(_inside(folder))
+        try:
+            return function(self._functions)
+        except StoreError:
+            raise
+        except (Exception, SystemExit) as error:
+            return classify(error)
 
-    def step(self, assignment: Assignment | None, save: bool) -> Step | Fault:
+    def step(self, assignment: Assignment | None, save: bool) -> TrialStep | Failure | InfrastructureFault:
         """Run to the trial's next result. The first call of a trial brings its assignment."""
         try:
             if assignment:
                 self._surroundings.enter_context(_inside(assignment.folder))
-                self._trial = _HostedTrial(self._train, self._rules, assignment)
+                self._trial = HostedTrial(self._functions["train"], assignment)
             assert self._trial is not None
             return self._trial.step(save=save)
         except (Exception, SystemExit) as error:
-            return Fault.of(error)
+            return classify(error)
 
-    def finish(self) -> bool:
-        """End the trial, if there is one. Returns whether this host is fit for another."""
+    def finish(self) -> HostReport:
         trial, self._trial = self._trial, None
         with self._surroundings:
             try:
-                stopped = trial is None or trial.hosted.stop()
+                stopped = trial is None or trial.trainable.stop()
             except Exception as error:
-                print(Fault.of(error).failure.traceback, file=sys.stderr)
+                print(failure_of(error).traceback, file=sys.stderr)
                 stopped = False
         del trial
-        return stopped and self._health.is_sound()
-
-
-class _HostedTrial:
-    def __init__(self, train: Any, rules: Rules, assignment: Assignment) -> None:
-        self._rules, self._assignment = rules, assignment
-        self._best = assignment.resume.score if assignment.resume else None
-        self._reports = 0
-        self.hosted = tune_adapter.Hosted(with_data(train, assignment.data), assignment.arguments)
-        if resume := assignment.resume:
-            self.hosted.restore(resume.checkpoint, reports=resume.reports, seconds=resume.seconds)
-
-    def step(self, *, save: bool) -> Step:
-        result, sent_checkpoint = self.hosted.step()
-        if tune_adapter.is_echo(result):
-            return Step(result)
-        self._reports += 1
-        score = finite(tune_adapter.lookup(result, self._rules.metric))
-        improved = improves(score, self._best, self._rules.mode)
-        self._best = score if improved else self._best
-        if sent_checkpoint or (self.hosted.is_class and (improved or save)):
-            return Step(result, score, self.hosted.save())
-        if self._assignment.uses_ray_train and _TRAIN_CHECKPOINT in result:
-            return Step(result, score, self._adopt(Path(result[_TRAIN_CHECKPOINT])))
-        return Step(result, score)
-
-    def _adopt(self, checkpoint: Path) -> Path:
-        """The driver removes checkpoints that it no longer needs, so one in the user's own storage is copied first."""
-        folder = self._assignment.folder
-        if checkpoint.is_relative_to(folder):
-            return checkpoint
-        return Path(shutil.copytree(checkpoint, folder / f"checkpoint-{self._reports}"))
+        return HostReport(stopped and self._health.is_sound())
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""A slot: one bundle of a lane, as the driver sees it, with whichever host lives there now."""
+"""The place for one host in a lane, as the driver sees it, with whichever host lives there now."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,22 +10,23 @@ from ray.exceptions import OutOfMemoryError, RayError
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.health import private_memory
-from sweepfleet.orchestrator.lanes.messages import Fault, InfrastructureFault
+from sweepfleet.orchestrator.lanes.host import HostReport
 from sweepfleet.orchestrator.records.models import Failure
 
 _MAX_FAILED_STARTS = 3
 
 
 class UnloadableError(SweepfleetError):
-    """No sweep can run on this node, so the batch stops."""
+    """No task can run on this node, so the batch stops."""
 
     @classmethod
-    def of(cls, fault: Fault) -> "UnloadableError":
+    def of(cls, failure: Failure) -> "UnloadableError":
         return cls(
-            f"The fleet's code cannot be loaded on the node: {fault.failure.summary}. A library must be in the "
+            f"The fleet's code cannot be loaded on the node: {failure.summary}. A library must be in the "
             "nodes' image or in cluster.runtime_env, and a project file under the project's folder.\n"
-            f"{fault.failure.traceback}"
+            f"{failure.traceback}"
         )
 
 
@@ -49,6 +50,16 @@ class HostSlot:
         while not self.is_ready(timeout=1):
             pass
 
+    def finished(self, answer: "ray.ObjectRef[Any]") -> tuple[str, ...]:
+        """Take the answer to `Host.finish`, and replace a host that is dead or unfit. Returns its warnings."""
+        try:
+            report: HostReport = ray.get(answer)
+        except RayError:
+            report = HostReport(sound=False)
+        if not report.sound:
+            self.replace()
+        return report.warnings
+
     def replace(self) -> None:
         self.kill()
         if not self._closed:
@@ -66,7 +77,7 @@ class HostSlot:
             if self._pid is not None:
                 self.peak = max(self.peak, private_memory(self._pid))
 
-    def loss(self, error: RayError) -> InfrastructureFault:
+    def cause_of_death(self, error: RayError) -> InfrastructureFault:
         """Say why the host died. The kernel kills without a word, so a host over its share counts as out of memory."""
         if isinstance(error, OutOfMemoryError) or self.peak > self._memory:
             message = f"the host used {format_size(self.peak)}, and {format_size(self._memory)} was planned"
@@ -91,7 +102,7 @@ class HostSlot:
                 raise
             self.replace()
             return
-        if isinstance(answer, Fault):
+        if isinstance(answer, Failure):
             raise UnloadableError.of(answer)
         self._pid, self._failed_starts = answer, 0
 

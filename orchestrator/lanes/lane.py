@@ -10,9 +10,12 @@ from ray.exceptions import RayError, RayTaskError
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.orchestrator.capacity import LanePermit, Reservation
-from sweepfleet.orchestrator.lanes.driver import DRIVER_ENVIRONMENT, Driver
-from sweepfleet.orchestrator.lanes.messages import Job, LaneConfig, Report, Rows
+from sweepfleet.orchestrator.lanes.driver import Driver
+from sweepfleet.orchestrator.lanes.environment import DRIVER_ENVIRONMENT
+from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
+from sweepfleet.orchestrator.lanes.tasks import Task
 
+_PLACEMENT_POLL_SECONDS = 0.05
 _POLL_SECONDS = 1
 _CLOSE_SECONDS = 3
 _DRIVER = ray.remote(Driver)
@@ -23,45 +26,58 @@ class LaneLostError(Exception):
 
 
 class Lane:
+    """`close` may be called from any thread, and makes the other methods raise CancelledError."""
+
     def __init__(self, permit: LanePermit) -> None:
-        self.id, self.shape = permit.id, permit.shape
-        self._reservation = Reservation(permit)
+        self._permit = permit
+        self._reservation: Reservation | None = None
         self._driver: Any = None
-        self._closed = threading.Event()
+        self._closed, self._lock = threading.Event(), threading.Lock()
 
-    def node(self) -> str | None:
-        return self._reservation.node()
+    def place(self) -> str:
+        """Reserve the lane's slice of a node. Returns that node's id, however long the autoscaler takes."""
+        while True:
+            with self._lock:
+                if node := self._reserved().node():
+                    return node
+            self._closed.wait(_PLACEMENT_POLL_SECONDS)
 
-    def start(self, config: LaneConfig) -> None:
-        """Once the lane has a node, start its processes there and wait until they are warm."""
-        hosts = [self._reservation.for_host(index) for index in range(self.shape.parallel_trials)]
-        # Hosts, and whatever trials start, inherit the driver's runtime environment.
-        runtime_env = {
-            **config.runtime_env,
-            "env_vars": {**config.runtime_env.get("env_vars", {}), **DRIVER_ENVIRONMENT},
-        }
-        driver = _DRIVER.options(**self._reservation.for_driver(), max_concurrency=4, runtime_env=runtime_env)
-        self._driver = driver.remote(config, self.shape, hosts)
-        self._await(self._driver.start.remote())
+    def start(self, config: LaneConfig) -> list[str]:
+        """Start the lane's processes on its node. Returns, with any warnings, once they are warm."""
+        shape, variables = self._permit.shape, {**config.runtime_env.get("env_vars", {}), **DRIVER_ENVIRONMENT}
+        with self._lock:
+            reservation, runtime_env = self._reserved(), {**config.runtime_env, "env_vars": variables}
+            hosts = [reservation.for_host(index) for index in range(shape.parallel_trials)]
+            driver = _DRIVER.options(**reservation.for_driver(), max_concurrency=4, runtime_env=runtime_env)
+            self._driver = driver.remote(config, shape, hosts)
+        return list(self._await(self._driver.start.remote()))
 
-    def sweep(self, job: Job, on_progress: Callable[[int], None]) -> Report:
+    def run(self, task: Task, on_progress: Callable[[int], None] = lambda _: None) -> TaskResult:
         def poll() -> None:
             with suppress(RayError):
                 finished = ray.get(self._driver.trials_finished.remote(), timeout=_POLL_SECONDS)
                 if finished is not None:
                     on_progress(finished)
 
-        report: Report = self._await(self._driver.sweep.remote(job), poll)
-        return report
+        result: TaskResult = self._await(self._driver.run.remote(task), poll)
+        return result
 
-    def prefetch(self, rows: Rows) -> None:
+    def prefetch(self, rows: StoredRows) -> None:
         self._driver.prefetch.remote(rows)
 
     def close(self) -> None:
         self._closed.set()
-        if self._driver:
-            ray.wait([self._driver.close.remote()], timeout=_CLOSE_SECONDS)
-        self._reservation.release()
+        with self._lock:
+            if self._driver:
+                ray.wait([self._driver.close.remote()], timeout=_CLOSE_SECONDS)
+            if self._reservation:
+                self._reservation.release()
+
+    def _reserved(self) -> Reservation:
+        if self._closed.is_set():
+            raise CancelledError
+        self._reservation = self._reservation or Reservation(self._permit)
+        return self._reservation
 
     def _await(self, answer: "ray.ObjectRef[Any]", meanwhile: Callable[[], None] = lambda: None) -> Any:
         while not ray.wait([answer], timeout=_POLL_SECONDS)[0] and not self._closed.is_set():
@@ -70,9 +86,7 @@ class Lane:
             raise CancelledError
         try:
             return ray.get(answer)
-        except RayTaskError as error:
-            if isinstance(error.cause, SweepfleetError):
-                raise error.cause from None
-            raise LaneLostError(str(error)) from None
         except RayError as error:
+            if isinstance(error, RayTaskError) and isinstance(error.cause, SweepfleetError):
+                raise error.cause from None
             raise LaneLostError(str(error)) from None

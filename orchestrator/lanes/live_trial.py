@@ -2,20 +2,20 @@
 
 import shutil
 import time
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from sweepfleet.base.units import format_duration
-from sweepfleet.orchestrator.lanes import tune_adapter
-from sweepfleet.orchestrator.lanes.host import LOG, Assignment
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, failure_of
+from sweepfleet.orchestrator.lanes.host import LOG
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
-from sweepfleet.orchestrator.lanes.messages import Fault, InfrastructureFault, Rules, Step
+from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, TrialStep
 from sweepfleet.orchestrator.lanes.output import read_log
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
+from sweepfleet.orchestrator.lanes.tune_adapter.controller import folders_of
+from sweepfleet.orchestrator.lanes.tune_adapter.results import is_echo, with_checkpoint
 from sweepfleet.orchestrator.records.models import Failure
 
 _STOP_SECONDS = 60
@@ -26,56 +26,35 @@ class TrialFailedError(Exception):
 
 
 class LiveTrial:
-    def __init__(
-        self, rules: Rules, slot: HostSlot, checkpoints: TrialCheckpoints, assignment: Assignment, folders: list[Path]
-    ) -> None:
+    def __init__(self, slot: HostSlot, checkpoints: TrialCheckpoints, assignment: Assignment) -> None:
         self.slot, self.checkpoints = slot, checkpoints
-        self._rules, self._folders = rules, folders
-        self._assignment: Assignment | None = assignment
-        self._log = assignment.folder / LOG
+        self._assignment, self._settings = assignment, assignment.settings
+        self.has_begun = False
         self.started = time.time()
         self.ended: float | None = None
         self.failure: Failure | None = None
-        self.loss: InfrastructureFault | None = None
-        self.last = Step({})
+        self.fault: InfrastructureFault | None = None
+        self.last = TrialStep({})
         self._copied = time.monotonic()
-        self._deadline = time.monotonic() + rules.trial_timeout if rules.trial_timeout else None
+        self._deadline = time.monotonic() + limit if (limit := self._settings.trial_timeout) else None
         self._killed = False
         slot.peak = 0
 
-    @property
-    def has_begun(self) -> bool:
-        return self._assignment is None
-
     def step(self, *, draining: bool) -> "ray.ObjectRef[Any]":
-        assignment, self._assignment = self._assignment, None
+        assignment, self.has_begun = None if self.has_begun else self._assignment, True
         answer: ray.ObjectRef[Any] = self.slot.host.step.remote(assignment, draining or self._copy_is_due())
         return answer
 
     def stepped(self, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception:
-        try:
-            step = ray.get(answer)
-        except RayTaskError as error:
-            # The result could not be pickled.
-            step = Fault.of(error.cause)
-        except RayError as error:
-            if self._killed:
-                limit = format_duration(self._rules.trial_timeout or 0)
-                self.failure = Failure.of("Timeout", f"the trial ran for longer than trial_timeout, {limit}")
-            else:
-                self.loss = self.slot.loss(error)
-                self.failure = self.loss.failure
-            return TrialFailedError(self.failure.summary)
-        self.slot.watch_memory()
-        if isinstance(step, Fault):
-            self.failure = step.failure
-            self.loss = InfrastructureFault(step.failure, step.shortage) if step.shortage else None
-            return TrialFailedError(step.failure.traceback)
-        if tune_adapter.is_echo(step.result):
+        step = self._receive(answer)
+        if not isinstance(step, TrialStep):
+            self.failure, self.fault = (step, None) if isinstance(step, Failure) else (step.failure, step)
+            return TrialFailedError(self.failure.traceback or self.failure.summary)
+        if is_echo(step.result):
             return dict(step.result)
         self.last = step
         self.checkpoints.add(step)
-        return tune_adapter.with_checkpoint(step.result) if step.checkpoint else dict(step.result)
+        return with_checkpoint(step.result) if step.checkpoint else dict(step.result)
 
     def tick(self, *, draining: bool) -> None:
         self.slot.watch_memory()
@@ -91,25 +70,31 @@ class LiveTrial:
         answer: ray.ObjectRef[Any] = self.slot.host.finish.remote()
         return answer
 
-    def stopped(self, answer: "ray.ObjectRef[Any]", settle: Callable[["LiveTrial"], None]) -> None:
-        """Let `settle` store what is to be kept, then free the slot."""
-        try:
-            sound = ray.get(answer)
-        except RayError:
-            sound = False
-        try:
-            settle(self)
-        finally:
-            if not sound:
-                self.slot.replace()
-            for folder in self._folders:
-                shutil.rmtree(folder, ignore_errors=True)
+    def release(self, answer: "ray.ObjectRef[Any]") -> tuple[str, ...]:
+        """Remove the trial's files and free its slot. Returns the host's warnings."""
+        for folder in (self._assignment.folder, *folders_of(self._assignment.arguments)):
+            shutil.rmtree(folder, ignore_errors=True)
+        return self.slot.finished(answer)
 
     def output(self) -> bytes:
         ending = self.failure and f"{self.failure.traceback or ''}\n{self.failure.summary}\n"
         if self.failure and self.failure.summary in (self.failure.traceback or ""):
             ending = self.failure.traceback
-        return read_log(self._log) + (ending or "").encode()
+        return read_log(self._assignment.folder / LOG) + (ending or "").encode()
+
+    def _receive(self, answer: "ray.ObjectRef[Any]") -> TrialStep | Failure | InfrastructureFault:
+        try:
+            step: TrialStep | Failure | InfrastructureFault = ray.get(answer)
+        except RayTaskError as error:
+            # The result could not be pickled.
+            return failure_of(error.cause)
+        except RayError as error:
+            if not self._killed:
+                return self.slot.cause_of_death(error)
+            limit = format_duration(self._settings.trial_timeout or 0)
+            return Failure.of("Timeout", f"the trial ran for longer than trial_timeout, {limit}")
+        self.slot.watch_memory()
+        return step
 
     def _copy_is_due(self) -> bool:
-        return time.monotonic() - self._copied >= self._rules.checkpoint_every
+        return time.monotonic() - self._copied >= self._settings.checkpoint_every

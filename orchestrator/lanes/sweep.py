@@ -1,4 +1,4 @@
-"""One real Tuner on a lane's hosts, going on from whatever the store has of the sweep."""
+"""The sweep as a task: one real Tuner on a lane's hosts, going on from whatever the store has of it."""
 
 import copy
 import re
@@ -12,20 +12,23 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
-from sweepfleet.cache.data import Data
-from sweepfleet.orchestrator.capacity import LaneShape
-from sweepfleet.orchestrator.lanes import tune_adapter
-from sweepfleet.orchestrator.lanes.host import Assignment
+from sweepfleet.cache.data import Data, Staged, TrainPlacement
+from sweepfleet.orchestrator.capacity import train_placement
+from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
+from sweepfleet.orchestrator.lanes.hosted_trial import Assignment
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
-from sweepfleet.orchestrator.lanes.messages import Job, Report, Rules
+from sweepfleet.orchestrator.lanes.messages import StoredRows, SweepSettings
 from sweepfleet.orchestrator.lanes.recorder import Recorder
+from sweepfleet.orchestrator.lanes.tasks import TaskContext
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
-from sweepfleet.orchestrator.records.models import TrialProgress
+from sweepfleet.orchestrator.lanes.tune_adapter import controller
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, TrialProgress
 from sweepfleet.orchestrator.search import Observation, Proposal, Space, SweepSearcher, make_scheduler, plain
 
 # A trial whose host has died this often is taken to be the cause, and fails.
-MAX_TRIAL_LOSSES = 3
+MAX_HOST_DEATHS = 3
 
 _TICK_SECONDS = 0.1
 
@@ -42,160 +45,164 @@ class Tuning:
 
 
 @dataclass(frozen=True)
-class Site:
-    """The lane that a sweep runs on. `data_for` gives the Data of a trial that works in a given folder."""
+class SweepTask:
+    rows: StoredRows
+    attempt: Attempt
+    can_grow: frozenset[Shortage]
+    label: str
+    settings: SweepSettings
+    starts: Sequence[StoredProposal]
+    seed: int
 
-    slots: Sequence[HostSlot]
-    scratch: Path
-    data_for: Callable[[Path], Data]
-    is_draining: Callable[[], bool]
-    shape: LaneShape
+    def run(self, context: TaskContext, staged: Staged) -> Conclusion | None:
+        return SweepRunner(self, context, staged).run()
 
 
-@dataclass
+@dataclass(frozen=True)
 class _ProposedTrial:
-    """A slot, from the moment that a trial is proposed for it."""
-
     slot: HostSlot
     begun: TrialProgress
     config: dict[str, Any]
-    live: LiveTrial | None = None
 
 
-class Sweep:
-    """Lends hosts to Tune (`tune_adapter.HostProvider`), and decides what becomes of each trial that ends."""
+class SweepRunner:
+    """Lends hosts to Tune (`controller.HostProvider`), and decides what becomes of each trial that ends."""
 
-    def __init__(self, job: Job, rules: Rules, tuning: Tuning, site: Site, recorder: Recorder, report: Report) -> None:
-        self._job, self._rules, self._tuning, self._site = job, rules, tuning, site
-        self._recorder, self._report = recorder, report
-        self._claims: dict[str, _ProposedTrial] = {}
+    def __init__(self, task: SweepTask, context: TaskContext, staged: Staged) -> None:
+        self._task, self._settings, self._context, self._staged = task, task.settings, context, staged
+        self._tuning: Tuning = context.tuning
+        self._recorder = recorder = Recorder(task.attempt, task.settings, batch=context.config.batch, node=context.node)
+        context.trials = len(recorder.finished)
+        self._proposed: dict[str, _ProposedTrial] = {}
+        self._live: dict[str, LiveTrial] = {}
         self._numbers: dict[str, int] = {}
-        self._interrupted = self._aborted = self._draining = False
+        self._interrupted = self._aborted = False
         self._next_tick = 0.0
         self._searcher = SweepSearcher(
-            tuning.space,
-            search=tuning.search,
-            metric=rules.metric,
-            mode=rules.mode,
-            seed=job.seed,
-            trials=rules.trials,
-            patience=rules.patience,
-            starts=[Proposal(start.point, start.origin) for start in job.starts],
+            self._tuning.space,
+            search=self._tuning.search,
+            metric=task.settings.metric,
+            mode=task.settings.mode,
+            seed=task.seed,
+            trials=task.settings.trials,
+            patience=task.settings.patience,
+            starts=[Proposal(start.point, start.origin) for start in task.starts],
             finished=[Observation(trial.point, trial.score) for trial in recorder.finished],
             unfinished=[Proposal(trial.point, trial.origin) for trial in recorder.unfinished],
         )
 
-    def run(self) -> None:
+    def run(self) -> Conclusion | None:
         if self._recorder.remaining:
-            with tune_adapter.leasing(self):
+            with controller.leasing(self):
                 self._tuner().fit()
-        self._report.warnings += self._searcher.warnings
-        if len(self._recorder.finished) >= self._rules.trials:
-            self._report.ending = "trials"
-        elif not self._interrupted:
-            self._report.ending = self._searcher.ended or "stop rule"
+        self._context.result.warnings += self._searcher.warnings
+        if len(self._recorder.finished) >= self._settings.trials:
+            return self._recorder.conclude("trials")
+        if self._interrupted or self._is_abandoned():
+            return None
+        return self._recorder.conclude(self._searcher.ended or "stop rule")
 
     def suggest(self, trial_id: str) -> Any:
         """Ask the searcher only when a host is free, so that it knows of every trial that has ended."""
-        self._draining = self._draining or self._site.is_draining()
-        self._interrupted |= self._draining
+        self._interrupted |= self._context.is_draining() or self._is_abandoned()
         if self._interrupted:
             return Searcher.FINISHED
-        taken = [claim.slot for claim in self._claims.values()]
-        slot = next((slot for slot in self._site.slots if slot not in taken and slot.is_ready()), None)
+        taken = [each.slot for each in self._proposed.values()]
+        slot = next((slot for slot in self._context.slots if slot not in taken and slot.is_ready()), None)
         if slot is None:
             return None
         config = self._searcher.suggest(trial_id)
         if isinstance(config, dict):
             begun = self._recorder.begin(self._searcher.proposal(trial_id))
-            self._claims[trial_id] = _ProposedTrial(slot, begun, plain(config))
+            self._proposed[trial_id] = _ProposedTrial(slot, begun, plain(config))
             self._numbers[trial_id] = begun.number
         return config
 
     def start(self, trial_id: str, arguments: dict[str, Any]) -> None:
-        claim, folder = self._claims[trial_id], self._site.scratch / trial_id
-        checkpoints = TrialCheckpoints(self._job.attempt, self._rules.mode, claim.begun)
-        resume = checkpoints.resume(folder / "resumed")
-        uses_ray_train = bool(self._site.shape.workers_per_trial)
-        assignment = Assignment(arguments, self._site.data_for(folder), folder, resume, uses_ray_train)
-        claim.live = LiveTrial(
-            self._rules, claim.slot, checkpoints, assignment, [folder, *tune_adapter.folders_of(arguments)]
-        )
+        proposed, folder, shape = self._proposed[trial_id], self._context.scratch / trial_id, self._context.shape
+        checkpoints = TrialCheckpoints(self._recorder.writer, self._settings.mode, proposed.begun)
+        resume, train = checkpoints.resume(folder / "resumed"), None
+        if shape.workers_per_trial:
+            train = TrainPlacement(
+                train_placement(shape, self._context.node), 0 < shape.trial.gpu < 1, folder / "train"
+            )
+        assignment = Assignment(self._settings, arguments, Data(self._staged, train), folder, resume, bool(train))
+        self._live[trial_id] = LiveTrial(proposed.slot, checkpoints, assignment)
 
     def step(self, trial_id: str) -> "ray.ObjectRef[Any]":
-        answer = self._live(trial_id).step(draining=self._draining)
+        answer = self._live[trial_id].step(draining=self._context.is_draining())
         # Any sooner, the thinking would hold up the start of the trial.
         self._searcher.think_ahead()
         return answer
 
     def stepped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception:
-        return self._live(trial_id).stepped(answer)
+        return self._live[trial_id].stepped(answer)
 
     def checkpoint(self, trial_id: str) -> tuple[Path | None, dict[str, Any]]:
-        last = self._live(trial_id).last
+        last = self._live[trial_id].last
         return last.checkpoint, last.result
 
     def stop(self, trial_id: str) -> "ray.ObjectRef[Any]":
-        return self._live(trial_id).stop()
+        return self._live[trial_id].stop()
 
     def stopped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> None:
-        self._live(trial_id).stopped(answer, lambda live: self._settle(trial_id, live))
-        del self._claims[trial_id]
+        live, proposed, result = self._live.pop(trial_id), self._proposed.pop(trial_id), self._context.result
+        result.trial_seconds += (live.ended or live.started) - live.started
+        try:
+            if live.has_begun and not self._is_abandoned():
+                self._settle(trial_id, live, proposed)
+        finally:
+            result.warnings += live.release(answer)
 
     def tick(self) -> None:
         if time.monotonic() >= self._next_tick:
-            self._draining = self._draining or self._site.is_draining()
-            for claim in self._claims.values():
-                if claim.live:
-                    claim.live.tick(draining=self._draining and not self._aborted)
+            for live in self._live.values():
+                live.tick(draining=self._context.is_draining() and not self._is_abandoned())
             self._next_tick = time.monotonic() + _TICK_SECONDS
 
     def abort(self) -> None:
-        self._aborted = self._interrupted = True
+        self._aborted = True
 
-    def _live(self, trial_id: str) -> LiveTrial:
-        live = self._claims[trial_id].live
-        assert live is not None
-        return live
+    def _is_abandoned(self) -> bool:
+        """The trials that end from now on were cut off, and must not pass for finished ones."""
+        return self._aborted or self._context.closed.is_set()
 
-    def _settle(self, trial_id: str, live: LiveTrial) -> None:
-        self._report.trial_seconds += (live.ended or live.started) - live.started
-        if self._aborted or not live.has_begun:
-            return
-        if loss := live.loss:
-            log = self._job.attempt.save_log(f"trial-{self._claims[trial_id].begun.number}", live.output())
-            self._report.losses.append(loss.with_log(log))
+    def _settle(self, trial_id: str, live: LiveTrial, proposed: _ProposedTrial) -> None:
+        if fault := live.fault:
+            log = self._task.attempt.save_log(f"trial-{proposed.begun.number}", live.output())
+            self._context.result.faults.append(fault.with_log(log))
             self._interrupted = True
-            if loss.shortage in self._job.can_grow or not (
-                loss.shortage or live.checkpoints.losses + 1 >= MAX_TRIAL_LOSSES
-            ):
-                live.checkpoints.save_progress(lost=not loss.shortage)
+            may_die_again = not fault.shortage and live.checkpoints.progress.losses + 1 < MAX_HOST_DEATHS
+            if may_die_again or fault.shortage in self._task.can_grow:
+                live.checkpoints.save_progress(lost=not fault.shortage)
                 return
-        claim = self._claims[trial_id]
-        if (trial := self._recorder.record(live, claim.begun, claim.config)) is None:
+        if (trial := self._recorder.record(live, proposed.config)) is None:
             self.abort()
-        else:
-            result = None if trial.score is None else {self._rules.metric: trial.score}
-            self._searcher.on_trial_complete(trial_id, result, error=result is None)
+            return
+        self._context.trials = len(self._recorder.finished)
+        result = None if trial.score is None else {self._settings.metric: trial.score}
+        self._searcher.on_trial_complete(trial_id, result, error=result is None)
 
     def _tuner(self) -> tune.Tuner:
         # Tune pickles the name creator, so that must not hold this object.
-        rules, tuning, numbers = self._rules, self._tuning, self._numbers
-        name = re.sub(r"[^\w.=,-]+", "_", f"{rules.fleet}-{self._job.label}", flags=re.ASCII)[:80]
-        bundles = [needs for each in (self._site.shape.trial, *self._site.shape.actors) if (needs := each.as_ray())]
+        settings, tuning, numbers, shape = self._settings, self._tuning, self._numbers, self._context.shape
+        name = re.sub(r"[^\w.=,-]+", "_", f"{settings.fleet}-{self._task.label}", flags=re.ASCII)[:80]
+        bundles = [needs for each in (shape.trial, *shape.actors) if (needs := each.as_ray())]
         return tune.Tuner(
             # The lane holds these already. They are what a trial reads from `get_trial_resources`.
-            tune.with_resources(tune_adapter.LaneTrial, tune.PlacementGroupFactory(bundles)),
+            tune.with_resources(controller.LaneTrial, tune.PlacementGroupFactory(bundles)),
             tune_config=tune.TuneConfig(
-                search_alg=_Gate(self, self._searcher),
-                scheduler=make_scheduler(tuning.scheduler, metric=rules.metric, mode=rules.mode, stop=tuning.stop),
+                search_alg=_SearcherForTune(self, self._searcher),
+                scheduler=make_scheduler(
+                    tuning.scheduler, metric=settings.metric, mode=settings.mode, stop=tuning.stop
+                ),
                 num_samples=self._recorder.remaining,
                 trial_name_creator=lambda trial: f"{name}-{numbers[trial.trial_id]}",
                 trial_dirname_creator=lambda trial: str(trial.trial_id),
             ),
             run_config=tune.RunConfig(
                 name=name,
-                storage_path=str(self._site.scratch / "tune"),
+                storage_path=str(self._context.scratch / "tune"),
                 # A Stopper keeps state, which must not carry over from sweep to sweep.
                 stop=copy.deepcopy(tuning.stop),
                 callbacks=list(tuning.callbacks()) if tuning.callbacks else None,
@@ -205,15 +212,15 @@ class Sweep:
         )
 
 
-class _Gate(Searcher):
-    """The searcher that Tune sees. Tune would score a trial by its last report, so its word on that is dropped."""
+class _SearcherForTune(Searcher):
+    """Tune would score a trial by its last report, so its word on that is dropped."""
 
-    def __init__(self, sweep: Sweep, searcher: SweepSearcher) -> None:
+    def __init__(self, runner: SweepRunner, searcher: SweepSearcher) -> None:
         super().__init__()
-        self._sweep, self._searcher = sweep, searcher
+        self._runner, self._searcher = runner, searcher
 
     def suggest(self, trial_id: str) -> Any:
-        return self._sweep.suggest(trial_id)
+        return self._runner.suggest(trial_id)
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         self._searcher.on_trial_result(trial_id, result)

@@ -4,6 +4,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+from sweepfleet.base.record import Record
 from sweepfleet.cache.store import Store, StoreError
 from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
 
@@ -30,18 +31,8 @@ class Attempt:
     def count_trials(self) -> int:
         return len(self.store.numbers(f"{self.folder}/trials"))
 
-    def record(self, trial: Trial) -> bool:
-        """False means that someone else has taken the sweep over and recorded this number."""
-        return self.store.create(f"{self.folder}/trials/{trial.number}.json", trial)
-
     def progress(self) -> list[TrialProgress]:
         return sorted(self.store.read_folder(f"{self.folder}/progress", TrialProgress), key=lambda trial: trial.number)
-
-    def save_progress(self, progress: TrialProgress) -> None:
-        self.store.replace(f"{self.folder}/progress/{progress.number}.json", progress)
-
-    def drop_progress(self, number: int) -> None:
-        self.store.delete(f"{self.folder}/progress/{number}.json")
 
     def conclusion(self, trials: int | None = None) -> Conclusion | None:
         """Give the conclusion at so many trials, or the latest."""
@@ -56,9 +47,13 @@ class Attempt:
         return f"{self.folder}/conclusions/{trials}.json"
 
     def conclude(self, conclusion: Conclusion) -> Conclusion:
-        count = len(conclusion.trials)
-        created = self.store.create(self.conclusion_path(count), conclusion)
-        return conclusion if created else self.conclusion(count) or conclusion
+        path = self.conclusion_path(len(conclusion.trials))
+        if self.store.create(path, conclusion) or not (earlier := self.store.read(path, Conclusion)):
+            return conclusion
+        # A top-up that found nothing more to run must say why, or every later batch would try it again.
+        amended = earlier.model_copy(update={"ending": conclusion.ending, "patience": conclusion.patience})
+        self.store.replace(path, amended)
+        return amended
 
     def save_log(self, name: str, output: bytes) -> str | None:
         if not output:
@@ -73,6 +68,45 @@ class Attempt:
         return Checkpoint(
             folder=folder, files={name: self.store.upload(local / name, f"{folder}/{name}") for name in names}
         )
+
+
+class _Turn(Record, frozen=True):
+    writer: str
+
+
+class AttemptWriter:
+    """One turn at writing an attempt's trials. A later turn displaces it, as when a stalled batch loses its lease.
+
+    Take the turn before reading the attempt, and discard a checkpoint only after the record that frees it is written.
+    If the writer is not displaced by then, every successor will read that record, however long the deletion stalls.
+    """
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt, self._store = attempt, attempt.store
+        self._turn, mark = 1, _Turn(writer=uuid.uuid4().hex)
+        while not self._store.create(self._path("turns", self._turn), mark, durable=False):
+            self._turn += 1
+
+    def is_displaced(self) -> bool:
+        return self._store.exists(self._path("turns", self._turn + 1))
+
+    def record(self, trial: Trial) -> bool:
+        """False means that someone else has taken the sweep over."""
+        recorded = not self.is_displaced() and self._store.create(self._path("trials", trial.number), trial)
+        if recorded:
+            self._store.delete(self._path("progress", trial.number))
+        return recorded
+
+    def save_progress(self, progress: TrialProgress) -> None:
+        if not self.is_displaced():
+            self._store.replace(self._path("progress", progress.number), progress)
+
+    def discard(self, checkpoint: Checkpoint) -> None:
+        if not self.is_displaced():
+            self._store.delete_tree(checkpoint.folder)
+
+    def _path(self, kind: str, number: int) -> str:
+        return f"{self.attempt.folder}/{kind}/{number}.json"
 
 
 def download_checkpoint(store: Store, checkpoint: Checkpoint, folder: Path) -> None:

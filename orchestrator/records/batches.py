@@ -6,9 +6,11 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.processes import Process
 from sweepfleet.base.record import Record
 from sweepfleet.base.values import Scalar
+from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.models import Failure, Mode
 
@@ -49,7 +51,7 @@ class SubsetState(Record, frozen=True):
 
 
 class Span(Record, frozen=True):
-    """One stay of a sweep on a lane. `subset` is a position in the batch's list."""
+    """One task on a lane. `subset` is a position in the batch's list."""
 
     subset: int
     started: float
@@ -88,6 +90,31 @@ class BatchState(Record, frozen=True):
     warnings: tuple[str, ...] = ()
     subsets: tuple[SubsetState, ...] = ()
     lanes: tuple[LaneState, ...] = ()
+
+    @classmethod
+    def new(cls, fleet: Fleet, batch: str | None) -> "BatchState":
+        now = time.time()
+        facts: dict[str, Any] = {
+            "fleet": fleet.name,
+            "metric": fleet.metric,
+            "mode": fleet.mode,
+            "trials": fleet.trials,
+        }
+        return cls(id=batch or new_batch_id(), **facts, process=Process.current(), started=now, updated=now)
+
+    def at_end(self, error: BaseException | None, *, cancelled: bool) -> "BatchState":
+        """The last word on a batch: what it had under way was not run."""
+        unfinished = {"state": "not_run", "reason": None}
+        subsets = (each if each.state in FINAL_STATES else each.model_copy(update=unfinished) for each in self.subsets)
+        return self.model_copy(
+            update={
+                "subsets": tuple(subsets),
+                "ended": self.ended or time.time(),
+                "waiting_for": None,
+                "cancelled": self.cancelled or cancelled,
+                "error": error and (str(error) if isinstance(error, SweepfleetError) else repr(error)),
+            }
+        )
 
     @property
     def is_running(self) -> bool:

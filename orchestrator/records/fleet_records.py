@@ -22,29 +22,30 @@ class FleetRecords:
     def folder(self) -> str:
         return f"fleets/{self.fleet}"
 
-    def attempt(self, subset: str, sweep: str, number: int) -> Attempt:
-        return Attempt(self.store, f"{self.folder}/sweeps/{subset}/{sweep}/{number}")
-
-    def last_attempt_number(self, subset: str, sweep: str) -> int:
-        return max(self.store.numbers(f"{self.folder}/sweeps/{subset}/{sweep}"), default=0)
+    def sweep_folder(self, subset: str, sweep: str) -> str:
+        return f"{self.folder}/sweeps/{subset}/{sweep}"
 
     def sweep_lease(self, subset: str, sweep: str) -> Lease:
         return Lease(self.store, f"sweeps/{self.fleet}/{subset}-{sweep}")
 
-    def pinned(self, key: str) -> Snapshot | None:
-        pin = self.store.read(self._pin_path(key), Pin)
-        return pin.snapshot if pin else None
+    def pinned(self, key: str) -> Pin | None:
+        return self.store.read(self._pin_path(key), Pin)
 
-    def pin(self, key: str, snapshot: Snapshot) -> None:
-        self.store.replace(self._pin_path(key), Pin(snapshot=snapshot, time=time.time()))
+    def pin(self, key: str, snapshot: Snapshot, as_of: float) -> None:
+        self.store.replace(self._pin_path(key), Pin(snapshot=snapshot, time=as_of))
 
-    def unpin(self, key: str) -> None:
-        self.store.delete(self._pin_path(key))
+    def unpin(self, key: str, snapshot: Snapshot) -> None:
+        """Remove a pin, unless another batch has moved it to other rows."""
+        if (pin := self.pinned(key)) and pin.snapshot.digest == snapshot.digest:
+            self.store.delete(self._pin_path(key))
 
     def outcomes(self) -> dict[str, SubsetOutcome]:
         """Where every subset stands, by subset id. This reads one small file per subset."""
         outcomes = self.store.read_folder(f"{self.folder}/current", SubsetOutcome)
         return {Subset(outcome.subset).id: outcome for outcome in outcomes}
+
+    def winners(self) -> dict[str, WinnerRecord]:
+        return {subset: outcome.winner for subset, outcome in self.outcomes().items() if outcome.winner}
 
     def outcome(self, subset: str) -> SubsetOutcome | None:
         return self.store.read(self._current_path(subset), SubsetOutcome)
@@ -65,14 +66,21 @@ class FleetRecords:
         *,
         winner: WinnerRecord | None = None,
         error: Failure | None = None,
-    ) -> SubsetOutcome:
-        """Add to a subset's history, unless it says so already. Without a new winner, the earlier one stays."""
+        as_of: float | None = None,
+    ) -> bool:
+        """Add to a subset's history, unless it says so already. Without a new winner, the earlier one stays.
+
+        Returns False, and adds nothing, if the history has a result on rows that are newer than `as_of`.
+        """
         while True:
             last = self._last(subset.id)
             earlier = last.winner if last else None
             if last and (last.status, last.error, earlier) == (status, error, winner or earlier):
                 outcome = last
                 break
+            # A time in the future comes from a wrong clock, and must not hold back every result until then.
+            if last and as_of and as_of < (last.as_of or 0) <= time.time():
+                return False
             previous_score = last.previous_score if last else None
             if winner and earlier and winner != earlier:
                 previous_score = earlier.score if earlier.metric == winner.metric else None
@@ -86,11 +94,12 @@ class FleetRecords:
                 previous_score=previous_score,
                 batch=batch,
                 time=time.time(),
+                as_of=as_of or (last.as_of if last else None),
             )
             if self.store.create(f"{self._history(subset.id)}/{outcome.sequence}.json", outcome):
                 break
         self._make_current(subset.id, outcome)
-        return outcome
+        return True
 
     def save_batch(self, state: BatchState) -> None:
         self.store.replace(self.batch_path(state.id), state, durable=state.ended is not None)

@@ -146,6 +146,8 @@ class SubsetOutcome(Record, frozen=True):
     previous_score: float | None
     batch: str
     time: float
+    as_of: float | None = None
+    """When its rows were known to be the newest."""
 
     @property
     def stale(self) -> bool:

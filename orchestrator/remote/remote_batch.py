@@ -8,9 +8,8 @@ from dataclasses import replace
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.store import StoreError
-from sweepfleet.orchestrator.batch.board import Board
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.records.batches import FINAL_STATES, SILENCE_SECONDS, BatchState, new_batch_id
+from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.remote import job
 from sweepfleet.orchestrator.remote.job_request import caller_lease, place_request, remove_request
@@ -31,9 +30,9 @@ class RemoteBatch:
 
     def __init__(self, spec: BatchSpec, batch: str | None = None) -> None:
         self.records: FleetRecords = spec.records
-        self._spec, self._id = spec, batch or new_batch_id()
+        self._spec, self._state = spec, BatchState.new(spec.fleet, batch)
+        self._id = self._state.id
         self._job = f"sweepfleet-{spec.fleet.name}-{self._id}"
-        self._state = Board(self._id, spec.fleet).state()
         self._saved: BatchState | None = None
         self._cancelled, self._ended = threading.Event(), threading.Event()
         self._error: BaseException | None = None
@@ -60,7 +59,7 @@ class RemoteBatch:
             self._submit_and_watch()
         except BaseException as error:
             self._error = error
-        self._state = self._last_state()
+        self._state = self._state.at_end(self._error, cancelled=self._cancelled.is_set())
         with suppress(StoreError):
             # A job that was killed has left a state that says it is running.
             if self._saved and self._saved.ended is None:
@@ -138,19 +137,3 @@ class RemoteBatch:
             )
         status = "" if ending.exit_code is None else f" with status {ending.exit_code}"
         raise JobFailedError(f"The Ray job {self._job} failed{status}. {again} Its last output:\n{tail}")
-
-    def _last_state(self) -> BatchState:
-        state, error = self._state, self._error
-        subsets = tuple(
-            each if each.state in FINAL_STATES else each.model_copy(update={"state": "not_run", "reason": None})
-            for each in state.subsets
-        )
-        return state.model_copy(
-            update={
-                "subsets": subsets,
-                "ended": state.ended or time.time(),
-                "waiting_for": None,
-                "cancelled": state.cancelled or self._cancelled.is_set(),
-                "error": error and (str(error) if isinstance(error, SweepfleetError) else repr(error)),
-            }
-        )

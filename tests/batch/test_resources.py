@@ -6,10 +6,6 @@ import pytest
 import ray
 
 from sweepfleet import SweepfleetError
-from sweepfleet.orchestrator.lanes.lane import Lane
-from tests.support.cluster import open_groups
-from tests.support.waiting import wait_until
-from tests.support.workspace import finish
 
 ALL_AT_ONCE = """
 def train(config, data):
@@ -75,66 +71,18 @@ def test_a_trial_s_own_actors_run_inside_its_lane_and_read_its_data(make_workspa
     assert [entry["runners"] == [entry["own"]] * 2 for entry in workspace.journal.read()] == [True, True]
 
 
-def test_300_subsets_never_have_more_than_four_drivers_and_leave_no_group(make_workspace):
-    workspace = make_workspace(*map(str, range(300)), sweeps=4)
-    workspace.write_fleet(trials=1, warm_start=False)
-    most = 0
-
-    with workspace.running() as batch:
-        while not batch.wait(0.5):
-            actors = ray._private.state.actors(actor_state_name="ALIVE").values()
-            most = max(most, sum(actor["ActorClassName"] == "Driver" for actor in actors))
-
-    assert (finish(batch).counts(), most, open_groups()) == ({"done": 300}, 4, [])
-
-
 def test_a_batch_that_gets_no_lane_says_why_and_stops_at_node_wait(make_workspace):
-    workspace = make_workspace(limits={"node_wait": "10s"})
+    workspace = make_workspace(limits={"node_wait": "5s"})
     workspace.write_fleet(resources="sf.Resources(gpu=4)")
     outside = ray.util.placement_group([{"GPU": 4}])
     assert outside.wait(60)
 
     try:
         # The dispatcher may or may not have heard of the group by the time that the batch asks.
-        with pytest.raises(SweepfleetError, match=r"within limits.node_wait, 10s: the cluster has no room"):
+        with pytest.raises(SweepfleetError, match=r"within limits.node_wait, 5s: the cluster has no room"):
             workspace.run()
     finally:
         ray.util.remove_placement_group(outside)
-
-
-def test_a_batch_says_so_when_an_outside_job_takes_the_room_that_it_was_granted(make_workspace, monkeypatch):
-    workspace = make_workspace(limits={"node_wait": "10s"})
-    workspace.write_fleet(resources="sf.Resources(gpu=4)")
-    outside = []
-
-    def lane_that_comes_second(opening):
-        outside.append(ray.util.placement_group([{"GPU": 4}]))
-        assert outside[0].wait(60)
-        return Lane(opening)
-
-    monkeypatch.setattr("sweepfleet.orchestrator.batch.lane_pool.Lane", lane_that_comes_second)
-    try:
-        with pytest.raises(SweepfleetError, match="another Ray job may have taken it"):
-            workspace.run()
-    finally:
-        for group in outside:
-            ray.util.remove_placement_group(group)
-
-
-def test_a_batch_that_waits_its_turn_behind_another_outlasts_node_wait(make_workspace):
-    nightly, backfill = make_workspace(), make_workspace(limits={"node_wait": "3s"})
-    code = "def train(config, data):\n    note(data)\n    wait_for_file('go')\n    return {'loss': 1}"
-    nightly.write_fleet(code, resources="sf.Resources(gpu=4)")
-    backfill.write_fleet(resources="sf.Resources(gpu=4)")
-
-    with nightly.running() as first:
-        nightly.journal.wait_for()
-        with backfill.running() as second:
-            wait_until(lambda: "2 batches share the room" in (second.state().waiting_for or ""))
-            assert not second.wait(4)
-            nightly.write("go", "")
-
-            assert finish(first).counts() == finish(second).counts() == {"done": 1}
 
 
 def test_a_library_that_a_node_lacks_is_named(make_workspace):

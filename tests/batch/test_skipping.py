@@ -116,3 +116,33 @@ def test_old_rows_make_their_winner_current_again_and_plan_names_a_change(worksp
 
     workspace.write_fleet(CODE.replace("0.3", "0.4"), trials=5)
     assert set(reasons(workspace).values()) == {"train changed"}
+
+
+def test_a_top_up_that_finds_nothing_more_to_run_settles_the_sweep(make_workspace):
+    workspace, flat = make_workspace(), "def train(config, data):\n    return {'loss': 1}"
+    for trials in (3, 6):
+        workspace.write_fleet(flat, trials=trials, patience=2)
+        assert workspace.run().subsets[0].trials == 3
+
+    assert reasons(workspace) == {"emea": "unchanged"}
+
+
+def test_a_slow_batch_on_old_rows_leaves_the_model_of_newer_rows_current(make_workspace):
+    workspace = make_workspace(sweeps=2)
+    code = """
+    def train(config, data):
+        note(data)
+        if data.table().num_rows == 3:
+            wait_for_file("go")
+        report(1, saved=f"{data.table().num_rows} rows")
+    """
+    workspace.write_fleet(code, trials=1)
+
+    with workspace.running() as slow:
+        workspace.journal.wait_for()
+        workspace.set_sales({"emea": [1, 2, 3, 4]})
+        workspace.run(refresh=True)
+        workspace.write("go", "")
+
+        assert "newer rows" in finish(slow).warnings[0]
+    assert workspace.saved("emea") == "4 rows"

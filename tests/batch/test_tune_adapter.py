@@ -3,12 +3,12 @@ from unittest import mock
 import pytest
 
 from sweepfleet import SweepfleetError
-from sweepfleet.orchestrator.lanes import tune_adapter
+from sweepfleet.orchestrator.lanes.tune_adapter import controller
 
 
 def test_the_installed_ray_is_the_one_that_the_tune_adapter_was_written_for():
-    tune_adapter.check()
+    controller.check()
 
-    changed = tune_adapter.inspect.getsource(tune_adapter.TuneController) + "self._actor_manager.something_new()"
+    changed = controller.inspect.getsource(controller.TuneController) + "self._actor_manager.something_new()"
     with mock.patch("inspect.getsource", return_value=changed), pytest.raises(SweepfleetError, match="has changed"):
-        tune_adapter.check()
+        controller.check()

@@ -118,13 +118,3 @@ def test_thirty_parameters_and_a_very_long_key_make_no_name_too_long(make_worksp
 
     assert by_region(workspace.run())[key].trials == 2
     assert workspace.saved(key) == "30"
-
-
-def test_the_first_subsets_failing_alike_stop_the_batch(make_workspace):
-    workspace = make_workspace(*"abcdefghij")
-    workspace.write_fleet("def train(config, data):\n    raise OSError('no licence')", trials=1)
-
-    state = workspace.run()
-
-    assert state.counts() == {"failed": 5, "not_run": 5}
-    assert "failed alike" in state.stopped_early

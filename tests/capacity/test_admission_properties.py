@@ -1,6 +1,7 @@
 """Seeded random clusters and batches, run to their end on the real admission function."""
 
 import itertools
+import math
 import random
 from collections import Counter, defaultdict
 
@@ -101,31 +102,40 @@ def test_no_node_device_or_limit_is_ever_overbooked_and_every_sweep_runs(seed):
     assert len(simulation.nodes) == sum(node.maximum for node in types if not node.autoscaled)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_room_that_a_waiting_sweep_fits_lies_idle_on_one_node_at_most(seed):
+def settled_moments(seed):
+    """Give the moments at which sweeps wait although admission has nothing more to do, with its answers."""
     types, batches, cap = draw_case(seed)
     simulation = Simulation(batches, types)
     ids = (f"extra-{number}" for number in itertools.count())
-
     for moment in range(0, 3000, 37):
         simulation.run(until=moment)
-        queue = simulation.queue()
-        grants = [decide(batch.name, queue, list(simulation.nodes.values()), ids) for batch in simulation.live]
-        if any(grant.open or grant.give_back for grant in grants):
-            continue
+        queue, nodes = simulation.queue(), list(simulation.nodes.values())
+        grants = {each.request: decide(each.request.batch, queue, nodes, ids) for each in queue}
+        if any(each.wanted for each in grants) and not any(each.open or each.give_back for each in grants.values()):
+            yield simulation, cap, grants
+
+
+def test_room_that_a_waiting_sweep_fits_lies_idle_only_on_the_one_node_that_is_being_emptied():
+    moments = Counter()
+    for simulation, cap, grants in itertools.chain.from_iterable(map(settled_moments, SEEDS)):
         by_node = lanes_by_node(simulation)
-        at_cap = cap is not None and len(by_node.pop(None, [])) + len(by_node) >= cap
+        at_cap = len(by_node.pop(None, [])) + len(by_node) >= (cap or math.inf)
         idle = {
             node.id
             for node in simulation.nodes.values()
-            for batch, queued in simulation.live.items()
-            for wanted, _ in queued.request.wanted
-            if len(batch.lanes) != batch.max_lanes
+            for request in grants
+            for wanted, _ in request.wanted
+            if len(request.held) != request.max_lanes
             and (node.id in by_node or not at_cap)
             and has_room(node, by_node.get(node.id, []), wanted)
         }
-        assert len(idle) <= 1
-        assert all(grant.reason for grant, each in zip(grants, queue, strict=True) if each.request.wanted)
+        emptying = any("room is kept" in grant.reason for grant in grants.values())
+        assert len(idle) <= emptying
+        assert all(grant.reason for request, grant in grants.items() if request.wanted)
+        moments[len(idle)] += 1
+
+    assert moments[0] > 500
+    assert moments[1] > 0
 
 
 @pytest.mark.parametrize("seed", SEEDS)

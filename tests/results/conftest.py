@@ -1,13 +1,13 @@
 import pytest
 
-from tests.support.history import PastSweep
+from tests.support.history import History
 
 
 @pytest.fixture
 def history(tmp_path, monkeypatch):
     """The fleet "demand", in the default store of the current folder."""
     monkeypatch.chdir(tmp_path)
-    return PastSweep(tmp_path / ".sweepfleet")
+    return History(tmp_path / ".sweepfleet")
 
 
 @pytest.fixture

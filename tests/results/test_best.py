@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import sweepfleet as sf
-from tests.support.history import PastSweep
+from tests.support.history import History
 
 MODEL = {"model.pt": b"weights", "extra/vocabulary.txt": b"words"}
 
@@ -199,7 +199,7 @@ def test_one_winner_is_one_read_and_all_are_one_each(history, files_read):
 
 def test_all_is_read_from_s3(s3_server, command, tmp_path):
     url = s3_server.new_store_url()
-    PastSweep(url).batch().done("emea", model=MODEL).failed("amer").end()
+    History(url).batch().done("emea", model=MODEL).failed("amer").end()
     winner = sf.results("demand", store=url).best({"region": "emea"})
     assert (winner.download(tmp_path) / "model.pt").read_bytes() == b"weights"
     status = command("status", "demand", "--store", url, "--json").json

@@ -44,7 +44,7 @@ def test_an_unfinished_sweep_keeps_its_snapshot_and_checkpoint_when_all_else_has
     command("gc", "--older-than", "0s")
 
     [pin] = root.glob("fleets/demand/pins/*.json")
-    pinned = FleetRecords(Store(str(root)), "demand").pinned(pin.stem)
+    pinned = FleetRecords(Store(str(root)), "demand").pinned(pin.stem).snapshot
     assert {name for name in files(root) if name.endswith(".parquet")} == {pinned.file.path}
     assert checkpoints <= files(root)
 

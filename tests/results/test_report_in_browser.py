@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from sweepfleet.orchestrator.records.report import write_report
-from tests.support.history import SPACE, PastSweep
+from tests.support.history import SPACE, History
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = '</script><a href="#x">$x$ %{y}&amp;</a><img src=x>'
@@ -40,7 +40,7 @@ def opened(tmp_path_factory):
 @pytest.fixture(scope="module")
 def loaded(opened, tmp_path_factory):
     """Store n scores 100 - n in the first batch. In the second, store 3 gets better, 4 worse, and 5 and 30 fail."""
-    history = PastSweep(tmp_path_factory.mktemp("store"))
+    history = History(tmp_path_factory.mktemp("store"))
     first = history.batch(ago=9000)
     for store in range(STORES):
         first.done({"store": store}, [200.0, 100.0 - store], configs=[{"lr": 0.001}, {"lr": 0.09}], lane=store % 8)

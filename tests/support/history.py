@@ -11,6 +11,7 @@ from sweepfleet.base.processes import Process
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.batches import BatchState, LaneState, Span, SubsetState
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import Conclusion, Failure, Opening, Trial, WinnerRecord, best_trial
@@ -25,7 +26,7 @@ SPACE = {
 ELSEWHERE = Process(machine="another machine", pid=1, born=0)
 
 
-class PastSweep:
+class History:
     def __init__(self, store, name="demand"):
         self.records = FleetRecords(Store(str(store)), name)
         self.records.store.initialise()
@@ -59,7 +60,7 @@ class PlayedBatch:
         """A score of None is a failed trial. `model` maps the names of the winner's files to their bytes."""
         subset, state = _subset(subset), self._state
         started, ended = self.stay(lane, seconds)
-        attempt = self._records.attempt(subset.id, key_of(self.id), 1)
+        attempt = self._attempt(subset)
         parts = {"rows": key_of(subset.id, self.id), "space": key_of(self._space)}
         made = {"metric": state.metric, "mode": state.mode, "parts": parts, "batch": self.id}
         attempt.open(Opening(subset=subset.json, space=self._space, starts=[], time=started, **made))
@@ -105,7 +106,7 @@ class PlayedBatch:
     def failed(self, subset, message="no good", *, kind="ValueError", lane=0, seconds=20):
         subset = _subset(subset)
         traceback = f'Traceback (most recent call last):\n  File "fleet.py", line 31, in <module>\n{kind}: {message}'
-        log = self._records.attempt(subset.id, key_of(self.id), 1).save_log("trial-0", f"of {subset.label}".encode())
+        log = self._attempt(subset).save_log("trial-0", f"of {subset.label}".encode())
         error = Failure.of(kind, message, traceback).with_log(log)
         self._publish(subset, "failed", self.stay(lane, seconds)[1], error=error)
         return self.lists(subset, "failed", error=error, pulled=True)
@@ -161,6 +162,9 @@ class PlayedBatch:
         ended = 10 + max((spans[-1].ended for spans in self._spans.values()), default=self._state.started)
         return self.save(ended=ended, updated=ended, **fields)
 
+    def _attempt(self, subset):
+        return Attempt(self._records.store, f"{self._records.sweep_folder(subset.id, key_of(self.id))}/1")
+
     def _publish(self, subset, status, at, **outcome):
         with mock.patch("sweepfleet.orchestrator.records.fleet_records.time", mock.Mock(time=lambda: at)):
             self._records.publish(subset, status, self.id, **outcome)
@@ -168,7 +172,7 @@ class PlayedBatch:
 
 def large_fleet(store, subsets=1000, trials=20, lanes=24):
     """Two nights of a fleet. In the second, most subsets are trained again, and a few fail."""
-    history, noise = PastSweep(store), random.Random(0)
+    history, noise = History(store), random.Random(0)
     keys = [{"region": ("amer", "apac", "emea")[number % 3], "store": number} for number in range(subsets)]
     for night, days in enumerate((2, 1)):
         batch, busy = history.batch(ago=days * 86400), [0.0] * lanes

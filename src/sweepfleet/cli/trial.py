@@ -40,12 +40,12 @@ def try_(
             "subset": tried.subset.json,
             "config": tried.config,
             "reports": len(tried.reports),
-            "score": None if failure else tried.score,
+            "score": None if failure else tried.scores.score,
             "error": failure and failure.summary,
         }
     )
     if not failure:
-        print(f"{spec.fleet.metric} {number(tried.score)}")
+        print(f"{spec.fleet.metric} {number(tried.scores.score)}")
         return 0
     print(failure.traceback or failure.summary, file=sys.stderr)
     if pdb and tried.exception:

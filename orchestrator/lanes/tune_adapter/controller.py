@@ -1,11 +1,9 @@
-"""Every use of Tune's internals. It makes a real Tuner lease a lane's warm hosts where it would start actors.
+"""In a driver: makes a real Tuner lease the lane's warm hosts where it would start actors.
 
-Tune's controller keeps its own loop, searcher, scheduler, stop rules and callbacks. Only its actor manager is
-replaced. `check` compares what this file relies on with the installed Ray, and each lane calls it as it starts.
+Tune's controller keeps its own loop, searcher, scheduler, stop rules and callbacks. Only its actor manager is replaced.
 """
 
 import inspect
-import logging
 import re
 import time
 from collections import deque
@@ -15,23 +13,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
-from unittest import mock
 
 import ray
 import ray.train._internal.storage
 import ray.tune.tune
 from ray import tune
 from ray.air.execution._internal.tracked_actor import TrackedActor
-from ray.train._internal.session import _checked_resources, _TrainingResult, get_session
+from ray.train._internal.session import _TrainingResult
 from ray.tune.execution.tune_controller import TuneController
 from ray.tune.impl.tuner_internal import TunerInternal
-from ray.tune.result import AUTO_RESULT_KEYS, RESULT_DUPLICATE, SHOULD_CHECKPOINT, TRIAL_INFO
-from ray.tune.trainable.function_trainable import FunctionTrainable, wrap_function
-from ray.tune.utils import flatten_dict
+from ray.tune.result import TRIAL_INFO
 
 from sweepfleet.base.errors import SweepfleetError
-
-_THREAD_EXIT_SECONDS = 5
+from sweepfleet.base.overrides import attributes_set
 
 # What the controller asks of its actor manager, apart from actor reuse and trial export, which are switched off.
 _MANAGER_MEMBERS = {
@@ -53,8 +47,8 @@ _MANAGER_MEMBERS = {
 }
 
 
-def check() -> None:
-    """Refuse a Ray whose internals differ from those that this file was written for."""
+def check() -> list[str]:
+    """Refuse a Ray whose internals differ from those that this file was written for. Returns any warnings."""
     controller = inspect.getsource(TuneController)
     holds = (
         set(re.findall(r"\._actor_manager\.(\w+)", controller)) == _MANAGER_MEMBERS
@@ -68,27 +62,7 @@ def check() -> None:
             f"sweepfleet's lanes do not work with Ray {ray.__version__}, whose Tune controller has changed. "
             "Install the Ray version that sweepfleet requires, here and on the cluster."
         )
-
-
-def keep_staging_in(folder: Path) -> None:
-    """Tune stages files, and gives trials a working directory, under Ray's session folder, and never removes them."""
-    ray.train._internal.storage._get_ray_train_session_dir = lambda: str(folder)  # type: ignore[attr-defined]
-    # It also announces each checkpoint, by a path that is soon gone.
-    ray.train._internal.storage.logger.setLevel(logging.WARNING)
-
-
-def lookup(result: dict[str, Any], metric: str) -> Any:
-    """Find a metric as Tune does, where "val/loss" names result["val"]["loss"] too."""
-    return result[metric] if metric in result else flatten_dict(result).get(metric)
-
-
-def own_metrics(result: dict[str, Any]) -> dict[str, Any]:
-    """Give what the user reported, flat, without what Tune adds."""
-    added = (*AUTO_RESULT_KEYS, "config", "done", "checkpoint_dir_name", "experiment_tag")
-    return dict(flatten_dict({name: value for name, value in result.items() if name not in added}))
-
-
-# In the driver
+    return []
 
 
 class HostProvider(Protocol):
@@ -115,7 +89,7 @@ def leasing(provider: HostProvider) -> Iterator[None]:
     class Controller(TuneController):
         def __init__(self, **arguments: Any) -> None:
             super().__init__(**arguments)
-            self._actor_manager = _Leases(provider)  # type: ignore[assignment]
+            self._actor_manager = _HostLeases(provider)  # type: ignore[assignment]
             self._class_cache = SimpleNamespace(get=lambda trainable: trainable)  # type: ignore[assignment]
 
         def step(self) -> None:
@@ -137,9 +111,9 @@ def leasing(provider: HostProvider) -> Iterator[None]:
         return SimpleNamespace(trials=[])
 
     with (
-        mock.patch.multiple(ray.tune.tune, TuneController=Controller, ExperimentAnalysis=no_analysis),
+        attributes_set(ray.tune.tune, TuneController=Controller, ExperimentAnalysis=no_analysis),
         # A Tuner pickles itself as it is made, to be restored from. Ours holds live hosts, and is never restored.
-        mock.patch.object(TunerInternal, "__getstate__", return_value={}),
+        attributes_set(TunerInternal, __getstate__=lambda _: {}),
     ):
         yield
 
@@ -163,7 +137,7 @@ class _Call:
     receive: Callable[["ray.ObjectRef[Any]"], None]
 
 
-class _Leases:
+class _HostLeases:
     """Stands in for Tune's RayActorManager."""
 
     # The controller asks each new actor for default metrics, which the first result brings anyway.
@@ -252,73 +226,3 @@ class _Leases:
     def cleanup(self) -> None:
         while self._calls:
             self.next(timeout=0.1)
-
-
-# In a host
-
-
-def is_echo(result: dict[str, Any]) -> bool:
-    """A function that returns makes Tune repeat its last result. That is no report."""
-    return RESULT_DUPLICATE in result
-
-
-class Hosted:
-    """The user's function or class as a live Trainable, in this process."""
-
-    def __init__(self, train: Any, arguments: dict[str, Any]) -> None:
-        # Tune refuses a task that the trial has no room for, but only the first time in a process.
-        _checked_resources.clear()
-        trainable: Any = train if inspect.isclass(train) else wrap_function(train)
-        self._trainable = trainable(**arguments)
-        self.is_class = not isinstance(self._trainable, FunctionTrainable)
-
-    def restore(self, folder: Path, *, reports: int, seconds: float) -> None:
-        metrics = {"training_iteration": reports, "time_total_s": seconds}
-        self._trainable.restore(_TrainingResult(tune.Checkpoint.from_directory(folder), metrics))
-
-    def step(self) -> tuple[dict[str, Any], bool]:
-        """Give the next result, and whether the trial wants a checkpoint taken with it."""
-        result = self._trainable.train()
-        return result, bool(result.pop(SHOULD_CHECKPOINT, False))
-
-    def save(self) -> Path | None:
-        if type(self._trainable).save_checkpoint is tune.Trainable.save_checkpoint:
-            return None
-        return Path(self._trainable.save().checkpoint.path)
-
-    def stop(self) -> bool:
-        """End the trial. Returns whether its code has really stopped running."""
-        session = None if self.is_class else get_session()
-        if session and session.training_started:
-            # Tune's own clean-up does not wait for the function, whose `finally` blocks may still report or print.
-            session.finish(timeout=_THREAD_EXIT_SECONDS)
-        self._trainable.stop()
-        return not (session and session.training_thread.is_alive())
-
-
-def with_checkpoint(result: dict[str, Any]) -> dict[str, Any]:
-    """Mark a result so that Tune tells the user's callbacks of its checkpoint."""
-    return {**result, SHOULD_CHECKPOINT: True}
-
-
-# Without Tune
-
-
-@contextmanager
-def reporting_to(report: Callable[..., None], folder: Path, train_queue: Any) -> Iterator[None]:
-    """Let `tune.report` and its kin work on this thread, with no Tuner, so that a debugger can follow the trial."""
-    session = SimpleNamespace(
-        report=report,
-        loaded_checkpoint=None,
-        experiment_name="try",
-        trial_name="try",
-        trial_id="try",
-        trial_dir=str(folder),
-        world_rank=None,
-        _get_or_create_inter_actor_queue=lambda: train_queue,
-    )
-    with (
-        mock.patch("ray.train._internal.session._session", session),
-        mock.patch("ray.tune.trainable.trainable.DEFAULT_STORAGE_PATH", str(folder)),
-    ):
-        yield

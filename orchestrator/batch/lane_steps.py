@@ -1,0 +1,165 @@
+"""The way of one lane: claim it from the dispatcher, give it one task after another, and release it."""
+
+from dataclasses import replace
+
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import format_duration
+from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.state import BatchLane, LoopState
+from sweepfleet.orchestrator.batch.subset_steps import room_to_grow
+from sweepfleet.orchestrator.capacity import Grant, HeldLane, LaneRequest
+from sweepfleet.orchestrator.lanes.messages import TaskResult
+from sweepfleet.orchestrator.records.batches import LaneState, Span
+
+MAX_FAILED_STARTS = 5
+
+# A warm lane is kept this long while the batch's next subset is being pulled, unless another batch wants its room.
+_LINGER_SECONDS = 10
+# A lane meant for a node that exists is placed at once, unless an outside job got there first.
+_OVERDUE_SECONDS = 2
+_PLACEMENT_SECONDS = 15
+_STARTING = "a lane is starting"
+
+
+def claim(state: LoopState) -> LoopState:
+    """Tell the dispatcher what has changed. A batch with nothing to train never does, and so starts no Ray."""
+    if state.offered is not None or not state.claim_due or not (state.waiting or state.lanes or state.past_lanes):
+        return state
+    wanted = state.waiting.counts() if state.starts_work else {}
+    for lane in state.lanes_that_are("placing", "starting"):
+        if shape := next((shape for shape, count in wanted.items() if count and lane.permit.shape.holds(shape)), None):
+            wanted[shape] -= 1
+        elif lane.stage == "placing" or not _more_to_come(state):
+            state = release(state, lane)
+    rules, lanes = state.rules, state.lanes_that_are("placing", "starting", "idle", "busy")
+    held = tuple(HeldLane(each.permit.id, each.permit.shape, each.shown.node, each.stage != "idle") for each in lanes)
+    wants = tuple((shape, count) for shape, count in wanted.items() if count)
+    request = LaneRequest(
+        rules.batch, rules.priority, rules.limits.sweeps, rules.limits.nodes, rules.types, held, wants
+    )
+    offered = frozenset(lane.id for lane in held if not lane.busy)
+    return replace(state, offered=offered, claim_due=False).give(m.ClaimLanes(request))
+
+
+def granted(state: LoopState, grant: Grant) -> LoopState:
+    """A lane that became idle since the claim waits for the next one, which may hand its room to another batch."""
+    offered, state = state.offered or (), replace(state, offered=None)
+    if not state.starts_work:
+        return release(state, *state.lanes_that_are("idle"))
+    unwanted = (
+        lane for lane in state.lanes_that_are("placing", "starting", "idle") if lane.permit.id in grant.give_back
+    )
+    state = release(state, *unwanted)
+    for lane in state.lanes_that_are("idle"):
+        if lane.permit.id in offered:
+            state = _put_to_work(state, lane)
+    for permit in grant.open:
+        shown = LaneState(id=permit.id, hosts=permit.shape.parallel_trials, opened=state.now)
+        lanes = {**state.lanes, permit.id: BatchLane(permit, shown, "placing", state.now)}
+        state = replace(state, lanes=lanes).give(m.OpenLane(permit))
+    return _explain(state, grant)
+
+
+def placed(state: LoopState, lane: str, node: str) -> LoopState:
+    if not _is(state, lane, "placing"):
+        return state
+    return replace(state.with_lane(lane, {"node": node, "placed": state.now}, stage="starting"), claim_due=True)
+
+
+def ready(state: LoopState, lane: str) -> LoopState:
+    if not _is(state, lane, "starting"):
+        return state
+    return replace(state.with_lane(lane, {"ready": state.now}, stage="idle"), failed_starts=0, claim_due=True)
+
+
+def failed_to_start(state: LoopState, lane: str, error: BaseException) -> LoopState:
+    if not _is(state, lane, "placing", "starting"):
+        return state
+    state = replace(release(state, state.lanes[lane]), failed_starts=state.failed_starts + 1, claim_due=True)
+    if state.failed_starts >= MAX_FAILED_STARTS and not state.lanes_that_are("busy"):
+        return state.broken(SweepfleetError(f"{state.failed_starts} lanes in a row died as they started: {error}"))
+    return state
+
+
+def task_ended(state: LoopState, lane: str, result: TaskResult) -> LoopState:
+    before = state.lanes[lane]
+    *earlier, span = before.shown.spans
+    times = {"ended": state.now, "staging_seconds": result.staging_seconds, "trial_seconds": result.trial_seconds}
+    spans = (*earlier, span.model_copy(update=times))
+    state = replace(state.with_lane(lane, {"spans": spans}, cached=result.cached or before.cached), claim_due=True)
+    if before.stage == "releasing":
+        return _forget_if_gone(state, lane)
+    return release(state, before) if result.driver_spent else state.with_lane(lane, stage="idle")
+
+
+def tick(state: LoopState) -> LoopState:
+    for lane in state.lanes_that_are("placing"):
+        if state.now - lane.since > (_PLACEMENT_SECONDS if lane.permit.node else state.rules.limits.node_wait):
+            state = release(state, lane)
+    return replace(state, claim_due=True)
+
+
+def release(state: LoopState, *lanes: BatchLane) -> LoopState:
+    for lane in lanes:
+        state = state.with_lane(lane.permit.id, stage="releasing").give(m.ReleaseLane(lane.permit.id))
+    return state
+
+
+def released(state: LoopState, lane: str) -> LoopState:
+    return _forget_if_gone(state.with_lane(lane, {"closed": state.now}), lane)
+
+
+def _forget_if_gone(state: LoopState, lane: str) -> LoopState:
+    shown = state.lanes[lane].shown
+    if shown.closed is None or (shown.spans and shown.spans[-1].ended is None):
+        return state
+    lanes = {name: each for name, each in state.lanes.items() if name != lane}
+    return replace(state, lanes=lanes, past_lanes=(*state.past_lanes, shown))
+
+
+def _put_to_work(state: LoopState, lane: BatchLane) -> LoopState:
+    name, shape, all_lanes = lane.permit.id, lane.permit.shape, state.lanes_that_are("idle", "busy")
+    promised = {each.promised for each in all_lanes if each.permit.id != name and each.promised}
+    on_node = (each.cached for each in all_lanes if each.shown.node == lane.shown.node)
+    here = frozenset(filter(None, [lane.promised])).union(*on_node) - promised
+    if (waiter := state.waiting.next_for(shape, here=here, elsewhere=promised)) is None:
+        return state if _more_to_come(state) and state.now - lane.since < _LINGER_SECONDS else release(state, lane)
+    state = replace(state, waiting=state.waiting.minus(waiter)).with_work(
+        waiter.position, stage="running", staging=True
+    )
+    following = state.waiting.next_for(shape, here=here, elsewhere=promised)
+    spans = (*lane.shown.spans, Span(subset=waiter.position, started=state.now))
+    state = state.with_lane(name, {"spans": spans}, stage="busy", promised=following and following.checksum)
+    can_grow, prefetch = frozenset(room_to_grow(state.rules, shape)), following and state.subsets[following.position]
+    return state.give(m.StartTask(name, state.subsets[waiter.position], can_grow, prefetch))
+
+
+def _explain(state: LoopState, grant: Grant) -> LoopState:
+    """Say why subsets wait, and give up once the batch has had no node, and no turn to wait for, for too long."""
+    placing, reason = state.lanes_that_are("placing"), grant.reason
+    if needs_node := any(not lane.permit.node for lane in placing):
+        reason = "waiting for the autoscaler to start a node"
+    elif any(state.now - lane.since > _OVERDUE_SECONDS for lane in placing):
+        reason = reason or "the cluster has no room where a lane was granted; another Ray job may have taken it"
+    elif state.lanes_that_are("placing", "starting") and not (reason and state.lanes_that_are("busy")):
+        reason = _STARTING
+    has_node = any(lane.shown.node for lane in state.lanes_that_are("starting", "idle", "busy"))
+    if has_node or not state.waiting or (grant.in_line and not needs_node):
+        return replace(state, waiting_for=reason, without_node_since=None)
+    since, limit = state.without_node_since or state.now, state.rules.limits.node_wait
+    if state.now - since > limit:
+        state = state.broken(
+            SweepfleetError(
+                f"No lane came within limits.node_wait, {format_duration(limit)}: {reason}. "
+                "See `ray status` and the autoscaler's log, or raise limits.node_wait. Finished trials are kept."
+            )
+        )
+    return replace(state, waiting_for=reason, without_node_since=since)
+
+
+def _more_to_come(state: LoopState) -> bool:
+    return state.starts_work and state.count("reading", "awaiting pull", "pulling", "held") > 0
+
+
+def _is(state: LoopState, lane: str, *stages: str) -> bool:
+    return lane in state.lanes and state.lanes[lane].stage in stages

@@ -1,0 +1,52 @@
+"""A batch's state as the terminal, Prefect and `status` see it, and the copy of that in the store."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from sweepfleet.cache.store import StoreError
+from sweepfleet.orchestrator.batch.state import LoopState
+from sweepfleet.orchestrator.records.batches import BatchState
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+
+_HEARTBEAT_SECONDS = 20
+# A long list is saved less often, so that the bytes written per second stay the same.
+_SUBSETS_SAVED_PER_SECOND = 500
+
+
+def progress_of(state: LoopState, heading: BatchState) -> BatchState:
+    """`heading` is the batch as it was before it had any subsets."""
+    lanes = (*state.past_lanes, *(lane.shown for lane in state.lanes.values()))
+    return heading.model_copy(
+        update={
+            "subsets": tuple(state.subsets[position].shown for position in range(len(state.subsets))),
+            "lanes": tuple(sorted(lanes, key=lambda lane: (lane.opened, lane.id))),
+            "waiting_for": (state.waiting_for or "waiting for a lane") if state.waiting else None,
+            "warnings": state.warnings,
+            "stopped_early": state.stopped_early,
+            "cancelled": state.cancelled,
+        }
+    )
+
+
+@contextmanager
+def kept_saved(records: FleetRecords, progress: Callable[[], BatchState]) -> Iterator[None]:
+    """Keep the store's copy up to date during the block. The caller saves the last one."""
+    stop = threading.Event()
+
+    def keep_saving(saved: BatchState) -> None:
+        while not stop.wait(max(1, len(saved.subsets) / _SUBSETS_SAVED_PER_SECOND)):
+            changed = (latest := progress()).model_copy(update={"updated": saved.updated}) != saved
+            if changed or time.time() - saved.updated > _HEARTBEAT_SECONDS:
+                with suppress(StoreError):
+                    records.save_batch(saved := latest)
+
+    records.save_batch(first := progress())
+    thread = threading.Thread(target=keep_saving, args=(first,), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()

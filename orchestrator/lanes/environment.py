@@ -1,0 +1,25 @@
+"""The environment variables of a lane's processes."""
+
+import math
+
+from sweepfleet.orchestrator.capacity import LaneShape
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
+
+# Hosts, and whatever trials start, inherit these.
+DRIVER_ENVIRONMENT = {
+    # The default loggers would write files that nobody reads, and TensorBoard's imports torch.
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_MAX_PENDING_TRIALS_PG": "1",
+    "TUNE_RESULT_BUFFER_LENGTH": "1",
+    **dict.fromkeys(_THREAD_VARIABLES, "1"),
+}
+
+
+def host_environment(shape: LaneShape) -> dict[str, str]:
+    variables = dict.fromkeys(_THREAD_VARIABLES, str(max(1, math.floor(shape.trial.cpu))))
+    if shape.actors:
+        # Tune would look for room for a trial's actors in a second bundle, and such a lane has only one.
+        variables["TUNE_DISABLE_RESOURCE_CHECKS"] = "1"
+    return variables

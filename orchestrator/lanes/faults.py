@@ -1,0 +1,38 @@
+"""The two kinds of fault: the user's code raised, or the machine failed."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sweepfleet.orchestrator.fleet.project import user_traceback
+from sweepfleet.orchestrator.records.models import Failure
+
+Shortage = Literal["memory", "gpu"]
+
+
+@dataclass(frozen=True)
+class InfrastructureFault:
+    """A fault of the machine, which is worth another try."""
+
+    failure: Failure
+    shortage: Shortage | None = None
+
+    def with_log(self, log: str | None) -> "InfrastructureFault":
+        return InfrastructureFault(self.failure.with_log(log), self.shortage)
+
+
+def failure_of(error: BaseException) -> Failure:
+    message = str(error)
+    if message.startswith("No trial resources are available"):
+        # Tune's own advice is a setting that a fleet does not have.
+        message = f'{message.partition(". ")[0]}. Declare it: Resources(actors_per_trial=[{{"cpu": 1}}]).'
+    return Failure.of(type(error).__name__, message, user_traceback(error))
+
+
+def classify(error: BaseException) -> Failure | InfrastructureFault:
+    """Say whether an exception in the user's code is its own fault, or a shortage on the machine."""
+    failure = failure_of(error)
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate memory" in str(error):
+        return InfrastructureFault(failure, "memory")
+    if "CUDA out of memory" in str(error):
+        return InfrastructureFault(failure, "gpu")
+    return failure

@@ -1,0 +1,73 @@
+"""One trial, as its host sees it: each step gives a result, its score, and the checkpoint that came with it."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sweepfleet.cache.data import Data
+from sweepfleet.orchestrator.fleet.definition import with_data
+from sweepfleet.orchestrator.lanes.messages import SweepSettings
+from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, score_of
+from sweepfleet.orchestrator.lanes.tune_adapter.results import is_echo
+from sweepfleet.orchestrator.lanes.tune_adapter.trainable import LiveTrainable
+from sweepfleet.orchestrator.records.models import improves
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    checkpoint: Path
+    reports: int
+    seconds: float
+    score: float | None
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A trial for a host. `folder` takes its log and temporary files, and the driver removes it."""
+
+    settings: SweepSettings
+    arguments: dict[str, Any]
+    data: Data
+    folder: Path
+    resume: ResumePoint | None
+    uses_ray_train: bool
+
+
+@dataclass(frozen=True)
+class TrialStep:
+    result: dict[str, Any]
+    score: float | None = None
+    checkpoint: Path | None = None
+
+
+class HostedTrial:
+    def __init__(self, train: Any, assignment: Assignment) -> None:
+        self._assignment = assignment
+        self._best = assignment.resume.score if assignment.resume else None
+        self._reports = 0
+        self.trainable = LiveTrainable(with_data(train, assignment.data), assignment.arguments)
+        if resume := assignment.resume:
+            self.trainable.restore(resume.checkpoint, reports=resume.reports, seconds=resume.seconds)
+
+    def step(self, *, save: bool) -> TrialStep:
+        result, sent_checkpoint = self.trainable.step()
+        if is_echo(result):
+            return TrialStep(result)
+        self._reports += 1
+        settings = self._assignment.settings
+        score = score_of(result, settings.metric)
+        improved = improves(score, self._best, settings.mode)
+        self._best = score if improved else self._best
+        if sent_checkpoint or (self.trainable.is_class and (improved or save)):
+            return TrialStep(result, score, self.trainable.save())
+        if self._assignment.uses_ray_train and TRAIN_CHECKPOINT in result:
+            return TrialStep(result, score, self._adopt(Path(result[TRAIN_CHECKPOINT])))
+        return TrialStep(result, score)
+
+    def _adopt(self, checkpoint: Path) -> Path:
+        """The driver removes checkpoints that it no longer needs, so one in the user's own storage is copied first."""
+        folder = self._assignment.folder
+        if checkpoint.is_relative_to(folder):
+            return checkpoint
+        return Path(shutil.copytree(checkpoint, folder / f"checkpoint-{self._reports}"))

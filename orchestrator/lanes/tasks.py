@@ -1,0 +1,95 @@
+"""Tasks: what a lane runs, one after another, on one subset's data. A sweep is one kind."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from sweepfleet.cache.data import Staged
+from sweepfleet.orchestrator.capacity import LaneShape, draining_nodes
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, Shortage
+from sweepfleet.orchestrator.lanes.host import LOG, UserCode
+from sweepfleet.orchestrator.lanes.host_slot import HostSlot
+from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
+from sweepfleet.orchestrator.lanes.output import read_log
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.models import Failure
+
+_DRAIN_CHECK_SECONDS = 2
+
+T = TypeVar("T")
+
+
+class Task(Protocol):
+    @property
+    def rows(self) -> StoredRows:
+        """The driver copies these to its node, and runs `prepare` if need be, before it calls `run`."""
+
+    @property
+    def attempt(self) -> Attempt:
+        """Where the task's logs go."""
+
+    @property
+    def can_grow(self) -> frozenset[Shortage]:
+        """What some node has more of, should the task run out."""
+
+    def run(self, context: "TaskContext", staged: Staged) -> Any:
+        """Do the work, in the lane's driver. Return None if it was cut short."""
+
+
+class CallFailedError(Exception):
+    def __init__(self, fault: Failure | InfrastructureFault) -> None:
+        self.fault = fault
+
+
+@dataclass
+class TaskContext:
+    """A lane as one task sees it. `scratch` is emptied afterwards, and `trials` tells the batch how far it has got."""
+
+    task: Task
+    config: LaneConfig
+    shape: LaneShape
+    node: str
+    slots: Sequence[HostSlot]
+    tuning: Any
+    scratch: Path
+    closed: threading.Event
+    result: TaskResult = field(default_factory=TaskResult)
+    trials: int | None = None
+    _draining: bool = False
+    _drain_checked: float = 0
+
+    def call(self, name: str, function: Callable[[UserCode], T]) -> T:
+        """Run a function on a warm host, and keep its output as the log `name`."""
+        slot, folder = self.slots[0], self.scratch / name
+        slot.wait()
+        slot.peak = 0
+        answer = slot.host.call.remote(function, folder)
+        while not ray.wait([answer], timeout=0.1)[0]:
+            slot.watch_memory()
+        try:
+            value: T | Failure | InfrastructureFault = ray.get(answer)
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError as error:
+            value = slot.cause_of_death(error)
+        self.result.warnings += slot.finished(slot.host.finish.remote())
+        output = read_log(folder / LOG)
+        if not isinstance(value, Failure | InfrastructureFault):
+            self.task.attempt.save_log(name, output)
+            return value
+        failure = value if isinstance(value, Failure) else value.failure
+        log = self.task.attempt.save_log(name, output + (failure.traceback or "").encode())
+        may_pass = isinstance(value, InfrastructureFault) and value.shortage in (None, *self.task.can_grow)
+        raise CallFailedError((value if may_pass else failure).with_log(log))
+
+    def is_draining(self) -> bool:
+        """Say whether the node is about to go, as after a spot notice."""
+        if not self._draining and time.monotonic() - self._drain_checked > _DRAIN_CHECK_SECONDS:
+            self._drain_checked, self._draining = time.monotonic(), self.node in draining_nodes()
+        return self._draining

@@ -1,0 +1,317 @@
+"""A made-up world around the real `step` and the real admission function, on a clock of its own.
+
+It plays the executors: each command is answered after a random delay, and may meet any of the faults in `Odds`.
+"""
+
+import heapq
+import itertools
+import random
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+import sweepfleet as sf
+from sweepfleet.base.errors import CancelledError
+from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.sources import SourceError
+from sweepfleet.cache.store import Blob, StoreError
+from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.decisions import ChosenRows, StoredSweep
+from sweepfleet.orchestrator.batch.progress import progress_of
+from sweepfleet.orchestrator.batch.state import BatchRules
+from sweepfleet.orchestrator.batch.step import begin, step
+from sweepfleet.orchestrator.capacity import Amount, Grant
+from sweepfleet.orchestrator.capacity.admission import decide
+from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
+from sweepfleet.orchestrator.fleet.identity import Identity
+from sweepfleet.orchestrator.fleet.settings import Limits
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
+from sweepfleet.orchestrator.lanes.lane import LaneLostError
+from sweepfleet.orchestrator.lanes.messages import TaskResult
+from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState
+from sweepfleet.orchestrator.records.models import Conclusion, Failure, Trial
+from tests.capacity.helpers import GB, kind
+
+FLEET = sf.Fleet(
+    "demand", query="select 1", subsets=[], train=lambda config, data: None, space={}, metric="m", trials=1
+)
+IDENTITY = Identity({"prepare": "p", "train": "t"}, {})
+HEADING = BatchState.new(FLEET, "batch")
+TICK_SECONDS = 4
+LONGEST_BATCH_SECONDS = 20_000
+
+
+@dataclass(frozen=True)
+class Odds:
+    """How likely each thing is, each time that it can happen."""
+
+    at_hand: float = 0
+    swept_before: float = 0
+    empty: float = 0
+    pull_fails: float = 0
+    store_fails: float = 0
+    dispatcher_silent: float = 0
+    never_placed: float = 0
+    dies_starting: float = 0
+    lane_lost: float = 0
+    out_of_memory: float = 0
+    snapshot_missing: float = 0
+    displaced: float = 0
+    code_fails: float = 0
+    interrupted: float = 0
+
+
+@dataclass
+class StoredSubset:
+    snapshot: Snapshot
+    at_hand: bool
+    attempts: int = 0
+    conclusion: Conclusion | None = None
+    held_until: float = 0
+    published: list = field(default_factory=list)
+
+
+def conclusion(score, peak=GB // 2):
+    error = Failure.of("ValueError", "no good") if score is None else None
+    facts = {"point": {}, "origin": "", "config": {}, "reports": 1, "batch": "", "node": "", "started": 0, "ended": 1}
+    trial = Trial(number=0, score=score, error=error, peak_memory=peak, **facts)
+    return Conclusion(trials=[trial], ending="trials", patience=None, batch="", time=0)
+
+
+class World:
+    def __init__(self, seed, subsets, odds=None, *, nodes=1, autoscaled=False, force=False, max_nodes=None, **limits):
+        self.draw, self.odds = random.Random(seed), odds or Odds()
+        self.now, self._due, self._order = 1.0, [], itertools.count()
+        self._ids = (f"lane-{number}" for number in itertools.count())
+        self.kind = kind(2, memory=32 * GB, maximum=nodes, autoscaled=autoscaled)
+        self.nodes = {}
+        for _ in range(0 if autoscaled else nodes):
+            self._add_node()
+        # What the executors are doing: the commands that they have yet to answer, and each lane's stage.
+        self.unanswered, self.lanes, self.seen = {}, {}, Counter()
+        self._final = {}
+        self.store = [self._stored_subset(position) for position in range(subsets)]
+        rules = BatchRules("batch", FLEET, IDENTITY, Limits(nodes=max_nodes, **limits), (self.kind,), force)
+        self.state, self._first = begin(rules, [Subset({"n": n}) for n in range(subsets)], {}, self.now)
+
+    @property
+    def progress(self):
+        return progress_of(self.state, HEADING)
+
+    def run(self):
+        self._later(TICK_SECONDS, self._tick)
+        if self._happens("interrupted"):
+            self._later(self.draw.expovariate(1 / 15), m.Interrupted)
+        commands = self._first
+        while True:
+            for command in commands:
+                self._execute(command)
+            self._check()
+            if self.state.has_ended:
+                self._check_end()
+                return self
+            self.now, _, happen = heapq.heappop(self._due)
+            assert self.now < LONGEST_BATCH_SECONDS, "The batch does not end."
+            event = happen()
+            self.state, commands = step(self.state, event, self.now) if event else (self.state, ())
+
+    # What must hold
+
+    def _check(self):
+        state, progress, limits = self.state, self.progress, self.state.rules.limits
+        doing = Counter(type(command) for command in self.unanswered.values())
+        open_lanes = {name: lane for name, lane in self.lanes.items() if lane["stage"] != "releasing"}
+        assert doing[m.PullRows] <= limits.pulls
+        assert doing[m.ClaimLanes] <= 1
+        assert len(open_lanes) <= (limits.sweeps or len(open_lanes))
+        assert len({lane["node"] or name for name, lane in open_lanes.items()}) <= (limits.nodes or self.kind.maximum)
+        assert max(Counter(lane["node"] or name for name, lane in open_lanes.items()).values(), default=0) <= 2
+        assert {lane.id for lane in progress.lanes if lane.closed is None} == self.lanes.keys()
+
+        attended = Counter(command.work.position for command in self.unanswered.values() if hasattr(command, "work"))
+        for position, subset in enumerate(progress.subsets):
+            assert attended[position] <= 1
+            if subset.state in FINAL_STATES:
+                assert self._final.setdefault(position, subset) == subset
+                assert not attended[position]
+                continue
+            assert position not in self._final
+            assert subset.state in ("pulling", "running") or progress.why_waiting(subset)
+            if state.starts_work and not attended[position]:
+                self._check_its_reason_holds(position, subset.reason, doing)
+
+    def _check_its_reason_holds(self, position, reason, doing):
+        if reason == "waiting for its turn to pull":
+            assert doing[m.PullRows] == self.state.rules.limits.pulls
+        elif reason == "another batch is running this sweep":
+            assert self.store[position].held_until > self.now - 2 * TICK_SECONDS
+        else:
+            assert reason is None
+            assert doing[m.ClaimLanes] or self.state.waiting_for
+
+    def _check_end(self):
+        assert not self.lanes
+        assert not any(isinstance(each, m.StartTask | m.Publish) for each in self.unanswered.values())
+        ran_to_its_end = not (self.state.cancelled or self.state.error or self.state.stopped_early)
+        for stored, subset in zip(self.store, self.progress.at_end(None, cancelled=False).subsets, strict=True):
+            assert stored.published == ([] if subset.state == "not_run" else [subset.state])
+            assert subset.state != "not_run" or not ran_to_its_end
+            if subset.state in ("done", "unchanged"):
+                assert subset.score is not None
+            self.seen[subset.state] += 1
+
+    # The executors
+
+    def _execute(self, command):
+        match command:
+            case m.LookUp(work):
+                self._answer(command, 0.1, lambda: self._found(work, at_hand=self.store[work.position].at_hand))
+            case m.PullRows(work):
+                self._answer(command, 5, lambda: self._pull(work))
+            case m.Publish(work):
+                self._answer(command, 0.5, lambda: self._publish(work))
+            case m.ClaimLanes(request):
+                self._answer(command, 0.3, lambda: m.Granted(self._grant(request)))
+            case m.OpenLane(permit):
+                self.lanes[permit.id] = {"stage": "placing", "node": permit.node, "shape": permit.shape}
+                self.unanswered[id(command)] = command
+                if not self._happens("never_placed"):
+                    self._later(self.draw.uniform(0, 0.5 if permit.node else 20), lambda: self._place(command))
+            case m.StartTask(lane):
+                assert self.lanes[lane]["stage"] == "idle"
+                self.lanes[lane]["stage"] = "busy"
+                self._answer(command, 8, lambda: self._run_task(command))
+            case m.ReleaseLane(lane):
+                assert self.lanes[lane]["stage"] != "releasing"
+                assert self.lanes[lane]["stage"] != "busy" or self.state.stopping
+                self.lanes[lane]["stage"] = "releasing"
+                self._answer(command, 1, lambda: self.lanes.pop(lane) and m.LaneReleased(lane))
+
+    def _answer(self, command, seconds, carry_out):
+        def answer():
+            del self.unanswered[id(command)]
+            return m.answer(command, carry_out)
+
+        def checked():
+            event = answer()
+            if isinstance(event, m.CommandFailed) and isinstance(event.error, AssertionError | LookupError | TypeError):
+                raise event.error
+            return event
+
+        self.unanswered[id(command)] = command
+        self._later(self.draw.uniform(0, 2 * seconds), checked)
+
+    def _found(self, work, *, at_hand, pull_seconds=None):
+        self._use_store()
+        return m.Found(work.position, self._read(work.position) if at_hand else None, pull_seconds)
+
+    def _read(self, position):
+        stored = self.store[position]
+        held = stored.held_until > self.now
+        return StoredSweep(ChosenRows(stored.snapshot, 1), "sweep", stored.attempts, stored.conclusion, held)
+
+    def _pull(self, work):
+        if self.state.stopping:
+            raise CancelledError
+        if self._happens("pull_fails"):
+            raise SourceError("the warehouse is away")
+        self.store[work.position].at_hand = True
+        return self._found(work, at_hand=True, pull_seconds=1)
+
+    def _publish(self, work):
+        self._use_store()
+        stored = self.store[work.position]
+        if work.winner:
+            assert stored.conclusion.trials[0].score == work.winner.score
+        stored.published.append(work.status)
+        return m.Published(work.position)
+
+    def _grant(self, request):
+        if self._happens("dispatcher_silent"):
+            return Grant(reason="the dispatcher is slow to answer")
+        # As the dispatcher's client does, name the node on which a lane is about to be placed.
+        held = tuple(replace(lane, node=lane.node or self.lanes.get(lane.id, {}).get("node")) for lane in request.held)
+        held = tuple(replace(lane, node_type=self.kind) for lane in held)
+        return decide("batch", [QueuedRequest(replace(request, held=held))], list(self.nodes.values()), self._ids)
+
+    def _place(self, command):
+        name = command.permit.id
+        if self.lanes.get(name, {}).get("stage") != "placing":
+            return m.CommandFailed(self.unanswered.pop(id(command)), CancelledError())
+        self.lanes[name].update(stage="starting", node=command.permit.node or self._add_node())
+        self._answer(command, 3, lambda: self._warm_up(name))
+        return m.LanePlaced(name, self.lanes[name]["node"])
+
+    def _warm_up(self, name):
+        if self.lanes.get(name, {}).get("stage") != "starting":
+            raise CancelledError
+        if self._happens("dies_starting"):
+            raise LaneLostError("its node died")
+        self.lanes[name]["stage"] = "idle"
+        return m.LaneReady(name)
+
+    def _run_task(self, command):
+        lane = self.lanes.get(command.lane, {})
+        if lane.get("stage") != "busy":
+            raise CancelledError
+        lane["stage"] = "idle"
+        self._use_store()
+        assert lane["shape"].trial.memory >= command.work.least_memory
+        result = self._result(command.work, self.store[command.work.position])
+        if result.driver_spent:
+            lane["stage"] = "dead"
+        return m.TaskEnded(command.lane, command.work.position, result)
+
+    def _result(self, work, stored):
+        if self._read(work.position) != work.sweep:
+            return TaskResult()
+        if stored.attempts != work.attempt:
+            stored.attempts, stored.conclusion = work.attempt, None
+        assert stored.conclusion is None, "A finished sweep is run again."
+        if self._happens("displaced"):
+            stored.held_until = self.now + self.draw.uniform(0, 30)
+            stored.conclusion = conclusion(0.5) if self.draw.random() < 0.5 else None
+            return TaskResult()
+        if self._happens("lane_lost"):
+            return TaskResult(faults=[InfrastructureFault(Failure.of("Lane lost", "it died"))], driver_spent=True)
+        if self._happens("out_of_memory"):
+            return TaskResult(faults=[InfrastructureFault(Failure.of("Out of memory", "raise it"), "memory")])
+        if self._happens("snapshot_missing"):
+            return TaskResult(snapshot_missing=True)
+        stored.conclusion = conclusion(
+            None if self._happens("code_fails") else 1, self.draw.choice([1, 1, 3]) * GB // 2
+        )
+        return TaskResult(stored.conclusion, cached=frozenset({stored.snapshot.file.checksum}))
+
+    # The rest of the world
+
+    def _stored_subset(self, position):
+        size, rows = self.draw.choice([1, 10, 400]) * 10**6, 0 if self._happens("empty") else 1
+        file = Blob(path="", size=size, checksum=str(position))
+        stored = StoredSubset(
+            Snapshot(digest=str(position), rows=rows, memory=size, file=file), self._happens("at_hand")
+        )
+        if self._happens("swept_before"):
+            stored.attempts, stored.conclusion = 1, conclusion(self.draw.choice([2, 2, None]))
+        return stored
+
+    def _add_node(self):
+        name = f"node-{len(self.nodes)}"
+        self.nodes[name] = Node(name, Amount(2, 0, 32 * GB), self.kind.name)
+        return name
+
+    def _use_store(self):
+        if self._happens("store_fails"):
+            raise StoreError("the store is away")
+
+    def _tick(self):
+        self._later(TICK_SECONDS, self._tick)
+        return m.Tick()
+
+    def _happens(self, name):
+        happens = self.draw.random() < getattr(self.odds, name)
+        self.seen[name] += happens
+        return happens
+
+    def _later(self, seconds, happen):
+        heapq.heappush(self._due, (self.now + seconds, next(self._order), happen))

@@ -1,0 +1,125 @@
+"""The batch's loop, without Ray. The simulation checks its rules after every event."""
+
+import random
+from collections import Counter
+from dataclasses import fields
+
+import pytest
+
+from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.step import step
+from sweepfleet.orchestrator.capacity import Grant
+from tests.loop.simulation import Odds, World
+
+BATCHES = 2000
+PARTS = 4
+
+
+def any_world(seed):
+    draw = random.Random(seed)
+    odds = {each.name: draw.choice([0, 0, 0.1, 0.4]) for each in fields(Odds)} | {"store_fails": draw.choice([0, 0.01])}
+    return World(
+        seed,
+        draw.choice([1, 2, 3, 4, 7]),
+        Odds(**odds),
+        nodes=draw.randint(1, 3),
+        autoscaled=draw.random() < 0.3,
+        force=draw.random() < 0.2,
+        sweeps=draw.choice([None, 1, 3]),
+        pulls=draw.randint(1, 3),
+        node_wait=60,
+        max_nodes=draw.choice([None, None, 1]),
+    )
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_whatever_goes_wrong_each_subset_ends_once_no_lane_leaks_and_no_limit_is_passed(part):
+    seen = Counter()
+    for seed in range(part, BATCHES, PARTS):
+        try:
+            seen += any_world(seed).run().seen
+        except AssertionError as error:
+            error.add_note(f"seed {seed}")
+            raise
+
+    assert seen.keys() >= {each.name for each in fields(Odds)} | {"done", "unchanged", "failed", "not_run"}
+
+
+def test_a_step_changes_nothing_and_gives_the_same_answer_again():
+    world = World(0, 3)
+    before, event = world.progress, m.Found(0, None)
+
+    assert step(world.state, event, 2) == step(world.state, event, 2)
+    assert world.progress == before
+
+
+def test_faults_of_the_machine_fail_no_subset_while_they_are_occasional():
+    odds = Odds(lane_lost=0.1, dies_starting=0.1, displaced=0.1, never_placed=0.1, dispatcher_silent=0.1)
+
+    assert World(0, 60, odds, nodes=3).run().progress.counts().keys() == {"done", "unchanged"}
+
+
+def test_a_subset_that_always_loses_its_lane_fails_with_that_cause():
+    [subset] = World(0, 1, Odds(lane_lost=1)).run().progress.subsets
+
+    assert subset.error.summary == "Lane lost: it died (6 times in a row)"
+
+
+def test_a_batch_with_nothing_to_train_asks_for_no_lane():
+    world = World(0, 9, Odds(empty=1, dispatcher_silent=1)).run()
+
+    assert (world.progress.counts(), world.seen["dispatcher_silent"]) == ({"empty": 9}, 0)
+
+
+def test_300_subsets_fill_the_limit_of_lanes():
+    progress = World(0, 300, Odds(at_hand=1), nodes=3, sweeps=4).run().progress
+    spans = [span for lane in progress.lanes for span in lane.spans]
+
+    assert progress.counts() == {"done": 300}
+    assert max(sum(other.started <= span.started < other.ended for other in spans) for span in spans) == 4
+
+
+def test_the_first_subsets_failing_alike_stop_the_batch():
+    world = World(0, 10, Odds(at_hand=1, code_fails=1), sweeps=1).run()
+
+    assert world.progress.at_end(None, cancelled=False).counts() == {"failed": 5, "not_run": 5}
+    assert "failed alike" in world.state.stopped_early
+    assert world.state.error is None
+
+
+def test_the_first_pulls_failing_alike_break_the_batch():
+    assert "failed alike, so the rest were not started. the warehouse" in str(
+        World(0, 10, Odds(pull_fails=1)).run().state.error
+    )
+
+
+def test_lanes_that_keep_dying_as_they_start_break_the_batch():
+    assert "5 lanes in a row died" in str(World(0, 1, Odds(dies_starting=1)).run().state.error)
+
+
+def test_a_batch_says_so_when_an_outside_job_takes_the_room_that_it_was_granted():
+    error = World(0, 1, Odds(never_placed=1), node_wait=10).run().state.error
+
+    assert "within limits.node_wait, 10s" in str(error)
+    assert "another Ray job may have taken it" in str(error)
+
+
+def test_a_batch_that_waits_its_turn_behind_another_outlasts_node_wait():
+    class Shared(World):
+        def _grant(self, request):
+            return super()._grant(request) if self.now > 100 else Grant(reason="2 batches share the room", in_line=True)
+
+    assert Shared(0, 1, node_wait=10).run().progress.counts() == {"done": 1}
+
+
+def test_lanes_that_are_starting_on_an_idle_cluster_are_the_reason_for_waiting():
+    reasons = set()
+
+    class Watched(World):
+        def _check(self):
+            if {lane["stage"] for lane in self.lanes.values()} == {"starting"} and not self.progress.lanes[0].ready:
+                reasons.add(self.progress.waiting_for)
+
+    Watched(0, 9, Odds(at_hand=1)).run()
+
+    assert reasons == {"a lane is starting"}

@@ -1,0 +1,23 @@
+from sweepfleet.orchestrator.batch.waiting import Waiter, WaitingLine
+from tests.capacity.helpers import GB, shape
+
+
+def waiting(**sizes):
+    line = WaitingLine()
+    for position, (name, size) in enumerate(sizes.items()):
+        line = line.plus(Waiter(-size, position, name, shape(memory=GB if size < 100 else 4 * GB)))
+    return line
+
+
+def test_a_lane_takes_the_largest_subset_that_fits_it():
+    line = waiting(small=1, huge=500, medium=50)
+
+    assert line.next_for(shape(memory=4 * GB)).checksum == "huge"
+    assert line.next_for(shape(memory=GB)).checksum == "medium"
+
+
+def test_a_lane_prefers_data_on_its_node_and_leaves_what_another_lane_is_fetching():
+    line = waiting(small=1, medium=50, large=90)
+
+    assert line.next_for(shape(), here={"small"}).checksum == "small"
+    assert line.next_for(shape(), elsewhere={"large"}).checksum == "medium"
