@@ -26,10 +26,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import duckdb
 import ray
 from ray import tune
-
-from sweepfleet.base.overrides import attributes_set
 from ray.tune.search import Searcher
 from ray.tune.search.sample import Integer, LogUniform
+
+from sweepfleet.base.overrides import attributes_set
 
 
 class ColdAx(Searcher):

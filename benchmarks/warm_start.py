@@ -67,7 +67,7 @@ def cold(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
 
 def plain(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
     """Start with the five latest winners that differ."""
-    winners = [min(each.observations, key=lambda trial: trial.score or 0).point for each in siblings]
+    winners = [min(each, key=lambda trial: trial.score or 0).point for each in siblings]
     return [Proposal(point, "siblings") for point in {fingerprint(each): each for each in winners}.values()][:5]
 
 
@@ -96,7 +96,7 @@ def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, seed: int) ->
         point = searcher.proposal(trial_id).point
         observations.append(Observation(point, subset(point)))
         searcher.on_trial_complete(trial_id, {"regret": observations[-1].score})
-    return PastSweep(observations)
+    return list(observations)
 
 
 def replay(make_fleet: Callable[[int], list[Subset]], method: Method, engine: str, seed: int) -> Array:
@@ -105,7 +105,7 @@ def replay(make_fleet: Callable[[int], list[Subset]], method: Method, engine: st
     histories: list[PastSweep] = []
     for at, sweep_seed in zip(rng.permutation(len(subsets)), rng.integers(2**32, size=len(subsets)), strict=True):
         histories.append(sweep(subsets[at], method(histories[::-1], int(sweep_seed)), engine, int(sweep_seed)))
-    return np.minimum.accumulate([[trial.score or 0 for trial in each.observations] for each in histories[1:]], axis=1)
+    return np.minimum.accumulate([[trial.score or 0 for trial in each] for each in histories[1:]], axis=1)
 
 
 def report(title: str, rival: str, theirs: Array, mine: Array) -> None:

@@ -14,7 +14,8 @@ from prefect.states import Cancelled, Failed
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.flows.mirror import mirror
 from sweepfleet.flows.server import impatient, prefect_api, without_console_logs
-from sweepfleet.orchestrator.launch import BatchCancelledError, RunningBatch
+from sweepfleet.orchestrator.batch.running import RunningBatch
+from sweepfleet.orchestrator.launch import BatchCancelledError
 from sweepfleet.orchestrator.records.summary import BatchResult
 
 FLOW_NAME = "sweepfleet"

@@ -16,7 +16,8 @@ from prefect.states import Cancelled, Completed, Failed
 from sweepfleet.flows.artifacts import Artifacts
 from sweepfleet.flows.cancellation import cancellation
 from sweepfleet.flows.server import await_server
-from sweepfleet.orchestrator.launch import BatchCancelledError, RunningBatch, stop
+from sweepfleet.orchestrator.batch.running import RunningBatch
+from sweepfleet.orchestrator.launch import BatchCancelledError
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, SubsetState
 from sweepfleet.orchestrator.records.summary import BatchResult, raise_if_failed, summarise
 
@@ -35,7 +36,7 @@ def mirror(batch: RunningBatch) -> BatchResult:
         # Each of these steps is taken, from the last up, even if a second signal cuts one short.
         ending.callback(lambda: artifacts.finish(batch.state()))
         ending.callback(lambda: task_runs.close(batch.state()))
-        ending.callback(stop, batch)
+        ending.callback(batch.stop)
         while not cancelled.is_set():
             ended = batch.wait(0)
             state = batch.state()

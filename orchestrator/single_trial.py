@@ -24,7 +24,7 @@ from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.faults import failure_of
 from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, BestScores, lack_of_score, score_of
-from sweepfleet.orchestrator.lanes.tune_adapter.results import lookup, own_metrics
+from sweepfleet.orchestrator.lanes.tune_adapter import lookup, own_metrics
 from sweepfleet.orchestrator.lanes.tune_adapter.session import reporting_to
 from sweepfleet.orchestrator.records.models import Failure
 

@@ -13,6 +13,7 @@ from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor, lane_config
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
+from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.step import begin, step
@@ -22,54 +23,39 @@ from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.cluster.preflight import Preflight
 from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 _TICK_SECONDS = 0.5
 
 
-class Batch:
+class Batch(RunningBatch):
     """Starts as it is made. It knows nothing of Prefect, which only watches it."""
 
     def __init__(self, spec: BatchSpec, batch: str | None = None) -> None:
-        self.records: FleetRecords = spec.records
-        self._spec, self._heading = spec, BatchState.new(spec.fleet, batch)
         self._events: queue.SimpleQueue[m.Event] = queue.SimpleQueue()
         self._state: LoopState | None = None
-        self._last: BatchState | None = None
-        self._error: BaseException | None = None
-        self._is_saved = self._cancelled = False
-        # `_abort` cuts short whatever waits for the source or the cluster.
-        self._abort, self._ended = threading.Event(), threading.Event()
-        threading.Thread(target=self._run, name="sweepfleet-batch", daemon=True).start()
+        self._is_saved = False
+        # This cuts short whatever waits for the source or the cluster.
+        self._abort = threading.Event()
+        super().__init__(spec, batch)
 
     def state(self) -> BatchState:
-        progress = progress_of(self._state, self._heading) if self._state else self._heading
-        return self._last or progress.model_copy(update={"updated": time.time()})
-
-    def wait(self, timeout: float) -> bool:
-        """Say whether the batch has ended, and has given back all that it held."""
-        return self._ended.wait(timeout)
+        return shown if (shown := self._shown).ended else progress_of(self._state, shown)
 
     def cancel(self) -> None:
-        self._cancelled = True
+        super().cancel()
         self._events.put(m.Interrupted())
         self._abort.set()
-
-    def raise_if_broken(self) -> None:
-        """Raise what ended the batch as a whole, if anything did."""
-        if self._error:
-            raise self._error
 
     def _run(self) -> None:
         try:
             with suppress(CancelledError), ExitStack() as stack:
                 self._set_up_and_loop(stack)
         except BaseException as error:
-            self._error = self._error or (None if self._cancelled else error)
-        self._last = self.state().at_end(self._error, cancelled=self._cancelled)
+            self._error = self._error or (None if self._cancelled.is_set() else error)
+        self._shown = self.state().at_end(self._error, cancelled=self._cancelled.is_set())
         if self._is_saved:
             with suppress(StoreError):
-                FleetRecords(replace(self._spec.store, patience=5), self.records.fleet).save_batch(self._last)
+                replace(self.records, store=replace(self._spec.store, patience=5)).save_batch(self._shown)
         self._ended.set()
 
     def _loop(
@@ -94,7 +80,7 @@ class Batch:
 
     def _set_up_and_loop(self, stack: ExitStack) -> None:
         """Refuse what cannot work before anything is pulled, then list the subsets and run them."""
-        spec, batch, settings, tell = self._spec, self._heading.id, self._spec.settings, self._events.put
+        spec, batch, settings, tell = self._spec, self._shown.id, self._spec.settings, self._events.put
         cluster = stack.enter_context(Cluster(settings, self._abort))
         config, types = lane_config(spec, batch, same_machine=cluster.is_embedded), cluster.node_types()
         lane_for(spec.fleet.resources, types, data_bytes=0)

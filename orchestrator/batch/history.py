@@ -60,4 +60,4 @@ class SweepHistory:
 
 
 def _past_sweep(conclusion: Conclusion) -> search.PastSweep:
-    return search.PastSweep([search.Observation(trial.point, trial.score) for trial in conclusion.trials])
+    return [search.Observation(trial.point, trial.score) for trial in conclusion.trials]

@@ -18,7 +18,7 @@ from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, SweepSettings, TaskResult
 from sweepfleet.orchestrator.lanes.sweep import SweepTask, Tuning
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Failure, Opening
+from sweepfleet.orchestrator.records.models import Opening
 
 
 def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfig:
@@ -109,7 +109,7 @@ class LaneExecutor:
             try:
                 result = lane.run(task, lambda trials: self._tell(m.TaskProgressed(work.position, trials)))
             except LaneLostError as error:
-                fault = InfrastructureFault(Failure.of("Lane lost", "its driver or its node died", str(error)))
+                fault = InfrastructureFault.of("Lane lost", "its driver or its node died", str(error))
                 result = TaskResult(faults=[fault], driver_spent=True)
         finally:
             lease.release()

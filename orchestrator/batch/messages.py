@@ -4,8 +4,7 @@ Every command ends in exactly one of the events that its docstring names, or in 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from sweepfleet.orchestrator.batch.decisions import StoredSweep
 from sweepfleet.orchestrator.batch.work import Work
@@ -14,43 +13,37 @@ from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.messages import TaskResult
 
 
-@dataclass(frozen=True)
-class LookUp:
+class LookUp(NamedTuple):
     """Read what the store holds of a subset, without asking the source: Found."""
 
     work: Work
 
 
-@dataclass(frozen=True)
-class PullRows:
+class PullRows(NamedTuple):
     """Get a fresh snapshot: Found."""
 
     work: Work
 
 
-@dataclass(frozen=True)
-class Publish:
+class Publish(NamedTuple):
     """Add a subset's result to its history: Published."""
 
     work: Work
 
 
-@dataclass(frozen=True)
-class ClaimLanes:
+class ClaimLanes(NamedTuple):
     """Tell the dispatcher all that the batch holds and wants: Granted."""
 
     request: LaneRequest
 
 
-@dataclass(frozen=True)
-class OpenLane:
+class OpenLane(NamedTuple):
     """Place a lane and warm it up: LaneReady, after a LanePlaced."""
 
     permit: LanePermit
 
 
-@dataclass(frozen=True)
-class StartTask:
+class StartTask(NamedTuple):
     """Run a subset's task on a lane, and meanwhile copy the next subset's data there: TaskEnded."""
 
     lane: str
@@ -59,8 +52,7 @@ class StartTask:
     prefetch: Work | None
 
 
-@dataclass(frozen=True)
-class ReleaseLane:
+class ReleaseLane(NamedTuple):
     """Stop whatever a lane does, and give its room back: LaneReleased."""
 
     lane: str
@@ -71,8 +63,7 @@ LaneCommand: TypeAlias = ClaimLanes | OpenLane | StartTask | ReleaseLane
 Command: TypeAlias = StoreCommand | LaneCommand
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     """`stored` is None if the subset must be pulled."""
 
     position: int
@@ -80,39 +71,33 @@ class Found:
     pull_seconds: float | None = None
 
 
-@dataclass(frozen=True)
-class Published:
+class Published(NamedTuple):
     """`superseded` means that another batch has meanwhile published a result on newer rows, which stays."""
 
     position: int
     superseded: bool = False
 
 
-@dataclass(frozen=True)
-class Granted:
+class Granted(NamedTuple):
     grant: Grant
 
 
-@dataclass(frozen=True)
-class LanePlaced:
+class LanePlaced(NamedTuple):
     lane: str
     node: str
 
 
-@dataclass(frozen=True)
-class LaneReady:
+class LaneReady(NamedTuple):
     lane: str
     warnings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class TaskProgressed:
+class TaskProgressed(NamedTuple):
     position: int
     trials: int
 
 
-@dataclass(frozen=True)
-class TaskEnded:
+class TaskEnded(NamedTuple):
     """`scored` counts the attempt's trials with a score."""
 
     lane: str
@@ -121,13 +106,11 @@ class TaskEnded:
     scored: int = 0
 
 
-@dataclass(frozen=True)
-class LaneReleased:
+class LaneReleased(NamedTuple):
     lane: str
 
 
-@dataclass(frozen=True)
-class CommandFailed:
+class CommandFailed(NamedTuple):
     command: Command
     error: BaseException
 

@@ -15,14 +15,17 @@ _HEARTBEAT_SECONDS = 20
 _SUBSETS_SAVED_PER_SECOND = 500
 
 
-def progress_of(state: LoopState, heading: BatchState) -> BatchState:
+def progress_of(state: LoopState | None, heading: BatchState) -> BatchState:
     """`heading` is the batch as it was before it had any subsets."""
+    if state is None:
+        return heading.model_copy(update={"updated": time.time()})
     lanes = (*state.past_lanes, *(lane.shown for lane in state.lanes.values()))
     return heading.model_copy(
         update={
             "subsets": tuple(state.subsets[position].shown for position in range(len(state.subsets))),
             "lanes": tuple(sorted(lanes, key=lambda lane: (lane.opened, lane.id))),
             "waiting_for": (state.waiting_for or "waiting for a lane") if state.waiting else None,
+            "updated": time.time(),
             "warnings": state.warnings,
             "stopped_early": state.stopped_early,
             "cancelled": state.cancelled,

@@ -135,7 +135,7 @@ def _cut_short(state: LoopState, position: int, result: TaskResult, scored: int,
     """Try again, on a larger lane if the task ran out of something that some node has more of."""
     work, room = state.subsets[position], room_to_grow(state.rules, lane)
     needed = {fault.shortage: room[fault.shortage] for fault in result.faults if fault.shortage in room}
-    others = [fault.failure for fault in result.faults if fault.shortage not in room]
+    others = [fault for fault in result.faults if fault.shortage not in room]
     faults = (work.faults if scored == work.scored else 0) + bool(others)
     if faults >= MAX_FAULTS:
         message = f"{others[-1].message} ({MAX_FAULTS} times in a row)"

@@ -8,24 +8,3 @@ from sweepfleet.orchestrator.capacity.requests import Grant, HeldLane, LanePermi
 from sweepfleet.orchestrator.capacity.reservation import Reservation, train_placement
 from sweepfleet.orchestrator.capacity.shapes import Amount, LaneShape, NodeType
 from sweepfleet.orchestrator.capacity.sizing import NeverFitsError, lane_for
-
-__all__ = [
-    "Amount",
-    "DispatcherClient",
-    "Grant",
-    "HeldLane",
-    "LanePermit",
-    "LaneRequest",
-    "LaneShape",
-    "NeverFitsError",
-    "NodeType",
-    "Plan",
-    "Reservation",
-    "draining_nodes",
-    "has_resource",
-    "lane_for",
-    "node_types",
-    "plan",
-    "this_machine",
-    "train_placement",
-]

@@ -23,7 +23,7 @@ from sweepfleet.cache.store import Blob, MissingFileError, StoreError
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes.environment import host_environment
-from sweepfleet.orchestrator.lanes.faults import failure_of
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, failure_of
 from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.host import LOG, Host, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot, UnloadableError
@@ -91,10 +91,10 @@ class Driver:
                 result.staging_seconds = time.monotonic() - began
                 result.value = task.run(context, staged)
         except CallFailedError as error:
-            if isinstance(error.fault, Failure):
-                result.failure = error.fault
+            if isinstance(failure := error.args[0], InfrastructureFault) and failure.shortage in (None, *task.can_grow):
+                result.faults.append(failure)
             else:
-                result.faults.append(error.fault)
+                result.failure = failure
         except MissingFileError:
             result.snapshot_missing = True
         except Exception as error:

@@ -1,6 +1,5 @@
 """The two kinds of fault: the user's code raised, or the machine failed."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from sweepfleet.orchestrator.fleet.project import user_traceback
@@ -9,15 +8,10 @@ from sweepfleet.orchestrator.records.models import Failure
 Shortage = Literal["memory", "gpu"]
 
 
-@dataclass(frozen=True)
-class InfrastructureFault:
-    """A fault of the machine, which is worth another try."""
+class InfrastructureFault(Failure, frozen=True):
+    """A failure that is the machine's, and so is worth another try."""
 
-    failure: Failure
     shortage: Shortage | None = None
-
-    def with_log(self, log: str | None) -> "InfrastructureFault":
-        return InfrastructureFault(self.failure.with_log(log), self.shortage)
 
 
 def failure_of(error: BaseException) -> Failure:
@@ -28,11 +22,11 @@ def failure_of(error: BaseException) -> Failure:
     return Failure.of(type(error).__name__, message, user_traceback(error))
 
 
-def classify(error: BaseException) -> Failure | InfrastructureFault:
+def classify(error: BaseException) -> Failure:
     """Say whether an exception in the user's code is its own fault, or a shortage on the machine."""
     failure = failure_of(error)
     if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate memory" in str(error):
-        return InfrastructureFault(failure, "memory")
+        return InfrastructureFault(**dict(failure), shortage="memory")
     if "CUDA out of memory" in str(error):
-        return InfrastructureFault(failure, "gpu")
+        return InfrastructureFault(**dict(failure), shortage="gpu")
     return failure

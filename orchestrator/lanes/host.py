@@ -14,7 +14,7 @@ import ray
 
 from sweepfleet.base.importing import lasting_imports
 from sweepfleet.cache.store import StoreError
-from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, classify, failure_of
+from sweepfleet.orchestrator.lanes.faults import classify, failure_of
 from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, HostedTrial, TrialStep
 from sweepfleet.orchestrator.lanes.output import captured
@@ -65,7 +65,7 @@ class Host:
         return os.getpid()
 
     def call(self, function: Callable[[UserCode], object], folder: Path) -> object:
-        """Give what the function returns or, if it raises, a Failure or an InfrastructureFault."""
+        """Give what the function returns or, if it raises, a Failure."""
         self._surroundings.enter_context(_inside(folder))
         try:
             return function(self._functions)
@@ -74,7 +74,7 @@ class Host:
         except (Exception, SystemExit) as error:
             return classify(error)
 
-    def step(self, assignment: Assignment | None, save: bool) -> TrialStep | Failure | InfrastructureFault:
+    def step(self, assignment: Assignment | None, save: bool) -> TrialStep | Failure:
         """Run to the trial's next result. The first call of a trial brings its assignment."""
         try:
             if assignment:

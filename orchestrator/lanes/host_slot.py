@@ -6,11 +6,12 @@ from typing import Any
 
 import psutil
 import ray
-from ray.exceptions import OutOfMemoryError, RayError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
-from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
+from sweepfleet.cache.store import StoreError
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, failure_of
 from sweepfleet.orchestrator.lanes.health import private_memory
 from sweepfleet.orchestrator.lanes.host import HostReport
 from sweepfleet.orchestrator.records.models import Failure
@@ -52,10 +53,7 @@ class HostSlot:
 
     def finished(self, answer: "ray.ObjectRef[Any]") -> tuple[str, ...]:
         """Take the answer to `Host.finish`, and replace a host that is dead or unfit. Returns its warnings."""
-        try:
-            report: HostReport = ray.get(answer)
-        except RayError:
-            report = HostReport(sound=False)
+        report = found if isinstance(found := self.receive(answer), HostReport) else HostReport(sound=False)
         if not report.sound:
             self.replace()
         return report.warnings
@@ -77,15 +75,21 @@ class HostSlot:
             if self._pid is not None:
                 self.peak = max(self.peak, private_memory(self._pid))
 
-    def cause_of_death(self, error: RayError) -> InfrastructureFault:
-        """Say why the host died. The kernel kills without a word, so a host over its share counts as out of memory."""
-        if isinstance(error, OutOfMemoryError) or self.peak > self._memory:
-            message = f"the host used {format_size(self.peak)}, and {format_size(self._memory)} was planned"
-            return InfrastructureFault(
-                Failure.of("Out of memory", f"{message}. Raise Resources(memory=...).", str(error)), "memory"
-            )
-        message = "the process that ran it crashed or was killed"
-        return InfrastructureFault(Failure.of("Host died", message, str(error)))
+    def receive(self, answer: "ray.ObjectRef[Any]") -> Any:
+        """Give a host's answer, or why it died. The kernel kills without a word, so its memory is the only clue."""
+        try:
+            return ray.get(answer)
+        except RayTaskError as error:
+            if isinstance(error.cause, StoreError):
+                raise error.cause from None
+            # The answer could not be pickled.
+            return failure_of(error.cause)
+        except RayError as error:
+            if not isinstance(error, OutOfMemoryError) and self.peak <= self._memory:
+                return InfrastructureFault.of("Host died", "the process that ran it crashed or was killed", str(error))
+            used = f"the host used {format_size(self.peak)}, and {format_size(self._memory)} was planned"
+            message = f"{used}. Raise Resources(memory=...)."
+            return InfrastructureFault.of("Out of memory", message, str(error), shortage="memory")
 
     def _start(self) -> None:
         self.host = self._spawn()

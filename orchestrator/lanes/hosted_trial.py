@@ -9,7 +9,7 @@ from sweepfleet.cache.data import Data
 from sweepfleet.orchestrator.fleet.definition import with_data
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, score_of
-from sweepfleet.orchestrator.lanes.tune_adapter.results import is_echo
+from sweepfleet.orchestrator.lanes.tune_adapter import is_echo
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import LiveTrainable
 from sweepfleet.orchestrator.records.models import improves
 

@@ -2,20 +2,19 @@
 
 import shutil
 import time
+from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
 
 from sweepfleet.base.units import format_duration
-from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, failure_of
 from sweepfleet.orchestrator.lanes.host import LOG
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, TrialStep
 from sweepfleet.orchestrator.lanes.output import read_log
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
+from sweepfleet.orchestrator.lanes.tune_adapter import is_echo, with_checkpoint
 from sweepfleet.orchestrator.lanes.tune_adapter.controller import folders_of
-from sweepfleet.orchestrator.lanes.tune_adapter.results import is_echo, with_checkpoint
 from sweepfleet.orchestrator.records.models import Failure
 
 _STOP_SECONDS = 60
@@ -33,22 +32,23 @@ class LiveTrial:
         self.started = time.time()
         self.ended: float | None = None
         self.failure: Failure | None = None
-        self.fault: InfrastructureFault | None = None
         self.last = TrialStep({})
         self._copied = time.monotonic()
         self._deadline = time.monotonic() + limit if (limit := self._settings.trial_timeout) else None
-        self._killed = False
+        self._killed = self._draining = False
         slot.peak = 0
 
-    def step(self, *, draining: bool) -> "ray.ObjectRef[Any]":
+    def step(self) -> "ray.ObjectRef[Any]":
         assignment, self.has_begun = None if self.has_begun else self._assignment, True
-        answer: ray.ObjectRef[Any] = self.slot.host.step.remote(assignment, draining or self._copy_is_due())
+        answer: ray.ObjectRef[Any] = self.slot.host.step.remote(assignment, self._draining or self._copy_is_due())
         return answer
 
     def stepped(self, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception:
-        step = self._receive(answer)
-        if not isinstance(step, TrialStep):
-            self.failure, self.fault = (step, None) if isinstance(step, Failure) else (step.failure, step)
+        step: TrialStep | Failure = self.slot.receive(answer)
+        self.slot.watch_memory()
+        if isinstance(step, Failure):
+            limit = f"the trial ran for longer than trial_timeout, {format_duration(self._settings.trial_timeout or 0)}"
+            self.failure = Failure.of("Timeout", limit) if self._killed else step
             return TrialFailedError(self.failure.traceback or self.failure.summary)
         if is_echo(step.result):
             return dict(step.result)
@@ -56,8 +56,12 @@ class LiveTrial:
         self.checkpoints.add(step)
         return with_checkpoint(step.result) if step.checkpoint else dict(step.result)
 
+    def checkpoint(self) -> tuple[Path | None, dict[str, Any]]:
+        return self.last.checkpoint, self.last.result
+
     def tick(self, *, draining: bool) -> None:
         self.slot.watch_memory()
+        self._draining = draining
         if self._deadline and time.monotonic() > self._deadline and not self._killed:
             self._killed = True
             self.slot.kill()
@@ -81,20 +85,6 @@ class LiveTrial:
         if self.failure and self.failure.summary in (self.failure.traceback or ""):
             ending = self.failure.traceback
         return read_log(self._assignment.folder / LOG) + (ending or "").encode()
-
-    def _receive(self, answer: "ray.ObjectRef[Any]") -> TrialStep | Failure | InfrastructureFault:
-        try:
-            step: TrialStep | Failure | InfrastructureFault = ray.get(answer)
-        except RayTaskError as error:
-            # The result could not be pickled.
-            return failure_of(error.cause)
-        except RayError as error:
-            if not self._killed:
-                return self.slot.cause_of_death(error)
-            limit = format_duration(self._settings.trial_timeout or 0)
-            return Failure.of("Timeout", f"the trial ran for longer than trial_timeout, {limit}")
-        self.slot.watch_memory()
-        return step
 
     def _copy_is_due(self) -> bool:
         return time.monotonic() - self._copied >= self._settings.checkpoint_every

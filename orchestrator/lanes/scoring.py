@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweepfleet.base.errors import did_you_mean
-from sweepfleet.orchestrator.lanes.tune_adapter.results import lookup, own_metrics
+from sweepfleet.orchestrator.lanes.tune_adapter import lookup, own_metrics
 from sweepfleet.orchestrator.records.models import Failure, Mode, improves
 
 # Ray Train's callback reports a checkpoint as a path under this name.

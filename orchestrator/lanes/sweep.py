@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -14,7 +13,7 @@ from ray.tune.search import Searcher
 
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.orchestrator.capacity import train_placement
-from sweepfleet.orchestrator.lanes.faults import Shortage
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, Shortage
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
@@ -65,10 +64,11 @@ class _ProposedTrial:
     config: dict[str, Any]
 
 
-class SweepRunner:
-    """Lends hosts to Tune (`controller.HostProvider`), and decides what becomes of each trial that ends."""
+class SweepRunner(Searcher):
+    """Tune's searcher and its `controller.HostProvider`. It decides what becomes of each trial that ends."""
 
     def __init__(self, task: SweepTask, context: TaskContext, staged: Staged) -> None:
+        super().__init__()
         self._task, self._settings, self._context, self._staged = task, task.settings, context, staged
         self._tuning: Tuning = context.tuning
         self._recorder = recorder = Recorder(task.attempt, task.settings, batch=context.config.batch, node=context.node)
@@ -118,7 +118,7 @@ class SweepRunner:
             self._numbers[trial_id] = begun.number
         return config
 
-    def start(self, trial_id: str, arguments: dict[str, Any]) -> None:
+    def start(self, trial_id: str, arguments: dict[str, Any]) -> LiveTrial:
         proposed, folder, shape = self._proposed[trial_id], self._context.scratch / trial_id, self._context.shape
         checkpoints = TrialCheckpoints(self._recorder.writer, self._settings.mode, proposed.begun)
         resume, train = checkpoints.resume(folder / "resumed"), None
@@ -128,22 +128,17 @@ class SweepRunner:
             )
         assignment = Assignment(self._settings, arguments, Data(self._staged, train), folder, resume, bool(train))
         self._live[trial_id] = LiveTrial(proposed.slot, checkpoints, assignment)
+        return self._live[trial_id]
 
-    def step(self, trial_id: str) -> "ray.ObjectRef[Any]":
-        answer = self._live[trial_id].step(draining=self._context.is_draining())
+    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        self._searcher.on_trial_result(trial_id, result)
+
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
+        """Tune would score a trial by its last report, so its word on that is dropped."""
+
+    def stepping(self) -> None:
         # Any sooner, the thinking would hold up the start of the trial.
         self._searcher.think_ahead()
-        return answer
-
-    def stepped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception:
-        return self._live[trial_id].stepped(answer)
-
-    def checkpoint(self, trial_id: str) -> tuple[Path | None, dict[str, Any]]:
-        last = self._live[trial_id].last
-        return last.checkpoint, last.result
-
-    def stop(self, trial_id: str) -> "ray.ObjectRef[Any]":
-        return self._live[trial_id].stop()
 
     def stopped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> None:
         live, proposed, result = self._live.pop(trial_id), self._proposed.pop(trial_id), self._context.result
@@ -168,7 +163,7 @@ class SweepRunner:
         return self._aborted or self._context.closed.is_set()
 
     def _settle(self, trial_id: str, live: LiveTrial, proposed: _ProposedTrial) -> None:
-        if fault := live.fault:
+        if isinstance(fault := live.failure, InfrastructureFault):
             log = self._task.attempt.save_log(f"trial-{proposed.begun.number}", live.output())
             self._context.result.faults.append(fault.with_log(log))
             self._interrupted = True
@@ -192,7 +187,7 @@ class SweepRunner:
             # The lane holds these already. They are what a trial reads from `get_trial_resources`.
             tune.with_resources(controller.LaneTrial, tune.PlacementGroupFactory(bundles)),
             tune_config=tune.TuneConfig(
-                search_alg=_SearcherForTune(self, self._searcher),
+                search_alg=self,
                 scheduler=make_scheduler(
                     tuning.scheduler, metric=settings.metric, mode=settings.mode, stop=tuning.stop
                 ),
@@ -210,20 +205,3 @@ class SweepRunner:
                 verbose=0,
             ),
         )
-
-
-class _SearcherForTune(Searcher):
-    """Tune would score a trial by its last report, so its word on that is dropped."""
-
-    def __init__(self, runner: SweepRunner, searcher: SweepSearcher) -> None:
-        super().__init__()
-        self._runner, self._searcher = runner, searcher
-
-    def suggest(self, trial_id: str) -> Any:
-        return self._runner.suggest(trial_id)
-
-    def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        self._searcher.on_trial_result(trial_id, result)
-
-    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        pass

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import ray
-from ray.exceptions import RayError, RayTaskError
 
 from sweepfleet.cache.data import Staged
 from sweepfleet.orchestrator.capacity import LaneShape, draining_nodes
-from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, Shortage
+from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.host import LOG, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
@@ -43,8 +42,7 @@ class Task(Protocol):
 
 
 class CallFailedError(Exception):
-    def __init__(self, fault: Failure | InfrastructureFault) -> None:
-        self.fault = fault
+    """Its one argument is the Failure."""
 
 
 @dataclass
@@ -72,21 +70,14 @@ class TaskContext:
         answer = slot.host.call.remote(function, folder)
         while not ray.wait([answer], timeout=0.1)[0]:
             slot.watch_memory()
-        try:
-            value: T | Failure | InfrastructureFault = ray.get(answer)
-        except RayTaskError as error:
-            raise error.cause from None
-        except RayError as error:
-            value = slot.cause_of_death(error)
+        value: T | Failure = slot.receive(answer)
         self.result.warnings += slot.finished(slot.host.finish.remote())
         output = read_log(folder / LOG)
-        if not isinstance(value, Failure | InfrastructureFault):
-            self.task.attempt.save_log(name, output)
-            return value
-        failure = value if isinstance(value, Failure) else value.failure
-        log = self.task.attempt.save_log(name, output + (failure.traceback or "").encode())
-        may_pass = isinstance(value, InfrastructureFault) and value.shortage in (None, *self.task.can_grow)
-        raise CallFailedError((value if may_pass else failure).with_log(log))
+        if isinstance(value, Failure):
+            log = self.task.attempt.save_log(name, output + (value.traceback or "").encode())
+            raise CallFailedError(value.with_log(log))
+        self.task.attempt.save_log(name, output)
+        return value
 
     def is_draining(self) -> bool:
         """Say whether the node is about to go, as after a spot notice."""

@@ -34,10 +34,9 @@ class Attempt:
     def progress(self) -> list[TrialProgress]:
         return sorted(self.store.read_folder(f"{self.folder}/progress", TrialProgress), key=lambda trial: trial.number)
 
-    def conclusion(self, trials: int | None = None) -> Conclusion | None:
-        """Give the conclusion at so many trials, or the latest."""
-        if trials is None:
-            trials = max(self.store.numbers(f"{self.folder}/conclusions"), default=None)
+    def conclusion(self) -> Conclusion | None:
+        """Give the latest."""
+        trials = max(self.store.numbers(f"{self.folder}/conclusions"), default=None)
         return None if trials is None else self.store.read(self.conclusion_path(trials), Conclusion)
 
     def conclusions(self) -> list[Conclusion]:

@@ -1,7 +1,7 @@
 """The documents that the store keeps of sweeps. They are format 1: add optional fields, and change none."""
 
 import re
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from sweepfleet.base.record import Record
 from sweepfleet.base.values import Kind, Scalar
@@ -24,15 +24,16 @@ class Failure(Record, frozen=True):
     log: str | None = None
 
     @classmethod
-    def of(cls, kind: str, message: str, traceback: str | None = None) -> "Failure":
+    def of(cls, kind: str, message: str, traceback: str | None = None, **more: Any) -> Self:
         """Make a failure of bounded size, out of any text."""
         return cls(
             kind=kind,
             message=_storable(message[:_MAX_MESSAGE]),
             traceback=traceback and _storable(traceback[-_MAX_TRACEBACK:]),
+            **more,
         )
 
-    def with_log(self, log: str | None) -> "Failure":
+    def with_log(self, log: str | None) -> Self:
         return self.model_copy(update={"log": log})
 
     @property

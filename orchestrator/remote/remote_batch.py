@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.store import StoreError
+from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState
+from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState, new_batch_id
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.remote import job
 from sweepfleet.orchestrator.remote.job_request import caller_lease, place_request, remove_request
@@ -25,45 +26,25 @@ class JobFailedError(SweepfleetError):
     """The job ended before its batch did, and not through bad input."""
 
 
-class RemoteBatch:
-    """Starts as it is made, like a Batch."""
-
+class RemoteBatch(RunningBatch):
     def __init__(self, spec: BatchSpec, batch: str | None = None) -> None:
-        self.records: FleetRecords = spec.records
-        self._spec, self._state = spec, BatchState.new(spec.fleet, batch)
-        self._id = self._state.id
+        self._id = batch or new_batch_id()
         self._job = f"sweepfleet-{spec.fleet.name}-{self._id}"
         self._saved: BatchState | None = None
-        self._cancelled, self._ended = threading.Event(), threading.Event()
-        self._error: BaseException | None = None
         # A store that is away is only asked again at the next look, so that a cancel does not wait for it.
         self._impatient = FleetRecords(replace(spec.store, patience=0), spec.fleet.name)
-        threading.Thread(target=self._run, name="sweepfleet-job", daemon=True).start()
-
-    def state(self) -> BatchState:
-        return self._state
-
-    def wait(self, timeout: float) -> bool:
-        return self._ended.wait(timeout)
-
-    def cancel(self) -> None:
-        if not self._ended.is_set():
-            self._cancelled.set()
-
-    def raise_if_broken(self) -> None:
-        if self._error:
-            raise self._error
+        super().__init__(spec, self._id)
 
     def _run(self) -> None:
         try:
             self._submit_and_watch()
         except BaseException as error:
             self._error = error
-        self._state = self._state.at_end(self._error, cancelled=self._cancelled.is_set())
+        self._shown = self._shown.at_end(self._error, cancelled=self._cancelled.is_set())
         with suppress(StoreError):
             # A job that was killed has left a state that says it is running.
             if self._saved and self._saved.ended is None:
-                self._impatient.save_batch(self._state)
+                self._impatient.save_batch(self._shown)
         self._ended.set()
 
     def _submit_and_watch(self) -> None:
@@ -101,9 +82,9 @@ class RemoteBatch:
                     heard = time.monotonic()
             if reachable:
                 heard = time.monotonic()
-            if ending or (not reachable and self._state.ended) or time.monotonic() - heard > SILENCE_SECONDS:
+            if ending or (not reachable and self._shown.ended) or time.monotonic() - heard > SILENCE_SECONDS:
                 return ending
-            pause = max(_POLL_SECONDS, len(self._state.subsets) / _SUBSETS_READ_PER_SECOND)
+            pause = max(_POLL_SECONDS, len(self._shown.subsets) / _SUBSETS_READ_PER_SECOND)
             time.sleep(_POLL_SECONDS / 2) if told_to_stop else self._cancelled.wait(pause)
 
     def _read(self, records: FleetRecords) -> bool:
@@ -111,11 +92,11 @@ class RemoteBatch:
         saved = records.batch(self._id)
         if saved is None or saved == self._saved:
             return False
-        self._state = self._saved = saved
+        self._shown = self._saved = saved
         return True
 
     def _judge(self, ending: JobExit | None, api: JobsApi) -> None:
-        state = self._state
+        state = self._shown
         if state.ended and not state.error and not state.cancelled:
             return
         again = "Finished trials are kept, and the same command goes on from them."

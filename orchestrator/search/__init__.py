@@ -7,17 +7,3 @@ from sweepfleet.orchestrator.search.schedulers import make_scheduler
 from sweepfleet.orchestrator.search.searcher import SweepSearcher, preload
 from sweepfleet.orchestrator.search.space import Space
 from sweepfleet.orchestrator.search.warm_start import warm_starts
-
-__all__ = [
-    "Observation",
-    "PastSweep",
-    "Point",
-    "Proposal",
-    "Space",
-    "SweepSearcher",
-    "check",
-    "make_scheduler",
-    "plain",
-    "preload",
-    "warm_starts",
-]

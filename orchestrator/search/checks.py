@@ -15,7 +15,7 @@ from sweepfleet.orchestrator.search.points import Search
 from sweepfleet.orchestrator.search.schedulers import Scheduler, build_scheduler, refuse_pausing
 from sweepfleet.orchestrator.search.searcher import check_name
 from sweepfleet.orchestrator.search.space import Space
-from sweepfleet.orchestrator.search.user_engine import UserEngine, build_searcher
+from sweepfleet.orchestrator.search.user_engine import UserEngine
 
 
 def check(
@@ -26,13 +26,10 @@ def check(
     stop: object,
     trials: int,
     parallel_trials: int,
-    metric: str | None = None,
-    mode: str | None = None,
+    metric: str,
+    mode: str,
 ) -> list[str]:
-    """Refuse what cannot work, and give warnings of what will work badly.
-
-    With `metric` and `mode`, a user's searcher is also tried on the space.
-    """
+    """Refuse what cannot work, and give warnings of what will work badly."""
     if isinstance(scheduler, TrialScheduler):
         refuse_pausing(scheduler)
     _check_factory("search", search)
@@ -44,9 +41,7 @@ def check(
         check_name(search)
         _check_space(space, search, trials)
         return _warnings(space, search, trials, parallel_trials)
-    if metric is None or mode is None:
-        build_searcher(search)
-    elif not (engine := UserEngine(search, space, metric, mode)).took_space and space.parameters:
+    if not (engine := UserEngine(search, space, metric, mode)).took_space and space.parameters:
         return [f"{engine.name} does not take the fleet's space, so its own decides what is tried."]
     return []
 

@@ -32,11 +32,8 @@ class Observation:
     score: float | None
 
 
-@dataclass(frozen=True)
-class PastSweep:
-    """An earlier sweep, in trial order."""
-
-    observations: Sequence[Observation]
+PastSweep: TypeAlias = Sequence[Observation]
+"""An earlier sweep, in trial order."""
 
 
 def fingerprint(value: object) -> str:

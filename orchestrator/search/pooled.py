@@ -33,7 +33,7 @@ class RankedSweep:
 
 def ranked(space: Space, history: PastSweep, mode: str, most: int) -> RankedSweep | None:
     """Rank the trials that lie in today's space, and keep an even spread of at `most` so many."""
-    trials = [each for each in history.observations if each.point in space]
+    trials = [each for each in history if each.point in space]
     losses = [loss(each, mode) for each in trials]
     if math.isinf(min(losses, default=math.inf)):
         return None

@@ -31,7 +31,7 @@ def make_scheduler(scheduler: Scheduler, *, metric: str, mode: str, stop: object
     for offer in ((metric, mode), (None, mode), (metric, None), (None, None)):
         if inner.set_search_properties(*offer, stop=stop):
             break
-    return _NeverPausing(inner)
+    return _never_pausing(inner)
 
 
 def build_scheduler(scheduler: str | Callable[[], TrialScheduler]) -> TrialScheduler:
@@ -59,38 +59,16 @@ def refuse_pausing(scheduler: TrialScheduler) -> None:
         raise SweepfleetError(f"{type(scheduler).__name__} pauses trials, which a lane never does. {_INSTEAD}")
 
 
-class _NeverPausing(TrialScheduler):
-    def __init__(self, inner: TrialScheduler) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._inner = inner
-        self._supports_buffered_results = inner.supports_buffered_results
+def _never_pausing(scheduler: TrialScheduler) -> TrialScheduler:
+    decide = scheduler.on_trial_result
 
-    def set_search_properties(self, metric: str | None, mode: str | None, **spec: Any) -> bool:
-        return True
-
-    def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        decision = self._inner.on_trial_result(tune_controller, trial, result)
-        if decision != self.PAUSE:
+    def on_trial_result(tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
+        if (decision := decide(tune_controller, trial, result)) != TrialScheduler.PAUSE:
             return decision
         # This rule pauses a trial only to let the waiting ones catch up.
-        if isinstance(self._inner, schedulers.MedianStoppingRule):
-            return self.CONTINUE
-        raise SweepfleetError(f"{type(self._inner).__name__} paused a trial, which a lane never does. {_INSTEAD}")
+        if isinstance(scheduler, schedulers.MedianStoppingRule):
+            return TrialScheduler.CONTINUE
+        raise SweepfleetError(f"{type(scheduler).__name__} paused a trial, which a lane never does. {_INSTEAD}")
 
-    def on_trial_add(self, tune_controller: Any, trial: Any) -> None:
-        self._inner.on_trial_add(tune_controller, trial)
-
-    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
-        self._inner.on_trial_error(tune_controller, trial)
-
-    def on_trial_complete(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> None:
-        self._inner.on_trial_complete(tune_controller, trial, result)
-
-    def on_trial_remove(self, tune_controller: Any, trial: Any) -> None:
-        self._inner.on_trial_remove(tune_controller, trial)
-
-    def choose_trial_to_run(self, tune_controller: Any) -> Any:
-        return self._inner.choose_trial_to_run(tune_controller)
-
-    def debug_string(self) -> str:
-        return self._inner.debug_string()
+    vars(scheduler).update(on_trial_result=on_trial_result, set_search_properties=lambda *_, **__: True)
+    return scheduler

@@ -1,4 +1,4 @@
-"""The one searcher that Tune sees: resumed trials first, then warm starts, then an engine."""
+"""Chooses a sweep's trials: resumed trials first, then warm starts, then an engine."""
 
 import importlib
 import math
@@ -23,7 +23,7 @@ _ENGINES = {
 }
 
 
-class SweepSearcher(Searcher):
+class SweepSearcher:
     """Searches one sweep, going on from the trials that the store already has."""
 
     def __init__(
@@ -40,7 +40,7 @@ class SweepSearcher(Searcher):
         finished: Sequence[Observation],
         unfinished: Sequence[Proposal],
     ) -> None:
-        super().__init__(metric=metric, mode=mode)
+        self.metric, self.mode = metric, mode
         self.ended: Literal["patience", "exhausted"] | None = None
         self.warnings: list[str] = []
         self._space = space
@@ -100,12 +100,6 @@ class SweepSearcher(Searcher):
         observation = Observation(proposal.point, float(score) if score is not None and math.isfinite(score) else None)
         self._finished.append(observation)
         self._engine.complete(trial_id, observation)
-
-    def set_search_properties(self, metric: str | None, mode: str | None, config: dict[str, Any], **spec: Any) -> bool:
-        return True
-
-    def save(self, checkpoint_path: str) -> None:
-        """Write nothing: a sweep goes on from the store, never from Tune's snapshot."""
 
     def _progress(self) -> SearchProgress:
         return SearchProgress(self._finished, [each.point for each in self._running.values()])

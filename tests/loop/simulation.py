@@ -273,9 +273,9 @@ class World:
             stored.conclusion = conclusion(0.5) if self.draw.random() < 0.5 else None
             return TaskResult()
         if self._happens("lane_lost"):
-            return TaskResult(faults=[InfrastructureFault(Failure.of("Lane lost", "it died"))], driver_spent=True)
+            return TaskResult(faults=[InfrastructureFault.of("Lane lost", "it died")], driver_spent=True)
         if self._happens("out_of_memory"):
-            return TaskResult(faults=[InfrastructureFault(Failure.of("Out of memory", "raise it"), "memory")])
+            return TaskResult(faults=[InfrastructureFault.of("Out of memory", "raise it", shortage="memory")])
         if self._happens("snapshot_missing"):
             return TaskResult(snapshot_missing=True)
         stored.conclusion = conclusion(

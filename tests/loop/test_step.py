@@ -47,10 +47,10 @@ def test_whatever_goes_wrong_each_subset_ends_once_no_lane_leaks_and_no_limit_is
 
 def test_a_step_changes_nothing_and_gives_the_same_answer_again():
     world = World(0, 3)
-    before, event = world.progress, m.Found(0, None)
+    before, event = world.progress.subsets, m.Found(0, None)
 
     assert step(world.state, event, 2) == step(world.state, event, 2)
-    assert world.progress == before
+    assert world.progress.subsets == before
 
 
 def test_faults_of_the_machine_fail_no_subset_while_they_are_occasional():

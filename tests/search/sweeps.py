@@ -4,7 +4,7 @@ import json
 
 from ray.tune.search import Searcher
 
-from sweepfleet.orchestrator.search import Observation, PastSweep, SweepSearcher, warm_starts
+from sweepfleet.orchestrator.search import Observation, SweepSearcher, warm_starts
 
 
 def searcher(space, search="random", **settings):
@@ -52,4 +52,4 @@ def distinct(observations):
 
 
 def history(space, objective, seed=0, **settings):
-    return PastSweep(run(searcher(space, seed=seed, **settings), objective))
+    return list(run(searcher(space, seed=seed, **settings), objective))

@@ -11,7 +11,15 @@ GRID = {"a": tune.grid_search(range(5)), "b": tune.grid_search(range(5))}
 
 
 def checked(space=None, **settings):
-    defaults = {"search": "ax", "scheduler": None, "stop": None, "trials": 20, "parallel_trials": 1}
+    defaults = {
+        "metric": "loss",
+        "mode": "min",
+        "search": "ax",
+        "scheduler": None,
+        "stop": None,
+        "trials": 20,
+        "parallel_trials": 1,
+    }
     return check(Space(space or {"x": tune.uniform(0, 1)}), **defaults | settings)
 
 

@@ -4,7 +4,7 @@ import math
 import pytest
 from ray import tune
 
-from sweepfleet.orchestrator.search import Observation, PastSweep, Space
+from sweepfleet.orchestrator.search import Observation, Space
 from tests.search.sweeps import all_starts, distinct, history, run, searcher, stored
 
 SPACE = Space({name: tune.uniform(0, 1) for name in "uvwxyz"})
@@ -18,8 +18,8 @@ def scouts(siblings, space=SPACE, **settings):
 def won_at(trial, trials=20, seed=0):
     """Make a sweep down a slope, whose winner is the given trial, counted from 1."""
     sweep = history(SPACE, lambda config: config["x"], seed, trials=trials)
-    best, *others = sorted(sweep.observations, key=lambda each: each.score)
-    return PastSweep([*others[: trial - 1], best, *others[trial - 1 :]])
+    best, *others = sorted(sweep, key=lambda each: each.score)
+    return [*others[: trial - 1], best, *others[trial - 1 :]]
 
 
 def test_scouts_follow_the_winners():
@@ -41,7 +41,7 @@ def test_patience_saves_the_spare_trials():
 
 def test_scouts_go_where_the_fleet_has_not_been_and_the_trend_points():
     points = [{"x": x / 10, "y": y / 10} for x, y in itertools.product(range(4, 8), range(3, 8))]
-    sweep = PastSweep([Observation(point, point["x"]) for point in points])
+    sweep = [Observation(point, point["x"]) for point in points]
     found = [tuple(point.values()) for point in scouts([sweep], PLANE)]
 
     assert all(x < 0.4 for x, _ in found[:2])
@@ -57,7 +57,7 @@ def test_fleet_finds_an_optimum_that_no_searcher_would_leave_its_hollow_for():
     siblings = [history(inside, objective)]
     for seed in range(3):
         starts = all_starts(PLANE, siblings, seed=seed)
-        siblings.insert(0, PastSweep(run(searcher(PLANE, starts=starts, trials=len(starts)), objective)))
+        siblings.insert(0, list(run(searcher(PLANE, starts=starts, trials=len(starts)), objective)))
 
     assert objective(all_starts(PLANE, siblings)[0].point) == -1
 
@@ -69,7 +69,7 @@ def test_scouts_are_new_points_of_a_mixed_space():
 
     assert found
     assert all(stored(point) in space for point in found)
-    assert distinct([*sweep.observations, *(Observation(point, 0) for point in found)]) == 20 + len(found)
+    assert distinct([*sweep, *(Observation(point, 0) for point in found)]) == 20 + len(found)
 
 
 @pytest.mark.parametrize("source", [{"x": tune.randint(0, 15)}, {"x": tune.randn(), "y": tune.uniform(0, 1)}])

@@ -5,7 +5,7 @@ import pytest
 from ray import tune
 from ray.tune.search import Searcher
 
-from sweepfleet.orchestrator.search import Observation, PastSweep, Space
+from sweepfleet.orchestrator.search import Observation, Space
 from tests.search.sweeps import all_starts, history
 
 SPACE = Space({"x": tune.uniform(0, 1), "y": tune.uniform(0, 1)})
@@ -20,7 +20,7 @@ def fleet(*optima):
 
 
 def winner(sweep):
-    return min(sweep.observations, key=lambda each: each.score).point
+    return min(sweep, key=lambda each: each.score).point
 
 
 def starts(siblings, space=SPACE, **settings):
@@ -55,7 +55,7 @@ def test_latest_winners_follow_the_models_picks():
 def test_only_ranks_carry_over():
     siblings = fleet(*[(0.3, 0.6)] * 6)
     rescaled = [
-        PastSweep([Observation(each.point, -(10.0**at) * math.exp(each.score)) for each in sweep.observations])
+        [Observation(each.point, -(10.0**at) * math.exp(each.score)) for each in sweep]
         for at, sweep in enumerate(siblings)
     ]
     assert starts(rescaled, mode="max") == starts(siblings)
@@ -99,9 +99,9 @@ def test_choice_is_found_again_in_a_reordered_list():
 
 
 def test_failed_trials_are_never_starts():
-    failed = PastSweep([Observation({"x": 0.1, "y": 0.1}, None), Observation({"x": 0.2, "y": 0.2}, math.nan)])
-    mixed = PastSweep([*failed.observations, Observation({"x": 0.9, "y": 0.9}, 5.0)])
-    (start,) = starts([failed, PastSweep([]), mixed], own=failed)
+    failed = [Observation({"x": 0.1, "y": 0.1}, None), Observation({"x": 0.2, "y": 0.2}, math.nan)]
+    mixed = [*failed, Observation({"x": 0.9, "y": 0.9}, 5.0)]
+    (start,) = starts([failed, [], mixed], own=failed)
     assert (start.point, start.origin) == ({"x": 0.9, "y": 0.9}, "siblings")
 
 

@@ -9,7 +9,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -65,14 +64,18 @@ def check() -> list[str]:
     return []
 
 
-class HostProvider(Protocol):
-    """Lends hosts to trials. A trial is started, steps until Tune has had enough or it fails, and is stopped."""
+class LeasedTrial(Protocol):
+    """It steps until Tune has had enough or it fails, and is then stopped."""
 
-    def start(self, trial_id: str, arguments: dict[str, Any]) -> None: ...
-    def step(self, trial_id: str) -> "ray.ObjectRef[Any]": ...
-    def stepped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception: ...
-    def checkpoint(self, trial_id: str) -> tuple[Path | None, dict[str, Any]]: ...
-    def stop(self, trial_id: str) -> "ray.ObjectRef[Any]": ...
+    def step(self) -> "ray.ObjectRef[Any]": ...
+    def stepped(self, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception: ...
+    def checkpoint(self) -> tuple[Path | None, dict[str, Any]]: ...
+    def stop(self) -> "ray.ObjectRef[Any]": ...
+
+
+class HostProvider(Protocol):
+    def start(self, trial_id: str, arguments: dict[str, Any]) -> LeasedTrial: ...
+    def stepping(self) -> None: ...
     def stopped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> None: ...
     def tick(self) -> None: ...
     def abort(self) -> None: ...
@@ -131,12 +134,6 @@ def folders_of(arguments: dict[str, Any]) -> list[Path]:
     return [Path(storage.trial_fs_path), Path(storage.trial_working_directory)]
 
 
-@dataclass
-class _Call:
-    actor: TrackedActor
-    receive: Callable[["ray.ObjectRef[Any]"], None]
-
-
 class _HostLeases:
     """Stands in for Tune's RayActorManager."""
 
@@ -145,9 +142,9 @@ class _HostLeases:
 
     def __init__(self, provider: HostProvider) -> None:
         self._provider = provider
-        self._trials: dict[TrackedActor, str] = {}
+        self._trials: dict[TrackedActor, tuple[str, LeasedTrial]] = {}
         self._due: deque[tuple[TrackedActor, Callable[[], None]]] = deque()
-        self._calls: dict[ray.ObjectRef[Any], _Call] = {}
+        self._calls: dict[ray.ObjectRef[Any], tuple[TrackedActor, Callable[[ray.ObjectRef[Any]], None]]] = {}
         self._added = 0
 
     num_pending_actors = num_actor_tasks = 0
@@ -171,32 +168,33 @@ class _HostLeases:
     def add_actor(self, kwargs: dict[str, Any], on_start: Any, on_stop: Any, **_: Any) -> TrackedActor:
         self._added += 1
         actor = TrackedActor(self._added, on_stop=on_stop)
-        self._trials[actor] = kwargs["config"][TRIAL_INFO].trial_id
-        self._provider.start(self._trials[actor], kwargs)
+        trial_id = kwargs["config"][TRIAL_INFO].trial_id
+        self._trials[actor] = trial_id, self._provider.start(trial_id, kwargs)
         self._due.append((actor, lambda: on_start(actor)))
         return actor
 
     def schedule_actor_task(
         self, tracked_actor: TrackedActor, method_name: str, on_result: Any = None, on_error: Any = None, **_: Any
     ) -> None:
-        actor, trial = tracked_actor, self._trials[tracked_actor]
+        actor, (trial_id, trial) = tracked_actor, self._trials[tracked_actor]
 
         def stepped(answer: "ray.ObjectRef[Any]") -> None:
-            result = self._provider.stepped(trial, answer)
+            result = trial.stepped(answer)
             (on_error if isinstance(result, Exception) else on_result)(actor, result)
 
         def stopped(answer: "ray.ObjectRef[Any]") -> None:
             del self._trials[actor]
-            self._provider.stopped(trial, answer)
+            self._provider.stopped(trial_id, answer)
             if actor._on_stop:
                 actor._on_stop(actor)
 
         if method_name == "train":
-            self._calls[self._provider.step(trial)] = _Call(actor, stepped)
+            self._calls[trial.step()] = actor, stepped
+            self._provider.stepping()
         elif method_name == "stop":
-            self._calls[self._provider.stop(trial)] = _Call(actor, stopped)
+            self._calls[trial.stop()] = actor, stopped
         elif method_name == "save":
-            folder, metrics = self._provider.checkpoint(trial)
+            folder, metrics = trial.checkpoint()
             saved = _TrainingResult(tune.Checkpoint.from_directory(folder) if folder else None, metrics)
             self._due.append((actor, lambda: on_result(actor, saved)))
         else:
@@ -204,7 +202,7 @@ class _HostLeases:
 
     def clear_actor_task_futures(self, tracked_actor: TrackedActor) -> None:
         self._due = deque(entry for entry in self._due if entry[0] != tracked_actor)
-        self._calls = {answer: call for answer, call in self._calls.items() if call.actor != tracked_actor}
+        self._calls = {answer: call for answer, call in self._calls.items() if call[0] != tracked_actor}
 
     def remove_actor(self, tracked_actor: TrackedActor, **_: Any) -> bool:
         """The "stop" that was just scheduled ends the lease, and the provider sees to it that it returns."""
@@ -220,7 +218,7 @@ class _HostLeases:
             return False
         ready, _ = ray.wait(list(self._calls), timeout=timeout)
         for answer in ready:
-            self._calls.pop(answer).receive(answer)
+            self._calls.pop(answer)[1](answer)
         return bool(ready)
 
     def cleanup(self) -> None:

@@ -10,7 +10,7 @@ from sweepfleet.base.importing import lasting_imports
 from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output
 
 if TYPE_CHECKING:
-    from sweepfleet.orchestrator.launch import RunningBatch
+    from sweepfleet.orchestrator.batch.running import RunningBatch
 
 
 def run(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = False) -> int:
@@ -42,7 +42,6 @@ def _watch(batch: "RunningBatch") -> None:
     from sweepfleet.display.ending import print_ending
     from sweepfleet.display.progress import showing
     from sweepfleet.display.words import console
-    from sweepfleet.orchestrator.launch import stop
     from sweepfleet.orchestrator.records.summary import SubsetsFailedError, summarise
 
     fault = None
@@ -55,7 +54,7 @@ def _watch(batch: "RunningBatch") -> None:
         fault = str(error)
         raise
     finally:
-        stop(batch)
+        batch.stop()
         state, store = batch.state(), batch.records.store
         print_ending(console(), state, store)
         Output.json({**summarise(state, store).to_json(), "error": state.error or fault})
