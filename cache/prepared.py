@@ -13,6 +13,7 @@ from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import Blob, BlobWriter, MissingFileError, Store
 
 SUFFIX = ".pickle"
+_MANIFEST = "manifest.json"
 
 
 class Prepared(Record, frozen=True):
@@ -21,12 +22,11 @@ class Prepared(Record, frozen=True):
 
 
 def manifest(store: Store, key: str) -> Prepared | None:
-    return store.read(_manifest_path(key), Prepared)
+    return store.read(f"prepared/{key}/{_MANIFEST}", Prepared)
 
 
 def find(store: Store, key: str) -> Blob | None:
-    found = manifest(store, key)
-    return found.file if found else None
+    return found.file if (found := manifest(store, key)) else None
 
 
 def write(store: Store, key: str, value: object) -> Blob:
@@ -53,14 +53,10 @@ def pinned(store: Store, cache: NodeCache, key: str, snapshot: str, make: Callab
             with prepared_lease(store, key).held(Event()):
                 if (path := fetch()) is None:
                     blob = make()
-                    store.replace(_manifest_path(key), Prepared(snapshot=snapshot, file=blob))
+                    store.replace(f"prepared/{key}/{_MANIFEST}", Prepared(snapshot=snapshot, file=blob))
                     path = stack.enter_context(cache.pinned(store, blob, SUFFIX))
         yield path
 
 
 def prepared_lease(store: Store, key: str) -> Lease:
     return Lease(store, f"prepared/{key}")
-
-
-def _manifest_path(key: str) -> str:
-    return f"prepared/{key}/manifest.json"

@@ -24,12 +24,14 @@ def read_text(path: Path) -> str:
         raise SweepfleetError(f"There is no file {path}. Check the path.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise SweepfleetError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+    if raw.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"PAR1\x15", b"\x1f\x8b")):
+        raise SweepfleetError(f"{path} is a workbook, an archive or Parquet, and not text. Save it as CSV UTF-8.")
     readings = from_bytes(raw, cp_isolation=_UNICODE + _WINDOWS, threshold=1e9, preemptive_behaviour=False)
     reading = max(readings, key=_preference, default=None)
     text = str(reading)
     # Windows-1252 makes Ã and â€ of the UTF-8 half of a joined file.
     if not reading or "\0" in text[:4096] or (reading.encoding == "cp1252" and re.search("Ã[\x80-¿]|â€", text)):
-        raise SweepfleetError(f"{path} is damaged, mixes encodings, or is a workbook. Save it as UTF-8 text.")
+        raise SweepfleetError(f"{path} is damaged, mixes encodings or is not text. Save it again as UTF-8.")
     if reading.encoding in _WINDOWS and (word := re.search(r"\w{0,20}[^\x00-\x7f]\w{0,20}", text)):
         message = '%s is not UTF-8. Read as %s, it has "%s"; if that is wrong, save it as UTF-8.'
         log.warning(message, path, reading.encoding, word[0])

@@ -21,7 +21,6 @@ from sweepfleet.orchestrator.batch.store_executor import StoreExecutor
 from sweepfleet.orchestrator.batch.sweep_store import SweepStore
 from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
-from sweepfleet.orchestrator.cluster.preflight import Preflight
 from sweepfleet.orchestrator.records.batches import BatchState
 
 _TICK_SECONDS = 0.5
@@ -81,25 +80,19 @@ class Batch(RunningBatch):
     def _set_up_and_loop(self, stack: ExitStack) -> None:
         """Refuse what cannot work before anything is pulled, then list the subsets and run them."""
         spec, batch, settings, tell = self._spec, self._shown.id, self._spec.settings, self._events.put
-        cluster = stack.enter_context(Cluster(settings, self._abort))
+        cluster = stack.enter_context(Cluster(settings, self.records.batch_path(batch), self._abort))
         config, types = lane_config(spec, batch, same_machine=cluster.is_embedded), cluster.node_types()
         lane_for(spec.fleet.resources, types, data_bytes=0)
         spec.store.initialise()
         stack.enter_context(kept_saved(self.records, self.state))
         self._is_saved = True
-        preflight = Preflight(spec.store, self.records.batch_path(batch), settings.cluster.runtime_env, self._abort)
-        if not cluster.is_embedded:
-            preflight.check_all()
+        cluster.check_nodes()
         pulls = settings.limits.pulls
         snapshots = Snapshots(spec.store, spec.source, pulls=pulls, place=cluster.at_source, cancel=self._abort)
         subsets = spec.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
         winners, sweeps = self.records.winners(), SweepStore(spec, snapshots)
-
-        def check_node(node: str) -> None:
-            preflight.check([] if cluster.is_embedded else [node])
-
         store = stack.enter_context(closing(StoreExecutor(batch, sweeps, tell)))
-        lanes = LaneExecutor(config, cluster, check_node, sweeps, SweepHistory(spec, winners), tell)
+        lanes = LaneExecutor(config, cluster, sweeps, SweepHistory(spec, winners), tell)
         stack.callback(lanes.close)
         stack.callback(self._abort.set)
         request = spec.request

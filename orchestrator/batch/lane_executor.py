@@ -16,14 +16,16 @@ from sweepfleet.orchestrator.lanes import shipping
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, SweepSettings, TaskResult
-from sweepfleet.orchestrator.lanes.sweep import SweepTask, Tuning
+from sweepfleet.orchestrator.lanes.sweep import SweepTask
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Opening
 
 
 def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfig:
     fleet, project = spec.fleet, spec.project
-    tuning = Tuning(spec.space, fleet.search, fleet.scheduler, fleet.stop, fleet.callbacks)
+    tuning = {name: getattr(fleet, name) for name in ("search", "scheduler", "stop", "callbacks")} | {
+        "space": spec.space
+    }
     return LaneConfig(
         batch=batch,
         store=spec.store,
@@ -37,19 +39,11 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
 
 
 class LaneExecutor:
-    """`check_node` raises if a node cannot work for this batch."""
-
     def __init__(
-        self,
-        config: LaneConfig,
-        cluster: Cluster,
-        check_node: Callable[[str], None],
-        sweeps: SweepStore,
-        history: SweepHistory,
-        tell: Callable[[m.Event], None],
+        self, config: LaneConfig, cluster: Cluster, sweeps: SweepStore, history: SweepHistory, tell: m.Listener
     ) -> None:
-        self._config, self._cluster, self._check_node = config, cluster, check_node
-        self._sweeps, self._spec, self._history, self._tell = sweeps, sweeps.spec, history, tell
+        self._config, self._cluster, self._sweeps, self._spec = config, cluster, sweeps, sweeps.spec
+        self._history, self._tell = history, tell
         self._dispatcher: DispatcherClient | None = None
         self._lanes: dict[str, Lane] = {}
         self._threads: list[threading.Thread] = []
@@ -89,7 +83,7 @@ class LaneExecutor:
 
     def _open(self, name: str, lane: Lane) -> m.Event:
         self._tell(m.LanePlaced(name, node := lane.place()))
-        self._check_node(node)
+        self._cluster.check_nodes(node)
         return m.LaneReady(name, tuple(lane.start(self._config)))
 
     def _release(self, name: str, lane: Lane) -> m.Event:

@@ -126,6 +126,7 @@ class Interrupted:
 StoreEvent: TypeAlias = Found | Published
 LaneEvent: TypeAlias = Granted | LanePlaced | LaneReady | TaskProgressed | TaskEnded | LaneReleased
 Event: TypeAlias = StoreEvent | LaneEvent | CommandFailed | Tick | Interrupted
+Listener: TypeAlias = Callable[[Event], None]
 
 
 def answer(command: Command, carry_out: Callable[[], Event]) -> Event:

@@ -14,7 +14,7 @@ _THREADS = 8
 
 
 class StoreExecutor:
-    def __init__(self, batch: str, sweeps: SweepStore, tell: Callable[[m.Event], None]) -> None:
+    def __init__(self, batch: str, sweeps: SweepStore, tell: m.Listener) -> None:
         self._batch, self._sweeps, self._spec, self._tell = batch, sweeps, sweeps.spec, tell
         # Each kind has threads of its own, so that a result does not queue behind pulls or thousands of look-ups.
         self._kinds: dict[type, tuple[ThreadPoolExecutor, Callable[[Work], m.Event]]] = {

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
+from functools import reduce
 from typing import NamedTuple
 
 from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
@@ -25,11 +26,7 @@ class Load(NamedTuple):
 
     @staticmethod
     def of(shapes: Iterable[LaneShape]) -> "Load":
-        lanes = cpu = gpu = memory = 0
-        for shape in shapes:
-            need = shape.footprint
-            lanes, cpu, gpu, memory = lanes + 1, cpu + need.cpu, gpu + sum(need.shares), memory + need.memory
-        return Load(lanes, cpu, gpu, memory)
+        return reduce(Load.plus, shapes, Load())
 
     def plus(self, shape: LaneShape, count: int = 1) -> "Load":
         cpu, shares, memory = shape.footprint

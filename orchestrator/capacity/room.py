@@ -56,17 +56,14 @@ class Room:
             free[chosen[-1]] -= share
         return tuple(chosen)
 
-    def take(self, need: Footprint, devices: Devices) -> None:
-        self.cpu -= need.cpu
-        self.memory -= need.memory
+    def take(self, need: Footprint, devices: Devices, times: int = 1) -> None:
+        self.cpu -= times * need.cpu
+        self.memory -= times * need.memory
         for device, share in zip(devices, need.shares, strict=False):
-            self.devices[device] -= share
+            self.devices[device] -= times * share
 
     def give(self, need: Footprint, devices: Devices) -> None:
-        self.cpu += need.cpu
-        self.memory += need.memory
-        for device, share in zip(devices, need.shares, strict=False):
-            self.devices[device] += share
+        self.take(need, devices, -1)
 
     def take_anywhere(self, cpu: float, gpu: float, memory: int) -> None:
         """Take an amount of which only the sum is known, from the emptiest devices."""

@@ -15,6 +15,7 @@ from sweepfleet.base.units import format_duration
 from sweepfleet.cache.sources import SourceError
 from sweepfleet.orchestrator.capacity import NodeType, has_resource, node_types, this_machine
 from sweepfleet.orchestrator.cluster import ray_session
+from sweepfleet.orchestrator.cluster.preflight import Preflight
 from sweepfleet.orchestrator.fleet.settings import Settings
 
 PULL_RESOURCE = "pull"
@@ -24,23 +25,24 @@ _PULL_TRIES = 3
 T = TypeVar("T")
 
 
-class Cluster:
-    def __init__(self, settings: Settings, cancel: threading.Event) -> None:
+class Cluster(ExitStack):
+    """`witness` is a file in the store, which every node must be able to see."""
+
+    def __init__(self, settings: Settings, witness: str, cancel: threading.Event) -> None:
+        super().__init__()
         self._settings, self._cancel = settings, cancel
-        self._connection = ExitStack()
-        self._connected = False
-        self._pull_nodes = False
+        self._preflight = Preflight(settings.open_store(), witness, settings.cluster.runtime_env, cancel)
+        self._connected = self._pull_nodes = False
         self.is_embedded = ray_session.is_embedded(settings.cluster)
 
-    def __enter__(self) -> "Cluster":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._connection.close()
+    def check_nodes(self, *nodes: str) -> None:
+        """Raise unless these nodes, or else all, can work for the batch."""
+        if not self.is_embedded:
+            self._preflight.check(nodes) if nodes else self._preflight.check_all()
 
     def connect(self) -> None:
         if not self._connected:
-            self._connection.enter_context(ray_session.connected(self._settings.cluster))
+            self.enter_context(ray_session.connected(self._settings.cluster))
             self._connected = True
             # A folder of files is on this machine, and may be on no other.
             self._pull_nodes = self._settings.source.files is None and has_resource(
@@ -85,15 +87,11 @@ class Cluster:
                 raise CancelledError
             if deadline and time.monotonic() > deadline:
                 ray.cancel(stream)
-                raise NoNodeError(
+                raise SweepfleetError(
                     f'No node with the "{PULL_RESOURCE}" resource came within limits.node_wait, '
                     f"{format_duration(self._settings.limits.node_wait)}. See `ray status` and the autoscaler's log."
                 )
         return ray.get(next(stream))
-
-
-class NoNodeError(SweepfleetError):
-    """Every other subset would wait in vain too, so the batch stops."""
 
 
 def _announced(work: Callable[[threading.Event], T]) -> Iterator[T | None]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import ray
@@ -69,7 +70,7 @@ class Driver:
             self._slots.append(HostSlot(spawn, config.for_hosts, self._shape.trial.memory))
         code.install()
         try:
-            self._tuning = code.load(config.for_driver)
+            self._tuning = SimpleNamespace(**code.load(config.for_driver))
         except Exception as error:
             raise UnloadableError.of(failure_of(error)) from None
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)

@@ -11,15 +11,9 @@ from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, score_of
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import LiveTrainable
-from sweepfleet.orchestrator.records.models import improves
+from sweepfleet.orchestrator.records.models import TrialProgress, improves
 
-
-@dataclass(frozen=True)
-class ResumePoint:
-    checkpoint: Path
-    reports: int
-    seconds: float
-    score: float | None
+RESUMED = "resumed"
 
 
 @dataclass(frozen=True)
@@ -30,7 +24,8 @@ class Assignment:
     arguments: dict[str, Any]
     data: Data
     folder: Path
-    resume: ResumePoint | None
+    resume: TrialProgress | None
+    """If it goes on from a checkpoint, that is in the sub-folder RESUMED."""
     uses_ray_train: bool
 
 
@@ -44,11 +39,11 @@ class TrialStep:
 class HostedTrial:
     def __init__(self, train: Any, assignment: Assignment) -> None:
         self._assignment = assignment
-        self._best = assignment.resume.score if assignment.resume else None
+        self._best = assignment.resume.score_with_checkpoint if assignment.resume else None
         self._reports = 0
         self.trainable = LiveTrainable(with_data(train, assignment.data), assignment.arguments)
         if resume := assignment.resume:
-            self.trainable.restore(resume.checkpoint, reports=resume.reports, seconds=resume.seconds)
+            self.trainable.restore(assignment.folder / RESUMED, reports=resume.reports, seconds=resume.seconds)
 
     def step(self, *, save: bool) -> TrialStep:
         result, sent_checkpoint = self.trainable.step()

@@ -3,7 +3,7 @@
 import copy
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,18 +13,17 @@ from ray.tune.search import Searcher
 
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.orchestrator.capacity import train_placement
-from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, Shortage
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
-from sweepfleet.orchestrator.lanes.hosted_trial import Assignment
+from sweepfleet.orchestrator.lanes.hosted_trial import RESUMED, Assignment
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
-from sweepfleet.orchestrator.lanes.messages import StoredRows, SweepSettings
+from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.recorder import Recorder
-from sweepfleet.orchestrator.lanes.tasks import TaskContext
+from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
-from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, TrialProgress
-from sweepfleet.orchestrator.search import Observation, Proposal, Space, SweepSearcher, make_scheduler, plain
+from sweepfleet.orchestrator.search import Observation, Proposal, SweepSearcher, make_scheduler, plain
 
 # A trial whose host has died this often is taken to be the cause, and fails.
 MAX_HOST_DEATHS = 3
@@ -33,21 +32,7 @@ _TICK_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
-class Tuning:
-    """The fleet's objects that Tune needs."""
-
-    space: Space
-    search: Any
-    scheduler: Any
-    stop: Any
-    callbacks: Callable[[], Sequence[Any]] | None
-
-
-@dataclass(frozen=True)
-class SweepTask:
-    rows: StoredRows
-    attempt: Attempt
-    can_grow: frozenset[Shortage]
+class SweepTask(Task):
     label: str
     settings: SweepSettings
     starts: Sequence[StoredProposal]
@@ -70,7 +55,7 @@ class SweepRunner(Searcher):
     def __init__(self, task: SweepTask, context: TaskContext, staged: Staged) -> None:
         super().__init__()
         self._task, self._settings, self._context, self._staged = task, task.settings, context, staged
-        self._tuning: Tuning = context.tuning
+        self._tuning = context.tuning
         self._recorder = recorder = Recorder(task.attempt, task.settings, batch=context.config.batch, node=context.node)
         context.trials = len(recorder.finished)
         self._proposed: dict[str, _ProposedTrial] = {}
@@ -121,7 +106,7 @@ class SweepRunner(Searcher):
     def start(self, trial_id: str, arguments: dict[str, Any]) -> LiveTrial:
         proposed, folder, shape = self._proposed[trial_id], self._context.scratch / trial_id, self._context.shape
         checkpoints = TrialCheckpoints(self._recorder.writer, self._settings.mode, proposed.begun)
-        resume, train = checkpoints.resume(folder / "resumed"), None
+        resume, train = checkpoints.resume(folder / RESUMED), None
         if shape.workers_per_trial:
             train = TrainPlacement(
                 train_placement(shape, self._context.node), 0 < shape.trial.gpu < 1, folder / "train"

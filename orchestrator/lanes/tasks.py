@@ -2,10 +2,11 @@
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import ray
 
@@ -24,19 +25,16 @@ _DRAIN_CHECK_SECONDS = 2
 T = TypeVar("T")
 
 
-class Task(Protocol):
-    @property
-    def rows(self) -> StoredRows:
-        """The driver copies these to its node, and runs `prepare` if need be, before it calls `run`."""
+@dataclass(frozen=True)
+class Task(ABC):
+    rows: StoredRows
+    """The driver copies these to its node, and runs `prepare` if need be, before it calls `run`."""
+    attempt: Attempt
+    """Where the task's logs go."""
+    can_grow: frozenset[Shortage]
+    """What some node has more of, should the task run out."""
 
-    @property
-    def attempt(self) -> Attempt:
-        """Where the task's logs go."""
-
-    @property
-    def can_grow(self) -> frozenset[Shortage]:
-        """What some node has more of, should the task run out."""
-
+    @abstractmethod
     def run(self, context: "TaskContext", staged: Staged) -> Any:
         """Do the work, in the lane's driver. Return None if it was cut short."""
 
@@ -55,6 +53,7 @@ class TaskContext:
     node: str
     slots: Sequence[HostSlot]
     tuning: Any
+    """The fleet's space, search, scheduler, stop and callbacks."""
     scratch: Path
     closed: threading.Event
     result: TaskResult = field(default_factory=TaskResult)

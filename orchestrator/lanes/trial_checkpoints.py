@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweepfleet.cache.store import MissingFileError
-from sweepfleet.orchestrator.lanes.hosted_trial import ResumePoint, TrialStep
+from sweepfleet.orchestrator.lanes.hosted_trial import TrialStep
 from sweepfleet.orchestrator.lanes.scoring import BestScores
 from sweepfleet.orchestrator.records.attempts import AttemptWriter, download_checkpoint
 from sweepfleet.orchestrator.records.models import Checkpoint, Mode, TrialProgress
@@ -32,7 +32,7 @@ class TrialCheckpoints:
     def has_unsaved_checkpoint(self) -> bool:
         return self._latest is not None and self._latest.stored is None
 
-    def resume(self, folder: Path) -> ResumePoint | None:
+    def resume(self, folder: Path) -> TrialProgress | None:
         """Fetch the checkpoint that an earlier task left. Without one, the trial starts over."""
         progress = self.progress
         if progress.latest is None:
@@ -44,7 +44,7 @@ class TrialCheckpoints:
         self._best = _KeptCheckpoint(None, progress.best) if progress.best else None
         self._latest = _KeptCheckpoint(None, progress.latest)
         self.scores, self.reports = BestScores(progress.score, progress.score_with_checkpoint), progress.reports
-        return ResumePoint(folder, progress.reports, progress.seconds, self.scores.score)
+        return progress
 
     def add(self, step: TrialStep) -> None:
         self.reports += 1

@@ -14,10 +14,6 @@ class Attempt:
     store: Store
     folder: str
 
-    @property
-    def number(self) -> int:
-        return int(self.folder.rpartition("/")[2])
-
     def opening(self) -> Opening | None:
         return self.store.read(f"{self.folder}/opening.json", Opening)
 

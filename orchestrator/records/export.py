@@ -51,26 +51,14 @@ def winners_table(outcomes: Sequence[SubsetOutcome]) -> pa.Table:
 
 def trials_table(records: FleetRecords, outcomes: Sequence[SubsetOutcome]) -> pa.Table:
     won = [(key_values(each), each.winner) for each in outcomes if each.winner]
-    rows = [
-        (
-            key,
-            {
-                "trial": trial.number,
-                "score": trial.score,
-                "origin": trial.origin,
-                **_flat(trial.config, "config"),
-                "reports": trial.reports,
-                "seconds": trial.ended - trial.started,
-                "node": trial.node,
-                "batch": trial.batch,
-                "error": trial.error.summary if trial.error else None,
-                "log": records.store.locate(trial.log) if trial.log else None,
-            },
-        )
-        for (key, _), trials in zip(won, trials_behind(records, [winner for _, winner in won]), strict=True)
-        for trial in trials
-    ]
-    return _table(rows, _TRIAL_COLUMNS)
+    sweeps = zip(won, trials_behind(records, [winner for _, winner in won]), strict=True)
+    return _table([(key, _trial_row(each, records)) for (key, _), trials in sweeps for each in trials], _TRIAL_COLUMNS)
+
+
+def _trial_row(trial: Trial, records: FleetRecords) -> dict[str, Any]:
+    row = trial.model_dump(include={"score", "origin", "reports", "node", "batch"}) | _flat(trial.config, "config")
+    error, log = trial.error and trial.error.summary, trial.log and records.store.locate(trial.log)
+    return row | {"trial": trial.number, "seconds": trial.ended - trial.started, "error": error, "log": log}
 
 
 def trials_behind(records: FleetRecords, winners: Sequence[WinnerRecord]) -> Iterator[list[Trial]]:

@@ -23,9 +23,7 @@ class JobRequest(Record, frozen=True):
     subsets: list[_Typed] | None
     subsets_file: str | None
     params: _Typed
-    refresh: bool
-    force: bool
-    priority: int
+    flags: dict[str, Any]
 
 
 def place_request(store: Store, batch: str, bundle: str, request: Request) -> None:
@@ -34,9 +32,7 @@ def place_request(store: Store, batch: str, bundle: str, request: Request) -> No
         subsets=None if request.subsets is None else [_typed(subset) for subset in request.subsets],
         subsets_file=request.subsets_file.name if request.subsets_file else None,
         params=_typed(request.params),
-        refresh=request.refresh,
-        force=request.force,
-        priority=request.priority,
+        flags={name: value for name, value in vars(request).items() if name not in JobRequest.model_fields},
     )
     if request.subsets_file:
         try:
@@ -55,7 +51,7 @@ def read_request(store: Store, batch: str, folder: Path) -> tuple[str, Request] 
     if file:
         file.write_bytes(store.read_bytes(f"jobs/{batch}.subsets") or b"")
     subsets = None if stored.subsets is None else [_untyped(subset) for subset in stored.subsets]
-    return stored.bundle, Request(subsets, file, _untyped(stored.params), stored.refresh, stored.force, stored.priority)
+    return stored.bundle, Request(subsets, file, _untyped(stored.params), **stored.flags)
 
 
 def remove_request(store: Store, batch: str) -> None:

@@ -3,11 +3,15 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from ray.tune.search import Searcher
+
+from sweepfleet.base.errors import SweepfleetError
+
+T = TypeVar("T")
 
 Point: TypeAlias = dict[str, Any]
 """A configuration as it is stored: a JSON value by flat parameter name, without the constants."""
@@ -39,3 +43,14 @@ PastSweep: TypeAlias = Sequence[Observation]
 def fingerprint(value: object) -> str:
     """Give a hashable form of a point or a label. Unlike ==, it tells 1, 1.0 and True apart."""
     return json.dumps(value, sort_keys=True)
+
+
+def build(argument: str, factory: Callable[[], T], kind: type, fix: str) -> T:
+    """Call the user's function that makes a searcher or a scheduler."""
+    try:
+        built = factory()
+    except Exception as error:
+        raise SweepfleetError(f"Calling {argument} raised {error!r}. It must take no arguments. {fix}") from error
+    if not isinstance(built, kind):
+        raise SweepfleetError(f"{argument} returned {type(built).__name__}, which is no Tune {kind.__name__}. {fix}")
+    return built

@@ -7,6 +7,7 @@ from ray.tune import schedulers
 from ray.tune.schedulers import TrialScheduler
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.orchestrator.search.points import build
 
 Scheduler: TypeAlias = str | Callable[[], TrialScheduler] | None
 
@@ -42,14 +43,7 @@ def build_scheduler(scheduler: str | Callable[[], TrialScheduler]) -> TrialSched
                 'Use "asha", or a function that returns a Tune scheduler.'
             )
         return schedulers.ASHAScheduler(max_t=_NO_LAST_ITERATION)
-    try:
-        built: object = scheduler()
-    except Exception as error:
-        raise SweepfleetError(
-            f"Calling scheduler raised {error!r}. It must take no arguments and return a Tune scheduler."
-        ) from error
-    if not isinstance(built, TrialScheduler):
-        raise SweepfleetError(f"scheduler returned {type(built).__name__}. Return a Tune scheduler.")
+    built = build("scheduler", scheduler, TrialScheduler, "Return a Tune scheduler.")
     refuse_pausing(built)
     return built
 

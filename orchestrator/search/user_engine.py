@@ -8,8 +8,10 @@ from ray.tune.search import Searcher
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.search.engine import Engine, ExhaustedError, SearchProgress
-from sweepfleet.orchestrator.search.points import Observation, Point, Proposal, fingerprint
+from sweepfleet.orchestrator.search.points import Observation, Point, Proposal, build, fingerprint
 from sweepfleet.orchestrator.search.space import Space
+
+_INSTEAD = 'Return one, or use search="random" or "grid" for Tune\'s basic variants.'
 
 
 class UserEngine(Engine):
@@ -18,7 +20,7 @@ class UserEngine(Engine):
     def __init__(self, factory: Callable[[], Searcher], space: Space, metric: str, mode: str) -> None:
         super().__init__(space, mode, seed=0)
         self._metric = metric
-        self._searcher = build_searcher(factory)
+        self._searcher = build("search", factory, Searcher, _INSTEAD)
         self.name = type(self._searcher).__name__
         with self._blamed():
             self.took_space = self._searcher.set_search_properties(metric, mode, dict(space.source))
@@ -90,18 +92,3 @@ class UserEngine(Engine):
             yield
         except Exception as error:
             raise SweepfleetError(f"The searcher {self.name} raised {error!r}. Mend it, or use another.") from error
-
-
-def build_searcher(factory: Callable[[], Searcher]) -> Searcher:
-    try:
-        searcher: object = factory()
-    except Exception as error:
-        raise SweepfleetError(
-            f"Calling search raised {error!r}. It must take no arguments and return a Tune searcher."
-        ) from error
-    if not isinstance(searcher, Searcher):
-        raise SweepfleetError(
-            f"search returned {type(searcher).__name__}, which is no ray.tune.search.Searcher. "
-            'Return one, or use search="random" or "grid" for Tune\'s basic variants.'
-        )
-    return searcher

@@ -9,17 +9,15 @@ from sweepfleet.orchestrator.capacity import LanePermit
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.lane import Lane
 from sweepfleet.orchestrator.lanes.messages import StoredRows
+from sweepfleet.orchestrator.lanes.tasks import Task
 from sweepfleet.orchestrator.records.attempts import Attempt
 from tests.capacity.helpers import shape
 
 
 def test_any_task_runs_on_the_same_warm_host_with_its_data_prepared(make_workspace, cluster):
-    @dataclass
-    class Divide:
-        rows: StoredRows
-        attempt: Attempt
+    @dataclass(frozen=True)
+    class Divide(Task):
         by: int
-        can_grow = frozenset()
 
         def run(self, context, staged):
             return context.call("divide", lambda code: (os.getpid(), Data(staged).prepared / self.by))
@@ -34,7 +32,7 @@ def test_any_task_runs_on_the_same_warm_host_with_its_data_prepared(make_workspa
     try:
         lane.place()
         lane.start(lane_config(spec, "batch", same_machine=True))
-        first, failed, last = (lane.run(Divide(rows, attempt, by)) for by in (1, 0, 2))
+        first, failed, last = (lane.run(Divide(rows, attempt, frozenset(), by)) for by in (1, 0, 2))
     finally:
         lane.close()
 
