@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -26,6 +26,12 @@ class Query:
     sql: str
     values: Mapping[str, Value]
     tag: Mapping[str, str] = field(default_factory=dict)
+
+    def without_rows(self, dialect: Dialect) -> "Query":
+        """Give a query of the same columns and no rows."""
+        # A semicolon may stand after the last token, and a comment after that.
+        sql = self.sql[: tokens(self.sql, dialect)[-1].end + 1]
+        return replace(self, sql=f"select * from (\n{sql}\n) as q limit 0")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from sweepfleet.cache.sources.base import BadQueryError, LoginRefusedError, Source, SourceError
 from sweepfleet.cache.sources.files import FilesSource
 from sweepfleet.cache.sources.snowflake import SnowflakeSource
-from sweepfleet.cache.sources.transfer import Written, fetch, pull
+from sweepfleet.cache.sources.transfer import Written, columns, fetch, pull
 
 __all__ = [
     "BadQueryError",
@@ -13,6 +13,7 @@ __all__ = [
     "Source",
     "SourceError",
     "Written",
+    "columns",
     "fetch",
     "pull",
 ]

@@ -6,10 +6,10 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
-from sweepfleet.cache.sql import Query
+from sweepfleet.cache.sql import Dialect, Query
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -36,8 +36,16 @@ class TransientError(SourceError):
 class Source(Protocol):
     """A frozen, picklable pointer to data. It holds no secret: those are read where a query runs."""
 
+    dialect: ClassVar[Dialect]
+
     def identity(self) -> dict[str, str]:
         """Say what, besides the query, decides which rows come back. Uses no network."""
+
+    def declared_zone(self) -> str:
+        """Name the time zone of queries or, if the settings leave it open, say who decides it. Uses no network."""
+
+    def time_zone(self, cancel: threading.Event | None = None) -> str:
+        """Sign in, and ask for the time zone of queries."""
 
     def check(self, query: Query) -> None:
         """Raise what can be known to be wrong without running the query. Uses no network."""

@@ -7,12 +7,12 @@ import threading
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.sources.base import SourceError
 from sweepfleet.cache.sources.catalog import fingerprint, mentions, tables_for
-from sweepfleet.cache.sql import Query
+from sweepfleet.cache.sql import Dialect, Query
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -23,9 +23,16 @@ class FilesSource:
     """Each Parquet or CSV file in the folder is a table, and so is each sub-folder of Parquet files."""
 
     folder: Path
+    dialect: ClassVar[Dialect] = "duckdb"
 
     def identity(self) -> dict[str, str]:
         return {"files": str(self._resolved())}
+
+    def declared_zone(self) -> str:
+        return "UTC"
+
+    def time_zone(self, cancel: threading.Event | None = None) -> str:
+        return "UTC"
 
     def check(self, query: Query) -> None:
         from sweepfleet.cache.sources import duck

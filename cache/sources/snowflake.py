@@ -5,9 +5,10 @@ from __future__ import annotations
 import threading
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
-from sweepfleet.cache.sql import Query, bind
+from sweepfleet.cache.sources.transfer import fetch
+from sweepfleet.cache.sql import Dialect, Query, bind
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -18,11 +19,24 @@ class SnowflakeSource:
     """A connection named in connections.toml or, with None, the default one."""
 
     connection: str | None = None
+    dialect: ClassVar[Dialect] = "snowflake"
 
     def identity(self) -> dict[str, str]:
         from sweepfleet.cache.sources.snowflake_login import find_login
 
         return find_login(self.connection).identity()
+
+    def declared_zone(self) -> str:
+        from sweepfleet.cache.sources.snowflake_login import find_login
+
+        login = find_login(self.connection)
+        user = login.settings.get("user")
+        whose = f"the Snowflake user {str(user).upper()}" if user else f'the Snowflake connection "{login.name}"'
+        return login.time_zone or f"the default of {whose} (America/Los_Angeles, unless it was changed)"
+
+    def time_zone(self, cancel: threading.Event | None = None) -> str:
+        shown = fetch(self, Query("show parameters like 'TIMEZONE'", {}), cancel or threading.Event(), max_rows=1)
+        return str(shown["value"][0])
 
     def check(self, query: Query) -> None:
         bind(query, "snowflake")

@@ -37,10 +37,17 @@ class Login:
     name: str
     settings: Mapping[str, Any] = field(repr=False)
 
+    @property
+    def time_zone(self) -> str | None:
+        """The zone that the connection sets for its sessions, if it sets one."""
+        parameters = {key.upper(): value for key, value in self.settings.get("session_parameters", {}).items()}
+        return self.settings.get("timezone") or parameters.get("TIMEZONE")
+
     def identity(self) -> dict[str, str]:
         # With no role named, the user's default role decides which rows are visible.
         keys = ("account", "database", "schema", "role" if self.settings.get("role") else "user")
         names = {key: str(self.settings.get(key, "")) for key in keys}
+        names |= {"timezone": self.time_zone} if self.time_zone else {}
         return {key: name if name.startswith('"') else name.upper() for key, name in names.items()}
 
     def redact(self, text: str) -> str:

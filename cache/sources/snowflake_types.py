@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 import pyarrow as pa
+from snowflake.connector import result_batch
 from snowflake.connector.constants import FIELD_ID_TO_NAME
 
 from sweepfleet.cache.sources.base import TransientError, require_distinct
@@ -58,7 +59,10 @@ def schema_of(columns: Sequence[Column], first_chunk: pa.Schema | None) -> pa.Sc
 
 def to_table(chunk: Any, columns: Sequence[Column]) -> pa.Table:
     """Download and decode one chunk."""
-    if any(_type_name(column) in _ROWS_ONLY for column in columns):
+    # Version 4 cannot give Arrow for a result that came as JSON, as that of SHOW always does.
+    if (IS_VERSION_4 and isinstance(chunk, result_batch.JSONResultBatch)) or any(
+        _type_name(column) in _ROWS_ONLY for column in columns
+    ):
         table = _by_rows(chunk, columns)
     else:
         table = chunk.to_arrow(force_microsecond_precision=True, **_EXACT)

@@ -56,6 +56,11 @@ def fetch(source: Source, query: Query, cancel: threading.Event, *, max_rows: in
     return _with_retries(attempt, cancel)
 
 
+def columns(source: Source, query: Query, cancel: threading.Event | None = None) -> pa.Schema:
+    """Give the names and types that a pull would have, without pulling a row."""
+    return fetch(source, query.without_rows(source.dialect), cancel or threading.Event(), max_rows=0).schema
+
+
 def pull(
     source: Source, query: Query, open_file: Callable[[], AbstractContextManager[BinaryIO]], cancel: threading.Event
 ) -> Written:

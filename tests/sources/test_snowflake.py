@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from sweepfleet.base.errors import CancelledError
-from sweepfleet.cache.sources import LoginRefusedError, SnowflakeSource, SourceError, fetch, transfer
+from sweepfleet.cache.sources import LoginRefusedError, SnowflakeSource, SourceError, columns, fetch, transfer
 from sweepfleet.cache.sql import Query
 from tests.sources.reading import pulled, rows
 from tests.support.waiting import wait_until
@@ -253,3 +253,24 @@ def test_environment_variables_alone_sign_in_with_an_encrypted_key(warehouse, mo
     with pytest.raises(LoginRefusedError) as raised:
         rows(SnowflakeSource(None), "select 1")
     assert "barley" not in str(raised.value)
+
+
+def test_a_query_s_columns_are_known_without_pulling_a_row(warehouse):
+    query = Query("select 1.5::number(10, 2) as price, :name as name; -- the end", {"name": "x"})
+    assert columns(SOURCE, query) == pa.schema({"price": pa.decimal128(10, 2), "name": pa.string()})
+    assert warehouse.queries()[0].sql.endswith("limit 0")
+
+
+@pytest.mark.parametrize(
+    ("setting", "zone", "declared"),
+    [
+        ("", "America/Los_Angeles", "the default of the Snowflake user TESTER"),
+        ('timezone = "Europe/Oslo"', "Europe/Oslo", "Europe/Oslo"),
+        ('session_parameters = {TIMEZONE = "Asia/Tokyo"}', "Asia/Tokyo", "Asia/Tokyo"),
+    ],
+)
+def test_the_time_zone_stays_the_user_s_and_is_named(warehouse, monkeypatch, setting, zone, declared):
+    monkeypatch.setenv("SNOWFLAKE_CONNECTIONS", (warehouse.folder / "connections.toml").read_text() + setting)
+    assert SOURCE.declared_zone().startswith(declared)
+    assert warehouse.logins() == []
+    assert SOURCE.time_zone() == zone

@@ -80,8 +80,16 @@ class Warehouse:
         self._post("control", refuse_logins=refuse)
         self.expire_sessions()
 
-    def expire_sessions(self):
-        self._post("control", expired_up_to=self._post("control")["last_session"])
+    def expire_sessions(self, code="390114"):
+        """Answer the sessions that exist with this error of Snowflake's, or with the HTTP status 401."""
+        self._post("control", expired_up_to=self._post("control")["last_session"], expiry_code=code)
+
+    def busy(self, count):
+        """Answer the next queries with 503."""
+        self._post("control", busy_answers=count)
+
+    def set_user_zones(self, **zones):
+        self._post("control", user_zones=zones)
 
     def trust(self, public_key):
         self._post("control", public_key=public_key)
@@ -95,10 +103,14 @@ class Warehouse:
         result = {"rowtype": columns, "chunks": [saved[id(arrays)] for arrays in chunks]}
         self._post("control", canned={**self._post("control")["canned"], sql: result})
 
+    def can_json(self, sql, columns, rows):
+        """Answer this SQL in Snowflake's JSON format, where each value is text."""
+        self._post("control", canned={**self._post("control")["canned"], sql: {"rowtype": columns, "rowset": rows}})
+
     def reset(self):
         """Empty the logs and lift every fault. Tables stay."""
-        faults = {"refuse_logins": False, "delay": 0, "chunk_delay": 0, "failing_chunks": 0}
-        self._post("control", queries=[], logins=[], most_chunks_at_once=0, **faults)
+        faults = {"refuse_logins": False, "delay": 0, "chunk_delay": 0, "failing_chunks": 0, "busy_answers": 0}
+        self._post("control", queries=[], logins=[], user_zones={}, most_chunks_at_once=0, **faults)
 
     def _save_chunk(self, columns, arrays):
         schema = pa.schema(

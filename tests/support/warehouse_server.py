@@ -42,9 +42,13 @@ state = {
     "failing_chunks": 0,
     "last_session": 0,
     "expired_up_to": 0,
+    "expiry_code": "390114",
+    "busy_answers": 0,
+    "user_zones": {},
     "canned": {},
 }
 session_ids = {}
+session_zones = {}
 chunks_in_flight = set()
 
 
@@ -87,6 +91,8 @@ async def login(request):
     answer = json.loads((await server.login_request(request)).body)
     state["last_session"] += 1
     session = session_ids[answer["data"]["token"]] = state["last_session"]
+    default_zone = state["user_zones"].get(asked.get("LOGIN_NAME"), "America/Los_Angeles")
+    session_zones[session] = (asked.get("SESSION_PARAMETERS") or {}).get("TIMEZONE", default_zone)
     # Connector 5 insists on these.
     answer["data"].update(
         masterToken="master", sessionId=session, validityInSeconds=3600, masterValidityInSeconds=14400
@@ -98,12 +104,17 @@ async def query(request):
     asked, session = await body_of(request), session_ids[server.to_token(request)]
     sql = asked["sqlText"]
     if session <= state["expired_up_to"]:
-        return refusal("390114", "Authentication token has expired. The user must authenticate again.")
+        if state["expiry_code"] == "401":
+            return Response(status_code=401)
+        return refusal(state["expiry_code"], "The token has expired. The user must authenticate again.")
     if cancelled := re.search(r"system\$cancel_all_queries\((\d+)\)", sql, re.IGNORECASE):
         for entry in state["queries"]:
             if entry["session"] == int(cancelled[1]) and entry["status"] == "running":
                 entry["status"] = "aborted"
         return canned({"rowtype": [], "chunks": []}, request)
+    if sql.upper() == "SHOW PARAMETERS LIKE 'TIMEZONE'":
+        text = {"type": "text", "nullable": True, "length": 64, "precision": None, "scale": None}
+        return as_json([{"name": "key", **text}, {"name": "value", **text}], [["TIMEZONE", session_zones[session]]])
     if sql.upper() in ("COMMIT", "ROLLBACK"):
         return await server.query_request(request)
 
@@ -116,6 +127,10 @@ async def query(request):
         "status": "running",
     }
     state["queries"].append(entry)
+    if state["busy_answers"] > 0:
+        state["busy_answers"] -= 1
+        entry["status"] = "done"
+        return Response(status_code=503)
     clock = asyncio.get_running_loop().time
     began = clock()
     while state["delay_matching"] in sql and clock() < began + state["delay"] and entry["status"] == "running":
@@ -134,6 +149,8 @@ async def query(request):
 
 def canned(result, request):
     """Answer as Snowflake does: the first chunk inline, and an address for each of the others."""
+    if "rowset" in result:
+        return as_json(result["rowtype"], result["rowset"])
     first, *others = result["chunks"] or [None]
     data = {
         "queryId": str(uuid.uuid4()),
@@ -155,6 +172,19 @@ def canned(result, request):
             }
             for chunk in others
         ]
+    return JSONResponse({"success": True, "data": data})
+
+
+def as_json(rowtype, rowset):
+    data = {
+        "queryId": str(uuid.uuid4()),
+        "queryResultFormat": "json",
+        "statementTypeId": 0x1000,
+        "parameters": [{"name": "TIMEZONE", "value": "America/Los_Angeles"}],
+        "rowtype": rowtype,
+        "rowset": rowset,
+        "total": len(rowset),
+    }
     return JSONResponse({"success": True, "data": data})
 
 
@@ -192,6 +222,7 @@ server.from_binding = bound
 admin = server.shared_fs.connect("DB", "PUBLIC")
 routes = [
     Route("/session/v1/login-request", login, methods=["POST"]),
+    Route("/session/token-request", lambda _: refusal("390113", "Master token not found."), methods=["POST"]),
     Route("/queries/v1/query-request", query, methods=["POST"]),
     Route("/telemetry/send", lambda _: JSONResponse({"success": True}), methods=["POST"]),
     Route("/chunks/{file}", chunk),
