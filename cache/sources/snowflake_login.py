@@ -19,7 +19,8 @@ from sweepfleet.base.errors import did_you_mean
 from sweepfleet.cache.sources.base import SourceError
 from sweepfleet.cache.text import read_text
 
-_CREDENTIALS = ("password", "token", "private_key_file", "private_key_file_pwd")
+_PROVIDER = "workload_identity_provider"
+_CREDENTIALS = ("password", "token", "private_key_file", "private_key_file_pwd", "token_file_path", _PROVIDER)
 _PLACES = ("account", "user", "authenticator", "role", "warehouse", "database", "schema", "host", "port", "protocol")
 # The names that the Snowflake CLI and connector 5 have for the same settings.
 _ALIASES = {
@@ -90,6 +91,14 @@ def find_login(connection: str | None) -> Login:
     if "private_key_file" in settings:
         settings["private_key_file"] = str(Path(settings["private_key_file"]).expanduser())
         settings.setdefault("authenticator", "SNOWFLAKE_JWT")
+    elif not settings.keys() & {"password", "private_key"}:
+        # With no authenticator named, the connector asks for a password.
+        if _PROVIDER in settings:
+            settings.setdefault("authenticator", "WORKLOAD_IDENTITY")
+        elif settings.keys() & {"token", "token_file_path"}:
+            settings.setdefault("authenticator", "PROGRAMMATIC_ACCESS_TOKEN")
+    if str(settings.get("authenticator")).upper() != "WORKLOAD_IDENTITY":
+        settings.pop(_PROVIDER, None)
     return Login(name, settings)
 
 
@@ -98,7 +107,9 @@ def _credentials_for(settings: Mapping[str, Any]) -> dict[str, str]:
     found = _from_environment("SNOWFLAKE_", ())
     if "private_key_file" in settings:
         return {key: value for key, value in found.items() if key == "private_key_file_pwd"}
-    return {} if settings.keys() & {"password", "token", "token_file_path", "private_key"} else found
+    if settings.keys() & {"password", "token", "token_file_path", "private_key"}:
+        found = {key: value for key, value in found.items() if key == _PROVIDER and "authenticator" in settings}
+    return {key: value for key, value in found.items() if _PROVIDER not in settings or key.startswith("token")}
 
 
 def _from_environment(prefix: str, more_keys: tuple[str, ...]) -> dict[str, str]:

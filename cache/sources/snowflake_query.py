@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
 from functools import partial
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -65,10 +67,19 @@ def _execute(session: sessions.Session, sql: str, values: list[Value], tag: str)
     cursor = session.cursor()
     # On the statement, since the session goes on to serve other subsets.
     tagging = {"_statement_params" if sessions.IS_VERSION_4 else "statement_parameters": {"QUERY_TAG": tag}}
-    # The connector would bind a timestamp that has a zone as its UTC reading with none.
-    typed = [("TIMESTAMP_LTZ", value) if getattr(value, "tzinfo", None) else value for value in values]
-    cursor.execute(sql, typed or None, **tagging)
+    cursor.execute(sql, list(map(_typed, values)) or None, **tagging)
     return list(cursor.description), [chunk for chunk in cursor.get_result_batches() or [] if chunk.rowcount]
+
+
+def _typed(value: Value) -> object:
+    if isinstance(value, Decimal):
+        # The connector would send a small one, or a zero with a scale, with an exponent: 0E-10.
+        return "FIXED", format(value, "f")
+    if not isinstance(value, datetime):
+        return value
+    # It would drop a timestamp's zone, and round it by way of a float. So give it the nanoseconds.
+    elapsed = value - datetime(1970, 1, 1, tzinfo=UTC if value.tzinfo else None)
+    return "TIMESTAMP_LTZ" if value.tzinfo else "TIMESTAMP_NTZ", elapsed // timedelta(microseconds=1) * 1000
 
 
 def _tag(query: Query) -> str:

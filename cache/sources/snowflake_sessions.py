@@ -6,6 +6,7 @@ import re
 import threading
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -21,15 +22,26 @@ Session: TypeAlias = Any
 
 IS_VERSION_4 = snowflake.connector.__version__.startswith("4.")
 
+_REQUEST_TRIES = 4
+_FIRST_PAUSE = 1  # seconds
+
+
+def _few_pauses() -> Iterator[int]:
+    """Version 4 has no limit on tries. It asks for the next pause just before it sends a request again."""
+    yield from (_FIRST_PAUSE * 2**n for n in range(_REQUEST_TRIES - 1))
+    raise errors.OperationalError(f"The request failed {_REQUEST_TRIES - 1} times", send_telemetry=False)
+
+
+# Left alone, both versions resend a statement for ever while the service answers 429 or 503.
 _DEFAULTS: dict[str, Any] = (
-    {}
+    {"backoff_policy": _few_pauses}
     if IS_VERSION_4
-    # Left alone, version 5 resends a statement for ever while the service answers 429 or 503.
-    else {"retry_max_attempts": 4, "enable_server_session_keep_alive_auto_detection": False}
+    else {"retry_max_attempts": _REQUEST_TRIES, "enable_server_session_keep_alive_auto_detection": False}
 )
 # In MB. The usual 160 would make the chunks in flight most of a pull's memory.
 _SESSION_DEFAULTS = {"CLIENT_RESULT_CHUNK_SIZE": 48}
-_SESSION_ENDED = {390104, 390111, 390112, 390114}
+# The connector's numbers for a session that it could not renew or that is closed, and Snowflake's for spent tokens.
+_SESSION_ENDED = {250001, 250002, 290401, 390104, 390110, 390111, 390112, 390113, 390114, 390115, 390318}
 _NO_SUCH_ACCOUNT = {290403, 290404}
 _ARROW_CONVERSION = 252005
 
@@ -86,7 +98,7 @@ def explain(error: Exception, login: Login) -> SourceError:
     if getattr(error, "errno", None) in _SESSION_ENDED:
         # The others have been idle for longer still.
         _close_idle(_key(login))
-        return TransientError("The Snowflake session has ended.")
+        return TransientError(f"The Snowflake session has ended: {_message(error, login)}")
     if _is_passing(error):
         return TransientError(f"Snowflake did not answer: {_message(error, login)}")
     # SQL states of class 42 are faults of syntax or access, and 02000 is Snowflake's "object does not exist".

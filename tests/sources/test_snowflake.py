@@ -2,6 +2,8 @@
 
 import pickle
 import socket
+import subprocess
+import sys
 import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -14,11 +16,19 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from sweepfleet.base.errors import CancelledError
-from sweepfleet.cache.sources import LoginRefusedError, SnowflakeSource, SourceError, columns, fetch, transfer
+from sweepfleet.cache.sources import (
+    LoginRefusedError,
+    SnowflakeSource,
+    SourceError,
+    columns,
+    fetch,
+    snowflake_sessions,
+    transfer,
+)
 from sweepfleet.cache.sql import Query
 from tests.sources.reading import pulled, rows
 from tests.support.waiting import wait_until
-from tests.support.warehouse import PASSWORD, column
+from tests.support.warehouse import PASSWORD, PYTHON, column
 
 SOURCE = SnowflakeSource("test")
 
@@ -154,6 +164,9 @@ def test_values_are_bound_and_each_query_has_its_own_tag(warehouse):
         True,
         date(2024, 1, 31),
         datetime(2024, 1, 31, 9, 30, 0, 250),
+        datetime.max,
+        datetime.max.replace(tzinfo=UTC),
+        datetime(1500, 1, 1, 0, 0, 0, 1),
         datetime(2024, 1, 31, tzinfo=timezone(timedelta(hours=2))),
     ],
 )
@@ -176,6 +189,31 @@ def test_ended_sessions_are_replaced_however_many_were_kept(warehouse):
     assert all(future.result() == [{"n": 1}] for future in running)
     warehouse.expire_sessions()
     assert rows(SOURCE, "select 2 as n") == [{"n": 2}]
+
+
+@pytest.mark.parametrize("code", ["390111", "390112", "390113", "390115", "401"])
+def test_an_expired_session_is_dropped_and_the_query_runs_on_a_new_one(warehouse, code):
+    rows(SOURCE, "select 1")
+    warehouse.expire_sessions(code)
+    assert rows(SOURCE, "select 2 as n") == rows(SOURCE, "select 2 as n") == [{"n": 2}]
+    before, *after = (query.session for query in warehouse.queries())
+    assert before != after[0] == after[1]
+
+
+def test_a_result_in_json_is_read_as_one_in_arrow_is(warehouse):
+    sent = [
+        (column("A", "fixed", 38, 0), "7", 7),
+        (column("B", "fixed", 10, 2), "1.25", Decimal("1.25")),
+        (column("C", "real"), "0.1", 0.1),
+        (column("D", "boolean"), "1", True),
+        (column("E", "date"), "19782", date(2024, 2, 29)),
+        (column("F", "timestamp_ntz", 0, 9), "253402300799.999999000", datetime.max),
+        (column("G", "timestamp_ltz", 0, 9), "1.500000000", datetime(1970, 1, 1, 0, 0, 1, 500_000, UTC)),
+        (column("H", "time", 0, 9), "61.500000000", time(0, 1, 1, 500_000)),
+    ]
+    described, texts, values = zip(*sent, strict=True)
+    warehouse.can_json("select json", described, [texts, [None] * len(sent)])
+    assert [tuple(row.values()) for row in rows(SOURCE, "select json")] == [values, (None,) * len(sent)]
 
 
 def test_chunks_are_fetched_a_few_at_a_time_and_kept_in_order(warehouse):
@@ -253,6 +291,41 @@ def test_environment_variables_alone_sign_in_with_an_encrypted_key(warehouse, mo
     with pytest.raises(LoginRefusedError) as raised:
         rows(SnowflakeSource(None), "select 1")
     assert "barley" not in str(raised.value)
+
+
+def test_a_token_alone_signs_in(warehouse, monkeypatch, tmp_path):
+    monkeypatch.setenv("SNOWFLAKE_HOME", str(tmp_path))
+    describe_in_environment(monkeypatch, warehouse, password="", token="sesame")
+    assert rows(SnowflakeSource(None), "select 1 as n") == [{"n": 1}]
+    assert warehouse.logins() == [{"user": "tester", "authenticator": "PROGRAMMATIC_ACCESS_TOKEN"}]
+
+
+def test_a_service_that_stays_busy_is_given_five_tries(warehouse, monkeypatch):
+    monkeypatch.setattr(snowflake_sessions, "_FIRST_PAUSE", 0)
+    if not snowflake_sessions.IS_VERSION_4:
+        monkeypatch.setitem(snowflake_sessions._DEFAULTS, "retry_max_attempts", 1)
+    warehouse.expire_sessions()
+    rows(SOURCE, "select 1")
+    warehouse.reset()
+    warehouse.busy(1000)
+    with pytest.raises(SourceError, match="last of 5 tries"):
+        rows(SOURCE, "select 2")
+    assert len({query.session for query in warehouse.queries()}) == 5
+
+
+def test_connector_4_passes_the_tests_in_which_it_differs(tmp_path):
+    # The server's environment has it. Only the connector comes before this environment's packages.
+    [packages] = PYTHON.parents[1].glob("lib/*/site-packages")
+    (tmp_path / "snowflake").mkdir()
+    (tmp_path / "snowflake" / "connector").symlink_to(packages / "snowflake" / "connector")
+    code = (
+        f"import sys, pytest; sys.path = [{str(tmp_path)!r}, *sys.path, {str(packages)!r}];"
+        "import snowflake.connector as c; assert c.__version__.startswith('4.'); sys.exit(pytest.main(sys.argv[1:]))"
+    )
+    chosen = "stays_busy or in_json or expired_session or token_alone or time_zone or reaches_the_server"
+    options = [__file__, "-q", "-k", chosen, "-p", "no:cacheprovider", "--basetemp", tmp_path / "runs"]
+    ended = subprocess.run([sys.executable, "-c", code, *options], capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, ended.stdout + ended.stderr
 
 
 def test_a_query_s_columns_are_known_without_pulling_a_row(warehouse):

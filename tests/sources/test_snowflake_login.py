@@ -76,3 +76,26 @@ def test_messages_lose_secrets_and_signatures(write):
     write(PROD)
     message = "Bad value 'hunter2' for ann at /chunk/0?signature=abc&x=1 (403)"
     assert find_login("prod").redact(message) == "Bad value '***' for ann at /chunk/0 (403)"
+
+
+@pytest.mark.parametrize(
+    ("written", "variables", "authenticator", "provider"),
+    [
+        ("", {"TOKEN": "t"}, "PROGRAMMATIC_ACCESS_TOKEN", None),
+        ("", {"TOKEN_FILE_PATH": "token"}, "PROGRAMMATIC_ACCESS_TOKEN", None),
+        ("", {"TOKEN": "t", "PASSWORD": "p"}, None, None),
+        ('authenticator = "oauth"', {"TOKEN": "t", "WORKLOAD_IDENTITY_PROVIDER": "AWS"}, "oauth", None),
+        ("", {"WORKLOAD_IDENTITY_PROVIDER": "AWS"}, "WORKLOAD_IDENTITY", "AWS"),
+        ("", {"CONNECTIONS_PROD_WORKLOAD_IDENTITY_PROVIDER": "OIDC", "TOKEN": "t"}, "WORKLOAD_IDENTITY", "OIDC"),
+        ('workload_identity_provider = "GCP"', {"PRIVATE_KEY_FILE": "key"}, "WORKLOAD_IDENTITY", "GCP"),
+        ('password = "p"', {"WORKLOAD_IDENTITY_PROVIDER": "AWS"}, None, None),
+    ],
+)
+def test_the_way_to_sign_in_follows_from_the_credentials(
+    write, monkeypatch, written, variables, authenticator, provider
+):
+    write(PROD.replace('password = "hunter2"', written))
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SNOWFLAKE_{name}", value)
+    settings = find_login("prod").settings
+    assert (settings.get("authenticator"), settings.get("workload_identity_provider")) == (authenticator, provider)

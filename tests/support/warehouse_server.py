@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import uuid
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 
@@ -65,13 +66,16 @@ async def body_of(request):
 
 
 def bound(binding):
-    """fakesnow reads floats as text and every timestamp as UTC, and fails on decimals."""
+    """fakesnow reads floats as text and every timestamp as a rounded one in UTC, and fails on decimals."""
     kind, text = binding["type"], binding["value"]
     if text is None:
         return None
     if kind == "REAL" or (kind == "FIXED" and "." in text):
         return float(text) if kind == "REAL" else Decimal(text)
-    return from_binding(binding).replace(tzinfo=None) if kind == "TIMESTAMP_NTZ" else from_binding(binding)
+    if kind in ("TIMESTAMP_NTZ", "TIMESTAMP_LTZ"):
+        epoch = datetime(1970, 1, 1, tzinfo=UTC if kind == "TIMESTAMP_LTZ" else None)
+        return epoch + timedelta(microseconds=int(text) // 1000)
+    return from_binding(binding)
 
 
 def refusal(code, message, sqlstate=None):
