@@ -1,4 +1,4 @@
-"""A digest of a table's rows that ignores their order and chunking.
+"""A digest of a table's rows that ignores their chunking and, unless it is told otherwise, their order.
 
 Each row is folded, column by column, into a 64-bit state, and the states are added up. A sum
 forgets order but, unlike XOR, not how often a row occurs. It tells changed data from unchanged;
@@ -25,9 +25,10 @@ _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
 class RowDigest:
-    """Takes record batches of one schema, in any order."""
+    """Takes record batches of one schema, in any order unless `by_position`. `order` is the clause that sorts them."""
 
-    def __init__(self, schema: pa.Schema) -> None:
+    def __init__(self, schema: pa.Schema, order: tuple[object, ...] = (), *, by_position: bool = False) -> None:
+        self._order, self._by_position = order, by_position
         self._columns = [(field.name, str(field.type)) for field in schema]
         self._sums = np.zeros(2, np.uint64)
         self.rows = 0
@@ -36,13 +37,15 @@ class RowDigest:
         for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
             part = batch.slice(start, _ROWS_AT_ONCE)
             states = np.full(part.num_rows, _SEED, np.uint64)
+            if self._by_position:
+                states = _mix(states, np.arange(part.num_rows, dtype=np.uint64) + np.uint64(self.rows + start))
             for column in part.columns:
                 states = _fold(states, column)
             self._sums += np.array([states.sum(), _mix(states, _SEED).sum()])
         self.rows += batch.num_rows
 
     def hexdigest(self) -> str:
-        return key_of(self._columns, self.rows, self._sums.tolist())
+        return key_of(self._columns, self.rows, self._sums.tolist(), *self._order)
 
 
 def _mix(states: Words, words: Words | int) -> Words:

@@ -27,11 +27,12 @@ class Query:
     values: Mapping[str, Value]
     tag: Mapping[str, str] = field(default_factory=dict)
 
+    def bracketed(self, dialect: Dialect) -> str:
+        """Give the SQL as a subquery, without the semicolon and comments that may end it."""
+        return f"(\n{self.sql[: tokens(self.sql, dialect)[-1].end + 1]}\n)"
+
     def without_rows(self, dialect: Dialect) -> "Query":
-        """Give a query of the same columns and no rows."""
-        # A semicolon may stand after the last token, and a comment after that.
-        sql = self.sql[: tokens(self.sql, dialect)[-1].end + 1]
-        return replace(self, sql=f"select * from (\n{sql}\n) as q limit 0")
+        return replace(self, sql=f"select * from {self.bracketed(dialect)} as q limit 0")
 
 
 @dataclass(frozen=True)
@@ -70,12 +71,16 @@ def bind(query: Query, dialect: Dialect) -> tuple[str, list[Value]]:
     if dialect == "duckdb":
         names = list(dict.fromkeys(names))
     edits = {use.span: f"${names.index(use.name) + 1}" if dialect == "duckdb" else "?" for use in uses}
+    if dialect == "duckdb" and any(isinstance(query.values[name], float) for name in names):
+        # DuckDB would compare a 32-bit column with a bound 2.1 in 64 bits, where no value of the column equals it.
+        for use, column in _compared_columns(query.sql).items():
+            if isinstance(query.values[use.name], float):
+                edits[use.span] = (
+                    f"if(typeof({column}) = 'FLOAT', try_cast({edits[use.span]} as float), {edits[use.span]})"
+                )
     # Only where the value is NULL: a plain = is what lets the warehouse skip partitions.
     edits |= {use.equals: " IS NOT DISTINCT FROM " for use in uses if use.equals and query.values[use.name] is None}
-    sql = query.sql
-    for (start, end), text in sorted(edits.items(), reverse=True):
-        sql = sql[:start] + text + sql[end:]
-    return sql, [query.values[name] for name in names]
+    return _edited(query.sql, edits), [query.values[name] for name in names]
 
 
 @lru_cache(maxsize=256)
@@ -112,3 +117,30 @@ def _uses(sql: str, dialect: Dialect) -> tuple[_Use, ...]:
             equals = next(((t.start, t.end + 1) for t in neighbours if t.token_type is TokenType.EQ), None)
             uses.append(_Use(match[1], match.span(), equals))
     return tuple(uses)
+
+
+@lru_cache(maxsize=256)
+def _compared_columns(sql: str) -> dict[_Use, str]:
+    """Give the column that each parameter is tested for equality with, in DuckDB's SQL."""
+    import sqlglot
+    from sqlglot import exp
+
+    uses = _uses(sql, "duckdb")
+    try:
+        tree = sqlglot.parse_one(_edited(sql, {use.span: f"${n}" for n, use in enumerate(uses, 1)}), read="duckdb")
+    except sqlglot.ParseError:
+        return {}
+    return {
+        uses[int(value.name) - 1]: column.sql("duckdb")
+        for test in tree.find_all(exp.EQ, exp.NEQ, exp.NullSafeEQ, exp.NullSafeNEQ, exp.In)
+        for column in (test.this, test.expression)
+        if isinstance(column, exp.Column | exp.Cast) and not column.find(exp.Placeholder)
+        for value in test.iter_expressions()
+        if isinstance(value, exp.Placeholder)
+    }
+
+
+def _edited(sql: str, edits: Mapping[tuple[int, int], str]) -> str:
+    for (start, end), text in sorted(edits.items(), reverse=True):
+        sql = sql[:start] + text + sql[end:]
+    return sql

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import tenacity
 
+from sweepfleet.cache.ordering import Ordering, ordering_of
 from sweepfleet.cache.sources.base import Source, SourceError, TransientError, raise_if_cancelled
 from sweepfleet.cache.sql import Query
 
@@ -65,12 +66,16 @@ def pull(
     source: Source, query: Query, open_file: Callable[[], AbstractContextManager[BinaryIO]], cancel: threading.Event
 ) -> Written:
     """Stream a result into Parquet. Each try opens a file afresh, and a failed one leaves it by an exception."""
+    import pyarrow as pa
+
+    ordering = ordering_of(query, source.dialect)
 
     def attempt() -> Written:
-        with source.read(query, cancel) as reader:
-            _require_storable(reader.schema)
+        with source.read(ordering.query, cancel) as reader:
+            schema = pa.schema(list(reader.schema)[: len(reader.schema) - ordering.added])
+            _require_storable(schema)
             with open_file() as file:
-                return _write(reader, file, cancel)
+                return _write(reader, schema, ordering, file, cancel)
 
     return _with_retries(attempt, cancel)
 
@@ -97,20 +102,24 @@ def _with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
         raise SourceError(f"{error} That was the last of {TRIES} tries. Check the network, and run again.") from error
 
 
-def _write(reader: pa.RecordBatchReader, file: BinaryIO, cancel: threading.Event) -> Written:
+def _write(
+    reader: pa.RecordBatchReader, schema: pa.Schema, ordering: Ordering, file: BinaryIO, cancel: threading.Event
+) -> Written:
     import pyarrow.parquet as pq
 
     from sweepfleet.cache.digest import RowDigest
 
-    digest, memory, sink = RowDigest(reader.schema), 0, _Sink(file)
-    with pq.ParquetWriter(sink, reader.schema, compression=COMPRESSION) as writer:
+    digest = RowDigest(reader.schema, ordering.clause, by_position=ordering.by_position)
+    memory, sink = 0, _Sink(file)
+    with pq.ParquetWriter(sink, schema, compression=COMPRESSION) as writer:
         try:
             for group in _row_groups(reader):
                 raise_if_cancelled(cancel)
                 for batch in group.to_batches():
                     digest.update(batch)
-                memory += group.nbytes
-                writer.write_table(group)
+                kept = group.select(schema.names)
+                memory += kept.nbytes
+                writer.write_table(kept)
                 sink.raise_if_failed()
         except BaseException:
             # Closing writes a footer, which would make part of a result look like a whole one.

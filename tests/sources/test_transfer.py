@@ -20,6 +20,8 @@ QUERY = Query("select * from range(200000) t(n)", {})
 class Flaky:
     """A source whose first reads break after one batch."""
 
+    dialect = "duckdb"
+
     def __init__(self, failures, on_failure=lambda: None):
         self.failures, self.on_failure, self.reads = failures, on_failure, 0
 
@@ -57,7 +59,7 @@ def test_a_pull_needs_only_write_and_reports_what_it_wrote(tmp_path, monkeypatch
     assert file.read()["n"].to_pylist() == list(range(200_000))
     assert file.num_row_groups == 2
     assert (written.rows, written.memory) == (200_000, pytest.approx(1_600_000, rel=0.05))
-    assert written.digest == pulled(FilesSource(tmp_path), QUERY.sql + " order by n desc")[0].digest
+    assert written.digest == pulled(FilesSource(tmp_path), f"from ({QUERY.sql} order by n desc)")[0].digest
 
 
 def test_no_rows_still_give_a_file_with_the_schema(tmp_path):
