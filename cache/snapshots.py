@@ -37,6 +37,9 @@ class Pull(Record, frozen=True):
     stamp: str | None
     watermark: str | None
     writer: str
+    # The time zone that the query ran in, and what the connection said of it. Older manifests have neither.
+    zone: str | None = None
+    declared_zone: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,8 @@ class Snapshots:
     ) -> None:
         self._store, self._source, self._place, self._cancel = store, source, place, cancel
         self._slots = Slots(store, "queries", pulls)
-        self._identity = place(lambda _: source.identity())
+        self._identity, self._declared_zone = place(lambda _: (source.identity(), source.declared_zone()))
+        self._known_zone: str | None = None
 
     def key(self, query: Query) -> str:
         return key_of(self._identity, *_identify(query))
@@ -108,23 +112,41 @@ class Snapshots:
         return self._place(lambda cancel: sources.fetch(source, query, cancel, max_rows=max_rows))
 
     def _intact(self, pull: Pull, need: RowsRequest) -> bool:
-        return pull.stamp == self._source.stamp(need.query) and self._store.exists(pull.snapshot.file.path)
+        return (
+            pull.stamp == self._source.stamp(need.query)
+            and self._store.exists(pull.snapshot.file.path)
+            # Users who share a role may each have a default zone, which only signing in can tell.
+            and (pull.declared_zone in (None, self._declared_zone) or pull.zone == self._zone())
+        )
+
+    def _zone(self) -> str:
+        self._known_zone = self._known_zone or self._place(self._source.time_zone)
+        return self._known_zone
 
     def _ask_source(self, key: str, need: RowsRequest, earlier: Pull | None) -> tuple[Pull, bool]:
         # These are read before the rows: a change during the pull then shows next time, and is not missed.
         checked, stamp, watermark = time.time(), self._source.stamp(need.query), self._watermark(need)
-        writer = uuid.uuid4().hex
+        writer, zone = uuid.uuid4().hex, self._zone()
         if (
             earlier
             and watermark
             and earlier.watermark == watermark
+            and earlier.zone in (None, zone)
             and not need.refresh
             and self._intact(earlier, need)
         ):
             snapshot, pulled = earlier.snapshot, False
         else:
             snapshot, pulled = self._pull(f"pulls/{key}/{writer}.parquet", need.query), True
-        return Pull(snapshot=snapshot, checked=checked, stamp=stamp, watermark=watermark, writer=writer), pulled
+        return Pull(
+            snapshot=snapshot,
+            checked=checked,
+            stamp=stamp,
+            watermark=watermark,
+            writer=writer,
+            zone=zone,
+            declared_zone=self._declared_zone,
+        ), pulled
 
     def _watermark(self, need: RowsRequest) -> str | None:
         if need.watermark is None:

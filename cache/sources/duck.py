@@ -5,7 +5,8 @@ import re
 import tempfile
 import threading
 import uuid
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,7 @@ _QUERIES = (duckdb.StatementType.SELECT, duckdb.StatementType.MULTI)
 _opening = threading.Lock()
 _converting = threading.Lock()
 _csv_tables: dict[Path, tuple[object, CsvTable]] = {}
+_file_groups: dict[Path, tuple[object, dict[str, Sequence[Path]]]] = {}
 
 
 def check(folder: Path, query: Query) -> None:
@@ -83,7 +85,7 @@ def _session(folder: Path, written: str, sql: str, cancel: threading.Event) -> I
         for table in tables_for(folder, written):
             if table.is_csv:
                 in_use.append(_csv_table(table.path, cancel))
-            rows = _select_csv(in_use[-1], written) if table.is_csv else _select_parquet(table)
+            rows = _select_csv(in_use[-1], written) if table.is_csv else _select_parquet(session, table)
             session.execute(f"CREATE TEMPORARY VIEW {_identifier(table.name)} AS {rows}")
         yield session
     except duckdb.Error as error:
@@ -132,10 +134,44 @@ def _select_csv(table: CsvTable, sql: str) -> str:
     return f"SELECT {', '.join(columns)} FROM read_parquet({_literal(table.parquet)})"
 
 
-def _select_parquet(table: Table) -> str:
-    files = ", ".join(_literal(glob.escape(str(file))) for file in table.files)
+def _select_parquet(session: duckdb.DuckDBPyConnection, table: Table) -> str:
     partitioned = any("=" in str(file.parent.relative_to(table.path)) for file in table.files if file != table.path)
-    return f"SELECT * FROM read_parquet([{files}], union_by_name = true, hive_partitioning = {partitioned})"
+    groups: dict[str, Sequence[Path]] = {"": table.files}
+    if len(table.files) > 1:
+        stamp = list(map(fingerprint, table.files))
+        if (known := _file_groups.get(table.path)) is None or known[0] != stamp:
+            known = _file_groups[table.path] = (stamp, _group_by_casts(session, table.files))
+        groups = known[1]
+    return " UNION ALL BY NAME ".join(
+        f"SELECT * {casts} FROM read_parquet({_paths(files)}, union_by_name = true, hive_partitioning = {partitioned})"
+        for casts, files in groups.items()
+    )
+
+
+def _group_by_casts(session: duckdb.DuckDBPyConnection, files: Sequence[Path]) -> dict[str, Sequence[Path]]:
+    """DuckDB unites timestamps in nanoseconds, which reach only from 1677 to 2262. Past that, use microseconds."""
+    sql = f"SELECT name, file_name, duckdb_type FROM parquet_schema({_paths(files)})"
+    fine, coarse = defaultdict[str, dict[Path, str]](dict), defaultdict[str, list[Path]](list)
+    for name, file, kind in session.execute(sql).fetchall():
+        if kind in ("TIMESTAMP_NS", "TIMESTAMPTZ_NS"):
+            fine[name][Path(file)] = kind.removesuffix("_NS")
+        elif str(kind).startswith(("TIMESTAMP", "DATE")):
+            coarse[name].append(Path(file))
+    casts = defaultdict[Path, list[str]](list)
+    for name in sorted(fine.keys() & coarse.keys()):
+        column, rows = _identifier(name), f"read_parquet({_paths(coarse[name])}, union_by_name = true)"
+        beyond = f"SELECT 1 FROM {rows} WHERE {column} NOT BETWEEN '1677-09-22' AND '2262-04-11' LIMIT 1"
+        if name in session.sql(f"FROM {rows}").columns and session.execute(beyond).fetchall():
+            for file, kind in fine[name].items():
+                casts[file].append(f"{column}::{kind} AS {column}")
+    groups = defaultdict[str, list[Path]](list)
+    for file in files:
+        groups[f"REPLACE ({', '.join(casts[file])})" if casts[file] else ""].append(file)
+    return dict(groups)
+
+
+def _paths(files: Sequence[Path]) -> str:
+    return f"[{', '.join(_literal(glob.escape(str(file))) for file in files)}]"
 
 
 @contextmanager

@@ -1,23 +1,20 @@
 """A fleet made ready to run: all that can be checked without a cluster or a query is checked here."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.units import parse_duration
-from sweepfleet.base.values import Kind, Value, as_value, key_of, kind_of
+from sweepfleet.base.values import Value, as_value, key_of, kind_of
 from sweepfleet.cache.snapshots import RowsRequest, Snapshots
 from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.fleet.identity import identify
 from sweepfleet.orchestrator.fleet.project import Project
 from sweepfleet.orchestrator.fleet.subsets import (
-    MAX_SUBSETS,
     Kinds,
     Subset,
     check_shape,
@@ -26,9 +23,8 @@ from sweepfleet.orchestrator.fleet.subsets import (
     make_subsets,
 )
 from sweepfleet.orchestrator.fleet.subsets_file import read_subsets_file
+from sweepfleet.orchestrator.fleet.subsets_query import Ask, QueriedSubsets
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-
-Ask = Callable[[Query, int], pa.Table]
 
 
 @dataclass(frozen=True)
@@ -74,12 +70,21 @@ class BatchSpec:
 
     def list_subsets(self, ask: Ask) -> list[Subset]:
         """Give the batch's subsets. `ask(query, max_rows)` runs a query on the source."""
-        request = self.request
-        rows, kinds = self._own_subsets(ask, keys_only=request.subsets is not None or bool(request.subsets_file))
-        if request.subsets is not None or request.subsets_file:
+        request, own = self.request, self.fleet.subsets
+        chosen = request.subsets is not None or bool(request.subsets_file)
+        rows: Sequence[Mapping[str, Any]]
+        kinds: Kinds
+        if isinstance(own, str):
+            queried = self._query_subsets(own, ask, keys_only=chosen)
+            rows, kinds = queried.rows, queried.kinds
+        else:
+            rows, kinds = own, kinds_of(own)
+        if chosen:
             kinds = kinds or kinds_of(request.subsets or []) or self._keys_in_query()
             listed = read_subsets_file(request.subsets_file, kinds) if request.subsets_file else []
             rows = [*(request.subsets or ()), *listed]
+            if isinstance(own, str):
+                rows = list(map(queried.as_queried, make_subsets(rows, kinds)))
         subsets = make_subsets(rows, kinds)
         if not subsets:
             raise SweepfleetError(
@@ -119,18 +124,13 @@ class BatchSpec:
             params[name] = conform(value, kind_of(params.get(name)), name)
         return params
 
-    def _own_subsets(self, ask: Ask, *, keys_only: bool) -> tuple[Sequence[Mapping[str, Any]], Kinds]:
-        sql = self.fleet.subsets
-        if not isinstance(sql, str):
-            return sql, kinds_of(sql)
+    def _query_subsets(self, sql: str, ask: Ask, *, keys_only: bool) -> QueriedSubsets:
+        query, dialect = Query(sql, self._params, {"fleet": self.fleet.name}), self.source.dialect
         _require_values(sql, "The subsets query", self._params, "is not in params")
-        self.source.check(Query(sql, self._params))
-        if keys_only:
-            sql = f"select * from (\n{sql.strip().rstrip(';')}\n) as subsets limit 0"
-        table = ask(Query(sql, self._params, {"fleet": self.fleet.name}), MAX_SUBSETS)
-        kinds = {column.name: _kind_of_column(column) for column in table.schema}
-        # A query without ORDER BY gives its rows in any order, and a batch should read the same each time.
-        return table.sort_by([(name, "ascending") for name in kinds]).to_pylist(), kinds
+        self.source.check(query)
+        queried = QueriedSubsets(query.without_rows(dialect) if keys_only else query, dialect, ask)
+        self.warnings.extend(queried.warnings)
+        return queried
 
     def _keys_in_query(self) -> Kinds:
         return {name: None for name in parameters(self.fleet.query) if name not in self._params}
@@ -152,21 +152,3 @@ def _require_values(sql: str, what: str, values: Mapping[str, Value], lack: str)
         if name not in values:
             fix = did_you_mean(name, values) or f' Add params={{"{name}": ...}} to the fleet, or --param {name}=VALUE.'
             raise SweepfleetError(f"{what} uses :{name}, which {lack}.{fix}")
-
-
-def _kind_of_column(column: pa.Field) -> Kind | None:
-    kinds: tuple[tuple[Callable[[pa.DataType], bool], Kind | None], ...] = (
-        (pa.types.is_string, "text"),
-        (pa.types.is_large_string, "text"),
-        (pa.types.is_integer, "integer"),
-        (pa.types.is_floating, "float"),
-        (pa.types.is_decimal, "decimal"),
-        (pa.types.is_boolean, "boolean"),
-        (pa.types.is_date, "date"),
-        (pa.types.is_timestamp, "timestamp"),
-        (pa.types.is_null, None),
-    )
-    for matches, kind in kinds:
-        if matches(column.type):
-            return kind
-    raise SweepfleetError(f'The key column "{column.name}" is of type {column.type}. Cast it to text in `subsets`.')

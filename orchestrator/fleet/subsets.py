@@ -21,7 +21,7 @@ EXAMPLES: dict[Kind, str] = {
     "decimal": "a number",
     "boolean": "true or false",
     "date": "a date like 2026-01-31",
-    "timestamp": "a timestamp like 2026-01-31T08:00:00",
+    "timestamp": "a timestamp like 2026-01-31T08:00:00, in whole microseconds",
 }
 
 
@@ -76,7 +76,10 @@ def parse_subset(text: str) -> dict[str, Any]:
 def kinds_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Kind | None]:
     """Give the key columns of a list of subsets, each with its type if all its values agree on one."""
     check_shape(rows)
-    found = {name: {kind_of(as_value(row.get(name))) for row in rows} - {None} for name in (rows[0] if rows else ())}
+    found = {
+        name: {kind_of(conform(row.get(name), None, name)) for row in rows} - {None}
+        for name in (rows[0] if rows else ())
+    }
     return {name: kinds.pop() if len(kinds) == 1 else None for name, kinds in found.items()}
 
 
@@ -115,7 +118,10 @@ def make_subset(row: Mapping[str, Any], kinds: Kinds) -> Subset:
 
 def conform(given: object, kind: Kind | None, name: str) -> Value:
     """Give a value the type that `name` has in the fleet, so that typed text means what the source means."""
-    value = as_value(given)
+    try:
+        value = as_value(given)
+    except SweepfleetError as error:
+        raise SweepfleetError(f"{name}={error}") from None
     text = spell(value)
     if text is None or kind is None or kind == kind_of(value):
         return value

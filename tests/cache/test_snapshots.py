@@ -22,6 +22,7 @@ class Watched:
     def __init__(self, folder):
         self._files, self.queries, self.before_reading = FilesSource(folder), [], lambda: None
         self.identity, self.check = self._files.identity, self._files.check
+        self.dialect, self.declared_zone, self.time_zone = "duckdb", self._files.declared_zone, self._files.time_zone
 
     def stamp(self, query):
         return None

@@ -63,6 +63,22 @@ def test_a_folder_of_parquet_files_is_one_table_with_its_partitions(source):
     ]
 
 
+@pytest.mark.parametrize("zone", [None, UTC])
+def test_nanoseconds_in_one_file_give_way_only_to_a_year_that_they_cannot_reach(source, zone):
+    def write(name, moment, unit):
+        column = pa.array([moment.replace(tzinfo=zone)], pa.timestamp(unit, zone))
+        pq.write_table(pa.table({"ends": column, "name": [name]}), source.folder / "stays" / f"{name}.parquet")
+
+    (source.folder / "stays").mkdir()
+    write("a", datetime(2024, 1, 31), "ns")
+    write("b", datetime(2024, 2, 1), "us")
+    assert pulled(source, "from stays")[1]["ends"].type.unit == "ns"
+    write("c", datetime(9999, 12, 31), "us")
+    ends = pulled(source, "from stays order by name")[1]["ends"]
+    assert ends.type.unit == "us"
+    assert [end.date() for end in ends.to_pylist()] == [date(2024, 1, 31), date(2024, 2, 1), date(9999, 12, 31)]
+
+
 @pytest.mark.parametrize(
     ("sql", "message"),
     [

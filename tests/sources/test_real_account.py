@@ -7,13 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from uuid import uuid4
+from zoneinfo import ZoneInfo
 
-import pyarrow.compute as pc
 import pytest
 
-from sweepfleet.base.errors import CancelledError
+from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.cache.sources import SnowflakeSource, fetch
 from sweepfleet.cache.sql import Query
+from sweepfleet.orchestrator.fleet.subsets_query import QueriedSubsets
 from tests.sources.reading import pulled, rows
 from tests.support.waiting import wait_until
 
@@ -46,6 +47,7 @@ def test_a_value_arrives_unchanged(expression, value):
         ("'O''Hare'", "O'Hare"),
         ("null::varchar", None),
         ("1.25", Decimal("1.25")),
+        ("'9999-12-31 23:59:59.999999'::timestamp_ntz", datetime.max),
         ("'2024-01-31'::date", date(2024, 1, 31)),
         ("'2024-01-02 03:00:00 +02:00'::timestamp_tz", datetime(2024, 1, 2, 1, tzinfo=UTC)),
     ],
@@ -54,11 +56,22 @@ def test_a_bound_key_finds_its_row(literal, key):
     assert rows(SOURCE, f"select count(*) as n from (select {literal} as k) where k = :k", k=key) == [{"n": 1}]
 
 
-def test_a_result_of_many_chunks_arrives_whole_in_any_order():
+def test_a_result_of_many_chunks_arrives_whole_and_in_order():
     sql = "select row_number() over (order by seq8()) as n from table(generator(rowcount => 3000000)) order by n"
     written, table = pulled(SOURCE, sql)
-    assert pc.sum(table["n"]).as_py() == 3_000_000 * 3_000_001 // 2
-    assert written.digest == pulled(SOURCE, sql + " desc")[0].digest
+    assert table["n"].to_pylist() == list(range(1, 3_000_001))
+    assert written.digest != pulled(SOURCE, sql + " desc")[0].digest
+
+
+def test_the_time_zone_is_the_session_s():
+    [row] = rows(SOURCE, "select date_part(timezone_hour, '2024-01-15'::timestamp_ltz) as hours")
+    assert row["hours"] == int(ZoneInfo(SOURCE.time_zone()).utcoffset(datetime(2024, 1, 15)).total_seconds() / 3600)
+
+
+def test_a_key_with_nanoseconds_is_refused():
+    query = Query("select '2024-01-01 00:00:00.000000001'::timestamp_ntz as k", {})
+    with pytest.raises(SweepfleetError, match="below a microsecond"):
+        QueriedSubsets(query, "snowflake", lambda query, most: fetch(SOURCE, query, threading.Event(), max_rows=most))
 
 
 def test_a_tagged_query_shows_in_the_history_and_stops_when_cancelled():

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime
 from decimal import Decimal
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from sweepfleet.base.errors import SweepfleetError
 
@@ -30,13 +30,20 @@ def as_value(thing: object) -> Value:
     if isinstance(thing, float | Decimal) and Decimal(thing).is_finite():
         return float(thing) if isinstance(thing, float) else thing
     if isinstance(thing, datetime):
-        return datetime.combine(thing.date(), thing.timetz())
-    if isinstance(thing, date):
+        # That is NaN for pandas' NaT.
+        if getattr(thing, "nanosecond", 0) == 0:
+            return datetime.combine(thing.date(), thing.timetz())
+    elif isinstance(thing, date):
         return thing
-    if type(thing).__module__ == "numpy" and getattr(thing, "ndim", None) == 0:
-        return as_value(thing.item())  # type: ignore[attr-defined]
+    elif type(thing).__module__ == "numpy" and getattr(thing, "ndim", None) == 0:
+        scalar: Any = thing
+        # NumPy would give a timestamp in nanoseconds as an integer.
+        plain = scalar.astype("datetime64[us]") if scalar.dtype == "datetime64[ns]" else scalar
+        if plain is scalar or plain == scalar:
+            return as_value(plain.item())
     raise SweepfleetError(
-        f"{thing!r:.80} cannot be bound in SQL. Use text, a finite number, a boolean, a date, a timestamp or None."
+        f"{thing!r:.80} cannot be bound in SQL. Use text, a finite number, a boolean, a date, "
+        "a timestamp in whole microseconds, or None."
     )
 
 
@@ -84,7 +91,7 @@ def parse(text: str, kind: Kind) -> Value:
         "decimal": _decimal,
         "boolean": _boolean,
         "date": date.fromisoformat,
-        "timestamp": datetime.fromisoformat,
+        "timestamp": _timestamp,
     }
     return text if kind == "text" else parsers[kind](text.strip())
 
@@ -105,6 +112,12 @@ def _integer(text: str) -> int:
     if number != int(number):
         raise ValueError(f"{text!r} is not a whole number")
     return int(number)
+
+
+def _timestamp(text: str) -> datetime:
+    if re.search(r"[.,]\d{6}0*[1-9]", text):
+        raise ValueError(f"{text!r} has digits below a microsecond")
+    return datetime.fromisoformat(text)
 
 
 def _boolean(text: str) -> bool:
