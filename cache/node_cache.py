@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import xxhash
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
-from sweepfleet.cache.store import COPY_CHUNK, Blob, Store, local_disk
+from sweepfleet.cache.store import COPY_CHUNK, Blob, DiskFullError, Store, local_disk
 
 _PARTIAL = ".partial"
 _CHECKSUM = ".checksum"
@@ -29,7 +29,8 @@ def node_folder(configured: Path | None) -> Path:
     """Give this node's folder for cached data and scratch files."""
     folder = configured or Path(tempfile.gettempdir(), f"sweepfleet-{os.getuid()}")
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with local_disk(folder):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise SweepfleetError(f"{folder} cannot be made: {error.strerror}. Set cluster.node_dir.") from error
     # Code and pickles are loaded from here, so a folder that someone else planted in /tmp will not do.
@@ -74,8 +75,11 @@ class NodeCache:
         """Give a checked local copy of a blob, which is not evicted before the block ends."""
         entry = self.root / blob.checksum
         copy = entry / f"blob{suffix}"
-        try:
-            with locked(entry, fcntl.LOCK_SH):
+        with ExitStack() as pin:
+            with local_disk(entry):
+                self.root.mkdir(parents=True, exist_ok=True)
+                pin.callback(self.make_room, 0)
+                pin.enter_context(locked(entry, fcntl.LOCK_SH))
                 os.utime(entry)
                 with _writing(entry):
                     for file in entry.glob(f"*{_CHECKSUM}"):
@@ -83,15 +87,13 @@ class NodeCache:
                     _drop_if_damaged(copy, blob.checksum)
                     if not copy.exists():
                         self._add(copy, blob.size, lambda partial: store.download(blob, partial))
-                yield copy
-        finally:
-            self.make_room(0)
+            yield copy
 
     def derived(self, copy: Path, suffix: str, size: int, write: Callable[[Path], None]) -> Path:
         """Give another form of a pinned copy. It is written once, and evicted with the copy."""
         file = copy.with_suffix(suffix)
         checksum = file.with_name(file.name + _CHECKSUM)
-        with _writing(copy.parent):
+        with local_disk(file), _writing(copy.parent):
             if not (file.exists() and checksum.exists()):
                 self._add(file, size, write)
                 checksum.write_text(_checksum(file))
@@ -100,23 +102,35 @@ class NodeCache:
     def checksums(self) -> frozenset[str]:
         return frozenset(file.parent.name for file in self.root.glob("*/blob.parquet"))
 
+    def evict_unused(self) -> int:
+        """Evict every entry that is not in use, and give the bytes that this freed."""
+        if not self.root.is_dir():
+            return 0
+        with locked(self.root, fcntl.LOCK_EX):
+            return sum(size for _, size, entry in self._entries() if remove_if_unused(entry))
+
     def _add(self, file: Path, size: int, write: Callable[[Path], None]) -> None:
         partial = file.with_suffix(_PARTIAL)
         # An empty file of the full size books the room against other processes.
         booking = file.with_suffix(".booked")
         booking.unlink(missing_ok=True)
         needed, limit = size + _size(file.parent), self._limit(sum(size for _, size, _ in self._entries()))
+        if needed > limit and self.limit is None:
+            raise DiskFullError(
+                f"This subset needs {format_size(needed)} on its node, but the disk of {self.root} has only "
+                f"{format_size(limit)} for the node cache, which takes half of the room. Free some, raise "
+                "limits.node_cache, or set cluster.node_dir to a larger disk."
+            )
         if needed > limit:
             raise SweepfleetError(
                 f"This subset needs {format_size(needed)} on its node, but the node cache holds "
                 f"{format_size(limit)}. Raise limits.node_cache, or set cluster.node_dir to a larger disk."
             )
         try:
-            with local_disk(partial):
-                with booking.open("wb") as booked:
-                    booked.truncate(size)
-                self.make_room(0)
-                write(partial)
+            with booking.open("wb") as booked:
+                booked.truncate(size)
+            self.make_room(0)
+            write(partial)
             partial.chmod(0o444)
             partial.replace(file)
         finally:

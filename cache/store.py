@@ -46,6 +46,21 @@ class MissingFileError(StoreError):
     """A file that a record points to is gone or damaged."""
 
 
+class DamagedRecordError(StoreError):
+    """A record cannot be parsed. `path` is its place within the store."""
+
+    def __init__(self, message: str, path: str) -> None:
+        super().__init__(message)
+        self.path = path
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.path)
+
+
+class DiskFullError(SweepfleetError):
+    """A node's own disk has no room. That is a fault of the machine, not of the store or of the user's code."""
+
+
 T = TypeVar("T")
 R = TypeVar("R", bound=Record)
 
@@ -111,18 +126,31 @@ class Store:
         content = self.read_bytes(path)
         return None if content is None else self._parse(path, content, kind)
 
-    def read_all(self, paths: Sequence[str], kind: type[R]) -> dict[str, R]:
-        """Read records side by side, leaving out those that do not exist."""
+    def read_all(
+        self, paths: Sequence[str], kind: type[R], damaged: list[DamagedRecordError] | None = None
+    ) -> dict[str, R]:
+        """Read records side by side, leaving out those that do not exist.
+
+        A damaged record raises its error or, if `damaged` is given, is left out and has its error put there.
+        """
         try:
             contents: Sequence[bytes | None] = self._attempt(lambda: self._backend.read_many(paths))
         except MissingFileError:
             contents = [self.read_bytes(path) for path in paths]
-        found = zip(paths, contents, strict=True)
-        return {path: self._parse(path, content, kind) for path, content in found if content is not None}
+        records = {}
+        for path, content in zip(paths, contents, strict=True):
+            try:
+                if content is not None:
+                    records[path] = self._parse(path, content, kind)
+            except DamagedRecordError as error:
+                if damaged is None:
+                    raise
+                damaged.append(error)
+        return records
 
-    def read_folder(self, folder: str, kind: type[R]) -> list[R]:
+    def read_folder(self, folder: str, kind: type[R], damaged: list[DamagedRecordError] | None = None) -> list[R]:
         paths = [f"{folder}/{name}" for name in self.names(folder) if name.endswith(".json")]
-        return list(self.read_all(paths, kind).values())
+        return list(self.read_all(paths, kind, damaged).values())
 
     def read_bytes(self, path: str) -> bytes | None:
         try:
@@ -225,7 +253,9 @@ class Store:
         try:
             return kind.model_validate_json(content)
         except pydantic.ValidationError as error:
-            raise StoreError(f"{self.locate(path)} is damaged. Restore it from a backup, or remove it.") from error
+            raise DamagedRecordError(
+                f"{self.locate(path)} is damaged. Restore it from a backup, or remove it.", path
+            ) from error
 
     def _attempt(self, operation: Callable[[], T]) -> T:
         def translated() -> T:
@@ -324,7 +354,7 @@ def local_disk(path: Path) -> Iterator[None]:
     except OSError as error:
         if error.errno not in _FULL:
             raise
-        raise SweepfleetError(
+        raise DiskFullError(
             f"The disk of {path.parent} has no space left. Free some, lower limits.node_cache, "
             "or set cluster.node_dir to a larger disk."
         ) from error

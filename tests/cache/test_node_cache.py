@@ -1,6 +1,10 @@
+import errno
 import gc
 import io
 import os
+import pickle
+import shutil
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -12,7 +16,7 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import mapped, prepared
 from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.node_cache import NodeCache
-from sweepfleet.cache.store import Store
+from sweepfleet.cache.store import DiskFullError, Store
 from tests.cache.test_store import write
 
 
@@ -73,6 +77,31 @@ def test_a_damaged_copy_is_fetched_again(cache, store, blobs):
 def test_a_blob_larger_than_the_cache_names_the_setting(cache, store):
     with pytest.raises(SweepfleetError, match=r"3 kB.*2\.5 kB.*limits\.node_cache"):
         use(cache, store, write(store, "blobs/large", bytes(3_000)))
+
+
+def test_all_that_is_not_in_use_can_be_evicted(cache, store, blobs):
+    assert cache.evict_unused() == 0
+    use(cache, store, blobs[0])
+
+    with cache.pinned(store, blobs[1], ".parquet"):
+        assert cache.evict_unused() == 1_000
+        assert cache.checksums() == {blobs[1].checksum}
+
+
+@pytest.mark.parametrize(
+    "full",
+    [
+        mock.patch.object(shutil, "disk_usage", return_value=mock.Mock(free=100)),
+        mock.patch.object(Path, "mkdir", side_effect=OSError(errno.ENOSPC, "full")),
+        mock.patch.object(Store, "download", side_effect=OSError(errno.ENOSPC, "full")),
+    ],
+    ids=["seen beforehand", "at a folder", "at the copy"],
+)
+def test_a_full_disk_is_named_as_such(store, blobs, tmp_path, full):
+    with full, pytest.raises(DiskFullError, match=r"disk of .*cluster\.node_dir") as raised:
+        use(NodeCache(tmp_path / "cache"), store, blobs[0])
+
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
 
 
 def test_a_table_is_mapped_and_a_damaged_one_is_made_again(store, tmp_path):

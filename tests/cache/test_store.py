@@ -13,7 +13,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.store import MissingFileError, Store, StoreError
+from sweepfleet.cache.store import DamagedRecordError, MissingFileError, Store, StoreError
 
 
 class Note(Record, frozen=True):
@@ -116,8 +116,20 @@ def test_a_store_that_stays_away_is_named(store):
 def test_a_damaged_record_is_named(store):
     store.replace("a/1.json", b'{"text": "on')
 
-    with pytest.raises(StoreError, match=r"a/1\.json is damaged"):
-        store.read("a/1.json", Note)
+    with pytest.raises(DamagedRecordError, match=r"a/1\.json is damaged") as raised:
+        store.read_folder("a", Note)
+
+    sent = pickle.loads(pickle.dumps(raised.value))
+    assert (type(sent), str(sent), sent.path) == (DamagedRecordError, str(raised.value), "a/1.json")
+
+
+def test_damaged_records_can_be_set_aside(store):
+    store.replace("a/1.json", b"")
+    store.create("a/2.json", Note(text="two"))
+    damaged = []
+
+    assert store.read_folder("a", Note, damaged) == [Note(text="two")]
+    assert [error.path for error in damaged] == ["a/1.json"]
 
 
 def test_a_newer_format_says_upgrade(store):
