@@ -36,6 +36,7 @@ class Backend(Protocol):
     def walk(self, folder: str) -> list[FileInfo]: ...
     def delete(self, path: str) -> None: ...
     def delete_tree(self, folder: str) -> None: ...
+    def reconnect(self) -> None: ...
 
 
 class Folder:
@@ -102,6 +103,9 @@ class Folder:
     def delete_tree(self, folder: str) -> None:
         shutil.rmtree(self._root / folder)
 
+    def reconnect(self) -> None:
+        pass
+
 
 class Remote:
     """An object store, or anything else that fsspec can reach."""
@@ -109,8 +113,8 @@ class Remote:
     def __init__(self, url: str) -> None:
         import fsspec
 
-        # A cached listing would hide the files that other processes have written since.
-        self._fs, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+        self._url = url
+        self._fs, root = _open(url)
         self._root = root.rstrip("/") + "/"
         # fsspec's fallback looks first and writes afterwards, which lets two writers both win.
         self.creates_exclusively = self._fs.async_impl or (
@@ -172,6 +176,44 @@ class Remote:
         for path in self._fs.find(self._root + folder):
             self._fs.rm_file(path)
 
+    def reconnect(self) -> None:
+        """A client that found no credentials never looks again, and fsspec would hand out the same one."""
+        self._fs.clear_instance_cache()
+        self._fs, _ = _open(self._url)
+
     def _modified(self, path: str, info: dict[str, Any]) -> float:
         moment: datetime = info.get("LastModified") or self._fs.modified(path)
         return moment.timestamp()
+
+
+class Bucket(Remote):
+    """S3, asked in the ways for which s3fs makes one request."""
+
+    def read(self, path: str) -> bytes:
+        # By default, s3fs first asks for the size.
+        return bytes(self._fs.cat_file(self._root + path, max_concurrency=1))
+
+    def names(self, folder: str) -> list[str]:
+        # ls() answers for a missing folder by listing its whole parent, which has an entry for each subset.
+        bucket, _, prefix = f"{self._root}{folder}".rstrip("/").partition("/")
+        try:
+            found = self._fs.find(bucket, prefix=prefix and f"{prefix}/", maxdepth=1, withdirs=True)
+        except FileNotFoundError:
+            return []
+        return [path.rpartition("/")[2] for path in found if path.rstrip("/") != f"{bucket}/{prefix}".rstrip("/")]
+
+
+def is_refusal(error: Exception) -> bool:
+    """Say whether the service answered 401 or 403. Each library words that in its own way."""
+    response = getattr(error.__cause__, "response", None)
+    from_s3fs = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
+    from_gcsfs = 403 if str(error).startswith("Forbidden:") else getattr(error, "code", None)
+    return isinstance(error, PermissionError) or (from_s3fs or from_gcsfs) in (401, 403)
+
+
+def _open(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    # A cached listing would hide the files that other processes have written since.
+    file_system, root = fsspec.core.url_to_fs(url, use_listings_cache=False)
+    return file_system, root

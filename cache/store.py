@@ -20,12 +20,14 @@ import xxhash
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
-from sweepfleet.cache.backends import UNFINISHED_PREFIX, Backend, FileInfo, Folder, Remote
+from sweepfleet.cache.backends import UNFINISHED_PREFIX, Backend, Bucket, FileInfo, Folder, Remote, is_refusal
 
 FORMAT = 1
 COPY_CHUNK = 16 * 2**20
 
 _FORMAT_FILE = "format.json"
+_HINTS = "hints"
+_CREDENTIAL_LOOKUPS = 4
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _LASTING = _FULL | {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EOPNOTSUPP}
 
@@ -179,6 +181,22 @@ class Store:
         stems = (name.removesuffix(".json") for name in self.names(folder))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
+    def append(self, folder: str, number: int, record: Record) -> bool:
+        """Create the record that follows `last_number(folder)`. False means that another writer came first."""
+        if not self.create(f"{folder}/{number}.json", record):
+            return False
+        with suppress(StoreError):
+            self.replace(f"{_HINTS}/{folder}", str(number).encode(), durable=False)
+        return True
+
+    def last_number(self, folder: str) -> int:
+        """Give the number of the newest record that was appended, or 0, at a cost that does not grow with it."""
+        hint = self.read_bytes(f"{_HINTS}/{folder}") or b""
+        # A writer may have died before it wrote its hint, or a user may have removed a record.
+        if hint.isdigit() and [self.exists(f"{folder}/{int(hint) + step}.json") for step in (0, 1)] == [True, False]:
+            return int(hint)
+        return max(self.numbers(folder), default=0)
+
     def walk(self, folder: str) -> list[FileInfo]:
         return self._attempt(lambda: self._backend.walk(folder))
 
@@ -229,7 +247,7 @@ class Store:
         if not is_url(location):
             return Folder(Path(location))
         try:
-            return Remote(location)
+            return Bucket(location) if location.startswith(("s3://", "s3a://")) else Remote(location)
         except (ImportError, ValueError) as error:
             fix = ' Install sweepfleet with its "s3" extra.' if location.startswith("s3") else ""
             raise StoreError(f"The store {self.url} cannot be opened: {error}.{fix}") from error
@@ -265,10 +283,17 @@ class Store:
         return self._retrying()(translated)
 
     def _retrying(self) -> tenacity.Retrying:
+        def gives_up(state: tenacity.RetryCallState) -> bool:
+            # A lookup that timed out looks like having no credentials, and whoever has none should hear it soon.
+            lacks_credentials = state.outcome and isinstance(state.outcome.exception(), _NoCredentialsError)
+            if lacks_credentials and state.attempt_number >= _CREDENTIAL_LOOKUPS:
+                return True
+            # Time spent inside the attempts does not count: a pull may fail in its fifteenth minute.
+            return state.idle_for >= self.patience
+
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_TransientStoreError),
-            # Time spent inside the attempts does not count: a pull may fail in its fifteenth minute.
-            stop=lambda state: state.idle_for >= self.patience,
+            stop=gives_up,
             wait=tenacity.wait_exponential(multiplier=0.1, max=5),
             reraise=True,
         )
@@ -288,7 +313,13 @@ class Store:
                 raise StoreError(
                     f"The store {self.url} has no space left. Free some (`sweepfleet gc`) and run again."
                 ) from error
-            if number in _LASTING or isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+            if "Credentials" in type(error).__name__:
+                self._backend.reconnect()
+                raise _NoCredentialsError(
+                    f"No credentials were found for the store {self.url}: {error}. "
+                    "Set them in the environment, or give this machine an instance profile."
+                ) from error
+            if number in _LASTING or is_refusal(error):
                 raise StoreError(
                     f"The store {self.url} refused: {error}. Check its path, and the right to read and write there."
                 ) from error
@@ -299,6 +330,10 @@ class Store:
 
 class _TransientStoreError(StoreError):
     """A fault of the store that may pass."""
+
+
+class _NoCredentialsError(_TransientStoreError):
+    """The lookup of credentials found none, perhaps because it timed out."""
 
 
 class BlobWriter:

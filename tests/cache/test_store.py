@@ -56,6 +56,32 @@ def test_a_listing_shows_what_another_writer_has_added_since(store):
     assert {(file.path, file.size) for file in store.walk("a")} == {("a/2.json", 14), ("a/10.json", 14)}
 
 
+def test_a_listing_has_files_and_folders_and_nothing_of_a_neighbour(store):
+    for path in ("a/1.json", "a/2/deep/x", "ab/3.json"):
+        store.replace(path, b"1")
+
+    assert store.names("a") == ["1.json", "2"]
+    assert {"a", "ab", "format.json"} <= set(store.names(""))
+
+
+def test_the_last_number_is_right_although_its_hint_is_old_or_damaged(store):
+    assert store.last_number("a") == 0
+    assert [store.append("a", number, Note(text=text)) for number, text in ((1, "x"), (2, "y"), (2, "z"))] == [
+        True,
+        True,
+        False,
+    ]
+    assert store.last_number("a") == 2
+
+    store.delete("a/2.json")
+    assert store.last_number("a") == 1
+    for number in (2, 3, 4):
+        store.create(f"a/{number}.json", Note(text="from a writer that leaves no hint"))
+    assert store.last_number("a") == 4
+    store.replace("hints/a", b"\0")
+    assert store.last_number("a") == 4
+
+
 def test_deleting_a_tree_takes_odd_names_and_spares_its_neighbours(store):
     for path in ("a/x[1]*.pt", "a/deep/y", "ab/z"):
         store.replace(path, b"1")
@@ -111,6 +137,15 @@ def test_a_store_that_stays_away_is_named(store):
         pytest.raises(StoreError, match="cannot be reached: no answer"),
     ):
         impatient.read("a/1.json", Note)
+
+
+def test_the_403_of_gcs_is_a_refusal(tmp_path):
+    store = Store(str(tmp_path), patience=0.1)
+    with (
+        mock.patch.object(store._backend, "read", side_effect=OSError("Forbidden: b/bucket/o/a\nno access")),
+        pytest.raises(StoreError, match="refused: Forbidden"),
+    ):
+        store.read_bytes("a")
 
 
 def test_a_damaged_record_is_named(store):
