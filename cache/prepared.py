@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import Event
 
@@ -10,7 +10,7 @@ from sweepfleet.base.record import Record
 from sweepfleet.cache import mapped
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.node_cache import NodeCache
-from sweepfleet.cache.store import Blob, BlobWriter, MissingFileError, Store
+from sweepfleet.cache.store import Blob, BlobWriter, DamagedRecordError, MissingFileError, Store
 
 SUFFIX = ".pickle"
 _MANIFEST = "manifest.json"
@@ -19,10 +19,14 @@ _MANIFEST = "manifest.json"
 class Prepared(Record, frozen=True):
     snapshot: str
     file: Blob
+    forced_by: str | None = None
 
 
 def manifest(store: Store, key: str) -> Prepared | None:
-    return store.read(f"prepared/{key}/{_MANIFEST}", Prepared)
+    """A damaged one counts as none, since the value can be made again."""
+    with suppress(DamagedRecordError):
+        return store.read(f"prepared/{key}/{_MANIFEST}", Prepared)
+    return None
 
 
 def find(store: Store, key: str) -> Blob | None:
@@ -38,14 +42,18 @@ def write(store: Store, key: str, value: object) -> Blob:
 
 
 @contextmanager
-def pinned(store: Store, cache: NodeCache, key: str, snapshot: str, make: Callable[[], Blob]) -> Iterator[Path]:
-    """Give a local copy of a prepared value. `make` is called only if nobody has stored a sound one."""
+def pinned(store: Store, cache: NodeCache, key: str, snapshot: str, make: Callable[[], Blob], forced_by: str | None = None) -> Iterator[Path]:
+    """Give a local copy of a prepared value. `make` is called only if nobody has stored a sound one.
+
+    `forced_by` names a batch that takes no value but its own.
+    """
     with ExitStack() as stack:
 
         def fetch() -> Path | None:
             try:
-                blob = find(store, key)
-                return stack.enter_context(cache.pinned(store, blob, SUFFIX)) if blob else None
+                if (found := manifest(store, key)) is None or forced_by not in (None, found.forced_by):
+                    return None
+                return stack.enter_context(cache.pinned(store, found.file, SUFFIX))
             except MissingFileError:
                 return None
 
@@ -53,7 +61,7 @@ def pinned(store: Store, cache: NodeCache, key: str, snapshot: str, make: Callab
             with prepared_lease(store, key).held(Event()):
                 if (path := fetch()) is None:
                     blob = make()
-                    store.replace(f"prepared/{key}/{_MANIFEST}", Prepared(snapshot=snapshot, file=blob))
+                    store.replace(f"prepared/{key}/{_MANIFEST}", Prepared(snapshot=snapshot, file=blob, forced_by=forced_by))
                     path = stack.enter_context(cache.pinned(store, blob, SUFFIX))
         yield path
 

@@ -2,13 +2,15 @@
 
 import inspect
 import tempfile
-from collections.abc import Callable
-from contextlib import ExitStack, chdir, suppress
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray import tune
 from ray.util.queue import Queue
 
 from sweepfleet.base.errors import SweepfleetError
@@ -22,8 +24,8 @@ from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.definition import Fleet, with_data
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.lanes.faults import failure_of
-from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, BestScores, lack_of_score, score_of
+from sweepfleet.orchestrator.lanes.faults import classify
+from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, BestScores, ReportedValues, limit_is_reached, score_of, with_plain_numbers, NO_MODEL
 from sweepfleet.orchestrator.lanes.tune_adapter import lookup, own_metrics
 from sweepfleet.orchestrator.lanes.tune_adapter.session import reporting_to
 from sweepfleet.orchestrator.records.models import Failure
@@ -34,7 +36,10 @@ class TriedTrial:
     subset: Subset
     rows: int
     config: dict[str, Any]
-    reports: list[dict[str, Any]] = field(default_factory=list)
+    reports: int = 0
+    reported: ReportedValues = field(default_factory=ReportedValues)
+    has_model: bool = False
+    warnings: list[str] = field(default_factory=list)
     scores: BestScores = field(default_factory=BestScores)
     failure: Failure | None = None
     exception: BaseException | None = None
@@ -42,6 +47,15 @@ class TriedTrial:
 
 class _Stopped(BaseException):
     """A stop rule has ended the trial. User code that catches Exception must not swallow this."""
+
+
+@contextmanager
+def _until_it_ends() -> Iterator[None]:
+    try:
+        yield
+    except (_Stopped, SystemExit) as end:
+        if getattr(end, "code", None):
+            raise
 
 
 def try_trial(
@@ -58,7 +72,7 @@ def try_trial(
         raise SweepfleetError(f"The query gives no rows for {subset.label}. Try another with --subset.")
 
     config = spec.space.sample(fleet.seed)
-    tried = TriedTrial(subset, snapshot.rows, search.plain(config))
+    tried = TriedTrial(subset, snapshot.rows, search.plain(config), warnings=list(spec.warnings))
     on_start(tried)
     cache = NodeCache(node_folder(None) / "cache", spec.settings.limits.node_cache)
     with ExitStack() as stack:
@@ -70,10 +84,12 @@ def try_trial(
         try:
             staged = _prepare(fleet, Staged(subset.values, cache, parquet, snapshot.memory), folder)
             _TrialInProcess(fleet, tried, on_report).run(config, Data(staged, placement), folder)
-        except Exception as error:
-            tried.failure, tried.exception = failure_of(error), error
+        except (Exception, SystemExit) as error:
+            tried.failure, tried.exception = classify(error), error
     if tried.scores.score is None and not tried.failure:
-        tried.failure = lack_of_score(fleet.metric, tried.reports[-1] if tried.reports else None)
+        tried.failure = tried.reported.lack_of_score(fleet.metric)
+    if not tried.failure:
+        tried.warnings += tried.reported.unused_stop_keys(fleet.stop) + ([] if tried.has_model else [NO_MODEL])
     return tried
 
 
@@ -96,13 +112,15 @@ def _train_placement(fleet: Fleet, folder: Path, stack: ExitStack) -> TrainPlace
 class _TrialInProcess:
     def __init__(self, fleet: Fleet, tried: TriedTrial, on_report: Callable[[dict[str, Any]], None]) -> None:
         self._fleet, self._tried, self._on_report = fleet, tried, on_report
+        self._began = time.monotonic()
 
     def run(self, config: dict[str, Any], data: Data, folder: Path) -> None:
         trainable = with_data(self._fleet.train, data)
         from_train = Queue(actor_options={"num_cpus": 0}) if self._fleet.resources.workers_per_trial else None
-        with reporting_to(self._report, folder, from_train), suppress(_Stopped):
+        with reporting_to(self._report, folder, from_train), _until_it_ends():
             if inspect.isclass(trainable):
                 instance: Any = trainable(config)  # type: ignore[call-arg]
+                self._tried.has_model = type(instance).save_checkpoint is not tune.Trainable.save_checkpoint
                 try:
                     while True:
                         self._report(instance.train())
@@ -117,18 +135,19 @@ class _TrialInProcess:
 
     def _report(self, metrics: dict[str, Any], checkpoint: object = None) -> None:
         fleet, tried = self._fleet, self._tried
-        result = {"training_iteration": len(tried.reports) + 1, **metrics}
-        tried.reports.append(result)
+        result = {"training_iteration": tried.reports + 1, "time_total_s": time.monotonic() - self._began}
+        result |= with_plain_numbers(metrics)
+        tried.reports += 1
+        tried.reported.add(result)
         self._on_report(own_metrics(result))
         saved = checkpoint is not None or bool(fleet.resources.workers_per_trial and TRAIN_CHECKPOINT in result)
+        tried.has_model |= saved
         tried.scores = tried.scores.after(score_of(result, fleet.metric), fleet.mode, has_checkpoint=saved)
         if result.get("done") or _should_stop(fleet.stop, result):
             raise _Stopped
 
 
 def _should_stop(rule: Any, result: dict[str, Any]) -> bool:
-    if isinstance(rule, dict):
-        return any((value := lookup(result, name)) is not None and value >= limit for name, limit in rule.items())
-    if isinstance(rule, list):
-        return any(_should_stop(each, result) for each in rule)
+    if isinstance(rule, Mapping):
+        return limit_is_reached(rule, result)
     return rule is not None and bool(rule("try", result) or getattr(rule, "stop_all", bool)())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.identity import Identity
-from sweepfleet.orchestrator.records.models import Conclusion, WinnerRecord, best_trial
+from sweepfleet.orchestrator.records.models import Conclusion, WinnerRecord, best_trial, commonest_error
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,9 @@ def winner_of(
         data_bytes=snapshot.memory,
         peak_memory=max(trial.peak_memory for trial in trials),
         trial_seconds=sum(trial.ended - trial.started for trial in trials),
+        exact_config=best.exact_config,
+        failed_trials=sum(trial.error is not None for trial in trials),
+        trial_error=error.summary if (error := commonest_error(trials)) else None,
     )
 
 

@@ -12,6 +12,7 @@ from sweepfleet.orchestrator.batch.sweep_store import SweepStore
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.capacity import DispatcherClient
 from sweepfleet.orchestrator.cluster.connection import Cluster
+from sweepfleet.orchestrator.fleet.definition import prepare_limit
 from sweepfleet.orchestrator.lanes import shipping
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
@@ -35,6 +36,8 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
         code=shipping.Code.of(project, spec.identity.sources, same_machine=same_machine),
         for_driver=shipping.dump(tuning, project, "The space, the searcher, the scheduler or a callback"),
         for_hosts=shipping.dump({"train": fleet.train, "prepare": fleet.prepare}, project, "`train` or `prepare`"),
+        prepare_timeout=prepare_limit(fleet),
+        forced_by=batch if spec.request.force else None,
     )
 
 

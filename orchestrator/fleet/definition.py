@@ -38,6 +38,7 @@ class Fleet:
         callbacks: A function that makes a list of Tune callbacks for one sweep.
         params: Defaults for the `:name` values that are not subset keys.
         trial_timeout: Fail a trial that runs longer than this.
+        prepare_timeout: Fail a subset whose `prepare` runs longer than this. With `trial_timeout` there is a default.
         checkpoint_every: How often a running trial's checkpoint is copied to the store.
         max_age: How long a snapshot is used without asking the source.
         watermark: Cheap SQL whose result changes whenever a subset's rows do.
@@ -70,6 +71,7 @@ class Fleet:
     warm_start: bool = True
     seed: int = 0
     version: str | int | None = None
+    prepare_timeout: Duration | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_module", _calling_module())
@@ -97,14 +99,22 @@ class Fleet:
             require_count(self.patience, "patience")
         parse_duration(self.checkpoint_every, "checkpoint_every")
         parse_duration(self.max_age, "max_age")
-        if self.trial_timeout is not None:
-            self._require("trial_timeout", parse_duration(self.trial_timeout, "trial_timeout"), "more than 0, or None")
+        for name in ("trial_timeout", "prepare_timeout"):
+            if (limit := getattr(self, name)) is not None:
+                self._require(name, parse_duration(limit, name), "more than 0, or None")
 
     def _require(self, argument: str, holds: object, wanted: str) -> None:
         if not holds:
             found = getattr(self, argument)
             shown = f"{found.__name__}{inspect.signature(found)}" if inspect.isfunction(found) else f"{found!r:.80}"
             raise SweepfleetError(f'In the fleet "{self.name}", {argument} is {shown}. It must be {wanted}.')
+
+
+def prepare_limit(fleet: Fleet) -> float | None:
+    """Whoever limits trials wants no lane to hang, but `prepare` may rightly take much longer than a trial."""
+    if fleet.prepare_timeout is not None:
+        return parse_duration(fleet.prepare_timeout, "prepare_timeout")
+    return None if fleet.trial_timeout is None else max(3600, 10 * parse_duration(fleet.trial_timeout, "trial_timeout"))
 
 
 def module_of(fleet: Fleet) -> str:

@@ -20,19 +20,20 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import prepared
 from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_if_unused
-from sweepfleet.cache.store import Blob, MissingFileError, StoreError
+from sweepfleet.cache.store import Blob, DamagedRecordError, DiskFullError, MissingFileError, StoreError
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes.environment import host_environment
-from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, failure_of
+from sweepfleet.orchestrator.lanes.faults import FailureError, InfrastructureFault, classify, failure_of
 from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.host import LOG, Host, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot, UnloadableError
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
 from sweepfleet.orchestrator.lanes.output import captured, read_log
-from sweepfleet.orchestrator.lanes.tasks import CallFailedError, Task, TaskContext
+from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in
+from sweepfleet.orchestrator.records.fleet_records import damage
 from sweepfleet.orchestrator.records.models import Failure
 
 # Ax alone adds half of this once it is first used.
@@ -86,28 +87,24 @@ class Driver:
             task, self._config, self._shape, self._node, self._slots, self._tuning, self._work, self._closed
         )
         result, began, log = context.result, time.monotonic(), self._work / LOG
-        self._work.mkdir()
         try:
+            self._work.mkdir()
             with captured(log), self._staged(context) as staged:
                 result.staging_seconds = time.monotonic() - began
                 result.value = task.run(context, staged)
-        except CallFailedError as error:
-            if isinstance(failure := error.args[0], InfrastructureFault) and failure.shortage in (None, *task.can_grow):
-                result.faults.append(failure)
-            else:
-                result.failure = failure
         except MissingFileError:
             result.snapshot_missing = True
         except Exception as error:
-            cause = controller.original(error)
-            if isinstance(cause, StoreError | UnloadableError | RayError):
-                raise cause from None
-            own = Failure.of("", str(cause)) if isinstance(cause, SweepfleetError) else failure_of(cause)
-            output = read_log(log) + (own.traceback or "").encode()
-            result.failure = own.with_log(task.attempt.save_log("sweep", output))
+            failure = self._failure(task, controller.original(error))
+            if isinstance(failure, InfrastructureFault) and failure.shortage in (None, "disk", *task.can_grow):
+                result.faults.append(failure)
+            else:
+                result.failure = failure
         finally:
             self._context = None
             shutil.rmtree(self._work, ignore_errors=True)
+        if any(fault.shortage == "disk" for fault in result.faults):
+            self._cache.evict_unused()
         result.cached, result.driver_spent = self._cache.checksums(), not self._health.is_sound()
         return result
 
@@ -133,6 +130,21 @@ class Driver:
         if hasattr(self, "_scratch"):
             shutil.rmtree(self._scratch, ignore_errors=True)
 
+    def _failure(self, task: Task, error: BaseException) -> Failure:
+        """Say how an exception ends its task, or raise it if it would end every other task too."""
+        if isinstance(error, DamagedRecordError):
+            return damage(error)
+        if isinstance(error, StoreError | UnloadableError | RayError):
+            raise error from None
+        if isinstance(error, DiskFullError):
+            return InfrastructureFault.of("Disk full", str(error), shortage="disk")
+        if isinstance(error, SweepfleetError):
+            failure = Failure.of("", str(error))
+        else:
+            failure = error.args[0] if isinstance(error, FailureError) else classify(error)
+        output = read_log(self._work / LOG) + (failure.traceback or "").encode()
+        return failure if failure.log else failure.with_log(task.attempt.save_log("sweep", output))
+
     @contextmanager
     def _staged(self, context: TaskContext) -> Iterator[Staged]:
         store, rows = self._config.store, context.task.rows
@@ -144,7 +156,7 @@ class Driver:
                 def prepare(code: UserCode) -> Blob:
                     return prepared.write(store, key, code["prepare"](Data(staged)))
 
-                make = partial(context.call, "prepare", prepare)
-                value = prepared.pinned(store, self._cache, key, rows.snapshot.digest, make)
+                make = partial(context.call, "prepare", prepare, self._config.prepare_timeout)
+                value = prepared.pinned(store, self._cache, key, rows.snapshot.digest, make, self._config.forced_by)
                 staged = replace(staged, prepared=pins.enter_context(value))
             yield staged

@@ -11,7 +11,7 @@ from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
 from sweepfleet.cache.store import StoreError
-from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, failure_of
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, classify
 from sweepfleet.orchestrator.lanes.health import private_memory
 from sweepfleet.orchestrator.lanes.host import HostReport
 from sweepfleet.orchestrator.records.models import Failure
@@ -82,8 +82,8 @@ class HostSlot:
         except RayTaskError as error:
             if isinstance(error.cause, StoreError):
                 raise error.cause from None
-            # The answer could not be pickled.
-            return failure_of(error.cause)
+            # The answer could not be pickled, or the task's folder could not be made.
+            return classify(error.cause)
         except RayError as error:
             if not isinstance(error, OutOfMemoryError) and self.peak <= self._memory:
                 return InfrastructureFault.of("Host died", "the process that ran it crashed or was killed", str(error))

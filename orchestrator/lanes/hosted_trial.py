@@ -8,7 +8,7 @@ from typing import Any
 from sweepfleet.cache.data import Data
 from sweepfleet.orchestrator.fleet.definition import with_data
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
-from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, score_of
+from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, score_of, with_plain_numbers
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import LiveTrainable
 from sweepfleet.orchestrator.records.models import TrialProgress, improves
@@ -42,6 +42,8 @@ class HostedTrial:
         self._best = assignment.resume.score_with_checkpoint if assignment.resume else None
         self._reports = 0
         self.trainable = LiveTrainable(with_data(train, assignment.data), assignment.arguments)
+        if assignment.uses_ray_train:
+            self.trainable.keep_train_queue_here()
         if resume := assignment.resume:
             self.trainable.restore(assignment.folder / RESUMED, reports=resume.reports, seconds=resume.seconds)
 
@@ -49,6 +51,7 @@ class HostedTrial:
         result, sent_checkpoint = self.trainable.step()
         if is_echo(result):
             return TrialStep(result)
+        result = with_plain_numbers(result)
         self._reports += 1
         settings = self._assignment.settings
         score = score_of(result, settings.metric)

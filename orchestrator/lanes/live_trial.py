@@ -12,6 +12,7 @@ from sweepfleet.orchestrator.lanes.host import LOG
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, TrialStep
 from sweepfleet.orchestrator.lanes.output import read_log
+from sweepfleet.orchestrator.lanes.scoring import ReportedValues
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo, with_checkpoint
 from sweepfleet.orchestrator.lanes.tune_adapter.controller import folders_of
@@ -32,7 +33,7 @@ class LiveTrial:
         self.started = time.time()
         self.ended: float | None = None
         self.failure: Failure | None = None
-        self.last = TrialStep({})
+        self.last, self.reported = TrialStep({}), ReportedValues()
         self._copied = time.monotonic()
         self._deadline = time.monotonic() + limit if (limit := self._settings.trial_timeout) else None
         self._killed = self._draining = False
@@ -53,6 +54,7 @@ class LiveTrial:
         if is_echo(step.result):
             return dict(step.result)
         self.last = step
+        self.reported.add(step.result)
         self.checkpoints.add(step)
         return with_checkpoint(step.result) if step.checkpoint else dict(step.result)
 

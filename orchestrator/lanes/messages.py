@@ -38,6 +38,9 @@ class LaneConfig:
     code: Code
     for_driver: bytes
     for_hosts: bytes
+    prepare_timeout: float | None = None
+    forced_by: str | None = None
+    """With --force, the batch's id: a value that another batch prepared is made again."""
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ import time
 from collections import deque
 from typing import Any
 
+from sweepfleet.orchestrator.fleet.configs import encode
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.scoring import lack_of_score
 from sweepfleet.orchestrator.records.attempts import Attempt, AttemptWriter
 from sweepfleet.orchestrator.records.models import Conclusion, StopReason, Trial, TrialProgress, best_trial
-from sweepfleet.orchestrator.search import Proposal
+from sweepfleet.orchestrator.search import Proposal, label, plain
 
 
 class Recorder:
@@ -35,13 +36,14 @@ class Recorder:
         settings, checkpoints, failure = self._settings, live.checkpoints, live.failure
         begun, score = checkpoints.progress, checkpoints.scores.score
         if not failure and score is None:
-            failure = lack_of_score(settings.metric, live.last.result if checkpoints.reports else None)
+            failure = live.reported.lack_of_score(settings.metric)
         log = self._attempt.save_log(f"trial-{begun.number}", live.output())
         trial = Trial(
             number=begun.number,
             point=begun.point,
             origin=begun.origin,
-            config=config,
+            config=(as_json := plain(config)),
+            exact_config=None if (exact := encode(config, label)) == as_json else exact,
             score=None if failure else score,
             reports=checkpoints.reports,
             error=failure and failure.with_log(log),
@@ -55,7 +57,7 @@ class Recorder:
         leader = best_trial(self.finished, settings.mode)
         leads = best_trial([*self.finished, trial], settings.mode) is trial
         if leads:
-            trial = trial.model_copy(update={"checkpoint": checkpoints.stored_best()})
+            trial = trial.model_copy(update={"checkpoint": checkpoints.stored_model()})
         if not self.writer.record(trial):
             return None
         self.finished.append(trial)

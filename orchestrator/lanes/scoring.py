@@ -1,16 +1,22 @@
-"""How a trial's reports become its score, in `run` and in `try` alike."""
+"""How a trial's reports become its score, and when a stop rule ends it, in `run` and in `try` alike."""
 
-import math
-import numbers
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any
 
 from sweepfleet.base.errors import did_you_mean
+from sweepfleet.base.numbers import as_number, as_score
 from sweepfleet.orchestrator.lanes.tune_adapter import lookup, own_metrics
 from sweepfleet.orchestrator.records.models import Failure, Mode, improves
 
 # Ray Train's callback reports a checkpoint as a path under this name.
 TRAIN_CHECKPOINT = "checkpoint_path"
+UNKNOWN_METRIC = "No such metric"
+NO_MODEL = (
+    "The best trial saved no checkpoint, so there is a score but no model. Send one: tune.report(metrics, checkpoint=...). "
+    "If a callback is to save it, see that it does so before early stopping ends the training."
+)
 
 
 @dataclass(frozen=True)
@@ -22,7 +28,7 @@ class BestScores:
 
     @property
     def score(self) -> float | None:
-        """The trial's score. Where it has a model, the score is that model's."""
+        """The trial's score. Where a scored report has a model, the score is that model's."""
         return self.overall if self.with_checkpoint is None else self.with_checkpoint
 
     def after(self, score: float | None, mode: Mode, *, has_checkpoint: bool) -> "BestScores":
@@ -32,21 +38,56 @@ class BestScores:
         )
 
 
+@dataclass
+class ReportedValues:
+    """The latest value of each name that a trial has reported."""
+
+    own: dict[str, Any] = field(default_factory=dict)
+    by_tune: set[str] = field(default_factory=set)
+
+    def add(self, result: dict[str, Any]) -> None:
+        self.own |= own_metrics(result)
+        self.by_tune |= result.keys()
+
+    def lack_of_score(self, metric: str) -> Failure:
+        """Say why a trial that raised nothing has no score."""
+        if not self.by_tune:
+            return Failure.of("No score", f'the trial reported nothing. Call tune.report({{"{metric}": value}}).')
+        if metric in self.own:
+            last = self.own[metric]
+            return Failure.of("No score", f'"{metric}" was never a finite number; its last value was {last!r:.40}.')
+        names = sorted(map(str, self.own))
+        only = f"only: {', '.join(names) or 'nothing'}.{did_you_mean(metric, names)}"
+        return Failure.of(UNKNOWN_METRIC, f'the metric "{metric}" was never reported, {only}')
+
+    def unused_stop_keys(self, stop: object) -> list[str]:
+        """Warn of each limit in a stop rule that this trial could never have reached."""
+        known = [*map(str, self.own), *self.by_tune]
+        return [
+            f'stop has "{name}", which a trial never reported, so it stops nothing.'
+            + (did_you_mean(name, known) or " Report it, or take it out.")
+            for name in (stop if isinstance(stop, Mapping) and known else ())
+            if name not in known and not name.startswith("config/")
+        ]
+
+
 def score_of(result: dict[str, Any], metric: str) -> float | None:
-    """The one gate that turns away NaN, infinity and whatever is no number."""
-    value = lookup(result, metric)
-    if getattr(value, "size", None) == 1:
-        value = value.item()
-    return float(value) if isinstance(value, numbers.Real) and math.isfinite(value) else None
+    return as_score(lookup(result, metric))
 
 
-def lack_of_score(metric: str, last_result: dict[str, Any] | None) -> Failure:
-    """Say why a trial that raised nothing has no score."""
-    if last_result is None:
-        why = f'the trial reported nothing. Call tune.report({{"{metric}": value}}).'
-    elif metric not in (reported := own_metrics(last_result)):
-        names = sorted(map(str, reported))
-        why = f'the metric "{metric}" was never reported, only: {", ".join(names)}.{did_you_mean(metric, names)}'
-    else:
-        why = f'"{metric}" was never a finite number; its last value was {reported[metric]!r:.40}.'
-    return Failure.of("No score", why)
+def with_plain_numbers(result: dict[str, Any]) -> dict[str, Any]:
+    """Give a result in which each number is Python's own, so that Tune, callbacks and stop rules read it as we do."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: plain(each) for name, each in value.items()}
+        if type(value) in (int, bool) or (number := as_number(value)) is None:
+            return value
+        return int(value) if isinstance(value, Integral) else number
+
+    return {name: value if name == "config" else plain(value) for name, value in result.items()}
+
+
+def limit_is_reached(limits: Mapping[str, float], result: dict[str, Any]) -> bool:
+    """Apply a stop rule that is a dict. Tune's own way raises on a value that is no number."""
+    return any((value := as_number(lookup(result, name))) is not None and value >= limit for name, limit in limits.items())

@@ -3,7 +3,7 @@
 import copy
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ from ray.tune.search import Searcher
 
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.orchestrator.capacity import train_placement
+from sweepfleet.orchestrator.lanes.callbacks import guarded_callbacks
+from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, limit_is_reached
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import RESUMED, Assignment
@@ -23,7 +25,7 @@ from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, TrialProgress
-from sweepfleet.orchestrator.search import Observation, Proposal, SweepSearcher, make_scheduler, plain
+from sweepfleet.orchestrator.search import Observation, Proposal, SweepSearcher, make_scheduler
 
 # A trial whose host has died this often is taken to be the cause, and fails.
 MAX_HOST_DEATHS = 3
@@ -90,7 +92,7 @@ class SweepRunner(Searcher):
     def suggest(self, trial_id: str) -> Any:
         """Ask the searcher only when a host is free, so that it knows of every trial that has ended."""
         self._interrupted |= self._context.is_draining() or self._is_abandoned()
-        if self._interrupted:
+        if self._interrupted or self._metric_is_unknown():
             return Searcher.FINISHED
         taken = [each.slot for each in self._proposed.values()]
         slot = next((slot for slot in self._context.slots if slot not in taken and slot.is_ready()), None)
@@ -99,7 +101,7 @@ class SweepRunner(Searcher):
         config = self._searcher.suggest(trial_id)
         if isinstance(config, dict):
             begun = self._recorder.begin(self._searcher.proposal(trial_id))
-            self._proposed[trial_id] = _ProposedTrial(slot, begun, plain(config))
+            self._proposed[trial_id] = _ProposedTrial(slot, begun, config)
             self._numbers[trial_id] = begun.number
         return config
 
@@ -147,19 +149,26 @@ class SweepRunner(Searcher):
         """The trials that end from now on were cut off, and must not pass for finished ones."""
         return self._aborted or self._context.closed.is_set()
 
+    def _metric_is_unknown(self) -> bool:
+        finished = self._recorder.finished
+        return len(finished) > 1 and all(each.error and each.error.kind == UNKNOWN_METRIC for each in finished)
+
     def _settle(self, trial_id: str, live: LiveTrial, proposed: _ProposedTrial) -> None:
         if isinstance(fault := live.failure, InfrastructureFault):
             log = self._task.attempt.save_log(f"trial-{proposed.begun.number}", live.output())
             self._context.result.faults.append(fault.with_log(log))
             self._interrupted = True
+            # A full disk is no fault of this configuration, which therefore never counts as tried.
             may_die_again = not fault.shortage and live.checkpoints.progress.losses + 1 < MAX_HOST_DEATHS
-            if may_die_again or fault.shortage in self._task.can_grow:
+            if may_die_again or fault.shortage in ("disk", *self._task.can_grow):
                 live.checkpoints.save_progress(lost=not fault.shortage)
                 return
         if (trial := self._recorder.record(live, proposed.config)) is None:
             self.abort()
             return
         self._context.trials = len(self._recorder.finished)
+        if trial.score is not None:
+            self._context.result.warnings += live.reported.unused_stop_keys(self._tuning.stop)
         result = None if trial.score is None else {self._settings.metric: trial.score}
         self._searcher.on_trial_complete(trial_id, result, error=result is None)
 
@@ -183,10 +192,16 @@ class SweepRunner(Searcher):
             run_config=tune.RunConfig(
                 name=name,
                 storage_path=str(self._context.scratch / "tune"),
-                # A Stopper keeps state, which must not carry over from sweep to sweep.
-                stop=copy.deepcopy(tuning.stop),
-                callbacks=list(tuning.callbacks()) if tuning.callbacks else None,
+                stop=_stop_rule(tuning.stop),
+                callbacks=guarded_callbacks(tuning.callbacks or list, self._context.result.warnings),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),
         )
+
+
+def _stop_rule(stop: Any) -> Any:
+    if isinstance(stop, Mapping):
+        return lambda _, result: limit_is_reached(stop, result)
+    # A Stopper keeps state, which must not carry over from sweep to sweep.
+    return copy.deepcopy(stop)

@@ -1,5 +1,6 @@
 """Tasks: what a lane runs, one after another, on one subset's data. A sweep is one kind."""
 
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -10,9 +11,10 @@ from typing import Any, TypeVar
 
 import ray
 
+from sweepfleet.base.units import format_duration
 from sweepfleet.cache.data import Staged
 from sweepfleet.orchestrator.capacity import LaneShape, draining_nodes
-from sweepfleet.orchestrator.lanes.faults import Shortage
+from sweepfleet.orchestrator.lanes.faults import FailureError, Shortage
 from sweepfleet.orchestrator.lanes.host import LOG, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
@@ -39,10 +41,6 @@ class Task(ABC):
         """Do the work, in the lane's driver. Return None if it was cut short."""
 
 
-class CallFailedError(Exception):
-    """Its one argument is the Failure."""
-
-
 @dataclass
 class TaskContext:
     """A lane as one task sees it. `scratch` is emptied afterwards, and `trials` tells the batch how far it has got."""
@@ -61,20 +59,25 @@ class TaskContext:
     _draining: bool = False
     _drain_checked: float = 0
 
-    def call(self, name: str, function: Callable[[UserCode], T]) -> T:
+    def call(self, name: str, function: Callable[[UserCode], T], timeout: float | None = None) -> T:
         """Run a function on a warm host, and keep its output as the log `name`."""
         slot, folder = self.slots[0], self.scratch / name
         slot.wait()
         slot.peak = 0
-        answer = slot.host.call.remote(function, folder)
-        while not ray.wait([answer], timeout=0.1)[0]:
+        answer, deadline = slot.host.call.remote(function, folder), time.monotonic() + (timeout or math.inf)
+        while not (ended := ray.wait([answer], timeout=0.1)[0]) and time.monotonic() < deadline:
             slot.watch_memory()
-        value: T | Failure = slot.receive(answer)
-        self.result.warnings += slot.finished(slot.host.finish.remote())
+        if ended:
+            value: T | Failure = slot.receive(answer)
+        else:
+            slot.kill()
+            limit = f"{name}_timeout, {format_duration(timeout or 0)}"
+            value = Failure.of("Timeout", f"{name} ran for longer than {limit}. Raise that, or see where it hangs.")
+        self.result.warnings += slot.finished(slot.host.finish.remote() if ended else answer)
         output = read_log(folder / LOG)
         if isinstance(value, Failure):
             log = self.task.attempt.save_log(name, output + (value.traceback or "").encode())
-            raise CallFailedError(value.with_log(log))
+            raise FailureError(value.with_log(log))
         self.task.attempt.save_log(name, output)
         return value
 

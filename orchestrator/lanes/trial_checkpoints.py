@@ -61,13 +61,14 @@ class TrialCheckpoints:
             shutil.rmtree(folder, ignore_errors=True)
 
     def save_progress(self, *, lost: bool = False) -> None:
-        self._update(best=self.stored_best(), latest=self._stored(self._latest), losses=self.progress.losses + lost)
+        self._update(best=self._stored(self._best), latest=self._stored(self._latest), losses=self.progress.losses + lost)
         self._update(score=self.scores.overall, score_with_checkpoint=self.scores.with_checkpoint)
         self._writer.save_progress(self.progress)
         self.discard_all_but(self.progress.best, self.progress.latest)
 
-    def stored_best(self) -> Checkpoint | None:
-        return self._stored(self._best)
+    def stored_model(self) -> Checkpoint | None:
+        """The checkpoint of the best report that has one or, where no scored report has one, the last."""
+        return self._stored(self._best or self._latest)
 
     def discard_all_but(self, *needed: Checkpoint | None) -> None:
         for checkpoint in [each for each in self._uploaded if each not in needed]:

@@ -1,5 +1,6 @@
 """One attempt at a sweep, as files in the store: its opening, its trials as they end, and its conclusions."""
 
+import os
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,9 +60,12 @@ class Attempt:
 
     def save_checkpoint(self, local: Path) -> Checkpoint:
         folder = f"{self.folder}/checkpoints/{uuid.uuid4().hex}"
-        names = sorted(file.relative_to(local).as_posix() for file in local.rglob("*") if file.is_file())
+        tree = [(Path(parent).relative_to(local), *inside) for parent, *inside in os.walk(local, followlinks=True)]
+        names = sorted((parent / name).as_posix() for parent, _, files in tree for name in files)
         return Checkpoint(
-            folder=folder, files={name: self.store.upload(local / name, f"{folder}/{name}") for name in names}
+            folder=folder,
+            files={name: self.store.upload(local / name, f"{folder}/{name}") for name in names if (local / name).is_file()},
+            empty_folders=tuple(parent.as_posix() for parent, folders, files in tree[1:] if not folders + files),
         )
 
 
@@ -107,9 +111,12 @@ class AttemptWriter:
 def download_checkpoint(store: Store, checkpoint: Checkpoint, folder: Path) -> None:
     """Copy a checkpoint into a folder. A file there is replaced only by a whole, checked copy."""
     folder.mkdir(parents=True, exist_ok=True)
-    for name, blob in checkpoint.files.items():
+    for name in (*checkpoint.files, *checkpoint.empty_folders):
         if Path(name).is_absolute() or ".." in Path(name).parts:
             raise StoreError(f"The record of {store.locate(checkpoint.folder)} is damaged: it names the file {name}.")
+    for name in checkpoint.empty_folders:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for name, blob in checkpoint.files.items():
         file = folder / name
         file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_name(f".{uuid.uuid4().hex}")

@@ -43,6 +43,9 @@ class SubsetState(Record, frozen=True):
     trials: int = 0
     score: float | None = None
     config: dict[str, Any] | None = None
+    exact_config: Any = None
+    failed_trials: int = 0
+    trial_error: str | None = None
     error: Failure | None = None
 
     @property

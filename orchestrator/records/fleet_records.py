@@ -2,15 +2,24 @@
 
 import time
 from dataclasses import dataclass
-from typing import Literal
+from pathlib import PurePosixPath
+from typing import Literal, TypeVar
+
+from sweepfleet.base.record import Record
 
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.snapshots import Snapshot
-from sweepfleet.cache.store import Store
+from sweepfleet.cache.store import DamagedRecordError, Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.batches import BatchState
 from sweepfleet.orchestrator.records.models import Conclusion, Failure, Pin, SubsetOutcome, WinnerRecord
+
+R = TypeVar("R", bound=Record)
+
+
+def damage(error: DamagedRecordError) -> Failure:
+    return Failure.of("Damaged record", f"{error.path} in the store cannot be read. Run this subset with --force.")
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class FleetRecords:
         return Lease(self.store, f"sweeps/{self.fleet}/{subset}-{sweep}")
 
     def pinned(self, key: str) -> Pin | None:
-        return self.store.read(self._pin_path(key), Pin)
+        return self._read_if_sound(self._pin_path(key), Pin)
 
     def pin(self, key: str, snapshot: Snapshot, as_of: float) -> None:
         self.store.replace(self._pin_path(key), Pin(snapshot=snapshot, time=as_of))
@@ -39,24 +48,32 @@ class FleetRecords:
         if (pin := self.pinned(key)) and pin.snapshot.digest == snapshot.digest:
             self.store.delete(self._pin_path(key))
 
-    def outcomes(self) -> dict[str, SubsetOutcome]:
-        """Where every subset stands, by subset id. This reads one small file per subset."""
-        outcomes = self.store.read_folder(f"{self.folder}/current", SubsetOutcome)
-        return {Subset(outcome.subset).id: outcome for outcome in outcomes}
+    def outcomes(self, damaged: list[DamagedRecordError] | None = None) -> dict[str, SubsetOutcome]:
+        """Where every subset stands, by subset id. This reads one small file per subset.
 
-    def winners(self) -> dict[str, WinnerRecord]:
-        return {subset: outcome.winner for subset, outcome in self.outcomes().items() if outcome.winner}
+        If that file is damaged, its error is put in `damaged`, and the subset's history stands in for it.
+        """
+        errors: list[DamagedRecordError] = []
+        found: list[SubsetOutcome | None] = [*self.store.read_folder(f"{self.folder}/current", SubsetOutcome, errors)]
+        found += [self._last(PurePosixPath(error.path).stem)[1] for error in errors]
+        if damaged is not None:
+            damaged += errors
+        return {Subset(outcome.subset).id: outcome for outcome in found if outcome}
 
     def outcome(self, subset: str) -> SubsetOutcome | None:
-        return self.store.read(self._current_path(subset), SubsetOutcome)
+        try:
+            return self.store.read(self._current_path(subset), SubsetOutcome)
+        except DamagedRecordError:
+            return self._last(subset)[1]
 
     def history(self, subset: str) -> list[SubsetOutcome]:
-        return sorted(self.store.read_folder(self._history(subset), SubsetOutcome), key=lambda each: each.sequence)
+        """Oldest first, without the entries that are damaged."""
+        return sorted(self.store.read_folder(self._history(subset), SubsetOutcome, []), key=lambda each: each.sequence)
 
     def conclusions(self, winners: list[WinnerRecord]) -> dict[str, Conclusion]:
-        """The trials behind each winner, by its attempt."""
+        """The trials behind each winner, by its attempt, unless they are gone or damaged."""
         paths = {Attempt(self.store, each.attempt).conclusion_path(each.trials): each.attempt for each in winners}
-        return {paths[path]: found for path, found in self.store.read_all(list(paths), Conclusion).items()}
+        return {paths[path]: found for path, found in self.store.read_all(list(paths), Conclusion, []).items()}
 
     def publish(
         self,
@@ -73,7 +90,7 @@ class FleetRecords:
         Returns False, and adds nothing, if the history has a result on rows that are newer than `as_of`.
         """
         while True:
-            last = self._last(subset.id)
+            number, last = self._last(subset.id)
             earlier = last.winner if last else None
             if last and (last.status, last.error, earlier) == (status, error, winner or earlier):
                 outcome = last
@@ -85,7 +102,7 @@ class FleetRecords:
             if winner and earlier and winner != earlier:
                 previous_score = earlier.score if earlier.metric == winner.metric else None
             outcome = SubsetOutcome(
-                sequence=last.sequence + 1 if last else 1,
+                sequence=number + 1,
                 subset=subset.json,
                 kinds=subset.kinds,
                 status=status,
@@ -96,7 +113,7 @@ class FleetRecords:
                 time=time.time(),
                 as_of=as_of or (last.as_of if last else None),
             )
-            if self.store.create(f"{self._history(subset.id)}/{outcome.sequence}.json", outcome):
+            if self.store.append(self._history(subset.id), outcome.sequence, outcome):
                 break
         self._make_current(subset.id, outcome)
         return True
@@ -112,13 +129,27 @@ class FleetRecords:
 
     def _make_current(self, subset: str, outcome: SubsetOutcome | None) -> None:
         """Copy the newest outcome to where readers look, also after a crash or a race with another batch."""
-        while outcome and outcome != self.outcome(subset):
+        while outcome and outcome != self._read_if_sound(self._current_path(subset), SubsetOutcome):
             self.store.replace(self._current_path(subset), outcome)
-            outcome = self._last(subset)
+            outcome = self._last(subset)[1]
 
-    def _last(self, subset: str) -> SubsetOutcome | None:
-        number = max(self.store.numbers(self._history(subset)), default=None)
-        return None if number is None else self.store.read(f"{self._history(subset)}/{number}.json", SubsetOutcome)
+    def _last(self, subset: str) -> tuple[int, SubsetOutcome | None]:
+        """Give the number of the newest outcome too. If no sound copy of it is left, the subset counts as failed."""
+        number = self.store.last_number(self._history(subset))
+        try:
+            return number, self.store.read(f"{self._history(subset)}/{number}.json", SubsetOutcome) if number else None
+        except DamagedRecordError as error:
+            copy = self._read_if_sound(self._current_path(subset), SubsetOutcome)
+            if copy and copy.sequence == number:
+                return number, copy
+            lost = {"sequence": number, "status": "failed", "error": damage(error)}
+            return number, next((each.model_copy(update=lost) for each in reversed(self.history(subset))), None)
+
+    def _read_if_sound(self, path: str, kind: type[R]) -> R | None:
+        try:
+            return self.store.read(path, kind)
+        except DamagedRecordError:
+            return None
 
     def _history(self, subset: str) -> str:
         return f"{self.folder}/history/{subset}"

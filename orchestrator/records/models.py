@@ -1,6 +1,7 @@
 """The documents that the store keeps of sweeps. They are format 1: add optional fields, and change none."""
 
 import re
+from collections import Counter
 from typing import Any, Literal, Self
 
 from sweepfleet.base.record import Record
@@ -49,6 +50,7 @@ class Failure(Record, frozen=True):
 class Checkpoint(Record, frozen=True):
     folder: str
     files: dict[str, Blob]
+    empty_folders: tuple[str, ...] = ()
 
 
 class StoredProposal(Record, frozen=True):
@@ -61,6 +63,8 @@ class StoredProposal(Record, frozen=True):
 class Trial(StoredProposal, frozen=True):
     number: int
     config: dict[str, Any]
+    exact_config: Any = None
+    """In the encoding of fleet/configs.py, where plain JSON cannot hold it."""
     score: float | None
     reports: int
     checkpoint: Checkpoint | None = None
@@ -133,6 +137,10 @@ class WinnerRecord(Record, frozen=True):
     data_bytes: int
     peak_memory: int
     trial_seconds: float
+    exact_config: Any = None
+    failed_trials: int = 0
+    trial_error: str | None = None
+    """The commonest error of the trials that failed."""
 
 
 class SubsetOutcome(Record, frozen=True):
@@ -166,6 +174,12 @@ def improves(score: float | None, best: float | None, mode: Mode) -> bool:
 def best_trial(trials: list[Trial], mode: Mode) -> Trial | None:
     ranked = [(badness(trial.score, mode), trial.number, trial) for trial in trials if trial.score is not None]
     return min(ranked, key=lambda entry: entry[:2])[2] if ranked else None
+
+
+def commonest_error(trials: list[Trial]) -> Failure | None:
+    errors = [trial.error for trial in trials if trial.error]
+    counts = Counter(error.cause for error in errors)
+    return max(errors, key=lambda error: counts[error.cause], default=None)
 
 
 def _storable(text: str) -> str:

@@ -1,12 +1,13 @@
 """What a batch gives back to the program that ran it."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from typing import Any, cast
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted
 from sweepfleet.base.values import Scalar
 from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, Status
 
@@ -23,6 +24,13 @@ class SubsetResult:
     config: dict[str, Any] | None
     error: str | None
     log: str | None
+    failed_trials: int = 0
+    trial_error: str | None = None
+    _config_as_json: dict[str, Any] | None = field(default=None, repr=False, compare=False)
+
+    def to_json(self) -> dict[str, Any]:
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return public | {"config": self._config_as_json}
 
 
 @dataclass(frozen=True)
@@ -30,9 +38,10 @@ class BatchResult:
     fleet: str
     batch: str
     subsets: list[SubsetResult]
+    warnings: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return vars(self) | {"subsets": [each.to_json() for each in self.subsets]}
 
 
 class SubsetsFailedError(SweepfleetError):
@@ -59,13 +68,16 @@ def summarise(state: BatchState, store: Store) -> BatchResult:
             pulled=each.pulled,
             trials=each.trials,
             score=each.score,
-            config=each.config,
+            config=each.config if each.exact_config is None else decode(each.exact_config),
             error=each.error.summary if each.error else None,
             log=store.locate(each.error.log) if each.error and each.error.log else None,
+            failed_trials=each.failed_trials,
+            trial_error=each.trial_error,
+            _config_as_json=each.config,
         )
         for each in state.subsets
     ]
-    return BatchResult(state.fleet, state.id, subsets)
+    return BatchResult(state.fleet, state.id, subsets, list(state.warnings))
 
 
 def raise_if_failed(result: BatchResult) -> BatchResult:

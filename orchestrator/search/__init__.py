@@ -1,7 +1,7 @@
 """Search spaces, searchers, schedulers and warm starts. Ax and Optuna are imported only when a sweep uses them."""
 
-from sweepfleet.orchestrator.search.checks import check
-from sweepfleet.orchestrator.search.labels import plain
+from sweepfleet.orchestrator.search.checks import check, never_stops
+from sweepfleet.orchestrator.search.labels import label, plain
 from sweepfleet.orchestrator.search.points import Observation, PastSweep, Point, Proposal
 from sweepfleet.orchestrator.search.schedulers import make_scheduler
 from sweepfleet.orchestrator.search.searcher import SweepSearcher, preload

@@ -115,3 +115,17 @@ def _warnings(space: Space, search: str, trials: int, parallel_trials: int) -> l
             f"so Bayesian search learns nothing. Set parallel_trials={fewer}: sweeps still run side by side."
         ]
     return []
+
+
+def never_stops(train: object, *, stop: object, scheduler: Scheduler) -> list[str]:
+    """Warn of a Trainable class whose steps nothing ends."""
+    if not inspect.isclass(train) or stop or scheduler not in (None, "asha"):
+        return []
+    methods = (each for cls in train.__mro__ if not cls.__module__.startswith("ray.") for each in vars(cls).values())
+    codes = [each.__code__ for each in methods if inspect.isfunction(each)]
+    if any("'done'" in repr(code.co_consts) or "DONE" in code.co_names for code in codes):
+        return []
+    return [
+        f"Nothing stops a trial of {train.__name__}, so it would run for ever. "
+        'Add stop={"training_iteration": 10} to the fleet, or have step() return {"done": True}.'
+    ]

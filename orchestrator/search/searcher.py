@@ -9,6 +9,7 @@ from typing import Any, Literal
 from ray.tune.search import Searcher
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.numbers import as_score
 from sweepfleet.orchestrator.search.engine import Engine, ExhaustedError, SearchProgress
 from sweepfleet.orchestrator.search.points import Observation, Proposal, Search
 from sweepfleet.orchestrator.search.scores import loss
@@ -91,13 +92,13 @@ class SweepSearcher:
         return self._proposals[trial_id]
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        self._engine.report(trial_id, result)
+        if (score := as_score(result.get(self.metric))) is not None:
+            self._engine.report(trial_id, {**result, self.metric: score})
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         if (proposal := self._running.pop(trial_id, None)) is None:
             return
-        score = None if error or result is None else result.get(self.metric)
-        observation = Observation(proposal.point, float(score) if score is not None and math.isfinite(score) else None)
+        observation = Observation(proposal.point, None if error or not result else as_score(result.get(self.metric)))
         self._finished.append(observation)
         self._engine.complete(trial_id, observation)
 

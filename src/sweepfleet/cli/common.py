@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,3 +95,8 @@ def records_of(fleet: str, store: str | None) -> "FleetRecords":
         return open_records(fleet, store)
     project = load_project(fleet)
     return open_records(project.fleet.name, store or project.settings.store)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)

@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from sweepfleet.base.errors import SUBSET_FAILED
 from sweepfleet.base.units import counted
-from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output, Params
+from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output, Params, warn
 
 
 def try_(
@@ -23,31 +23,33 @@ def try_(
     from sweepfleet.display.words import number, settings_line
     from sweepfleet.orchestrator.batch.spec import BatchSpec
     from sweepfleet.orchestrator.fleet.project import load_project
-    from sweepfleet.orchestrator.single_trial import try_trial
+    from sweepfleet.orchestrator.single_trial import TriedTrial, try_trial
 
     spec = BatchSpec(load_project(fleet), BatchFlags(subset=[subset] if subset else None, param=param).request())
-    tried = try_trial(
-        spec,
-        on_start=lambda begun: print(
-            f"{begun.subset.label}, {counted(begun.rows, 'row')}: {settings_line(begun.config)}"
-        ),
-        on_report=lambda metrics: print(f"  {settings_line(metrics)}", flush=True),
-    )
+
+    def begin(begun: TriedTrial) -> None:
+        warn(begun.warnings)
+        print(f"{begun.subset.label}, {counted(begun.rows, 'row')}: {settings_line(begun.config)}")
+
+    tried = try_trial(spec, begin, on_report=lambda metrics: print(f"  {settings_line(metrics)}", flush=True))
+    warn(tried.warnings[len(spec.warnings) :])
     failure = tried.failure
     Output.json(
         {
             "fleet": spec.fleet.name,
             "subset": tried.subset.json,
             "config": tried.config,
-            "reports": len(tried.reports),
+            "reports": tried.reports,
             "score": None if failure else tried.scores.score,
             "error": failure and failure.summary,
+            "warnings": tried.warnings,
         }
     )
     if not failure:
         print(f"{spec.fleet.metric} {number(tried.scores.score)}")
         return 0
-    print(failure.traceback or failure.summary, file=sys.stderr)
+    traceback = failure.traceback or ""
+    print(traceback + ("" if failure.message in traceback else failure.summary), file=sys.stderr)
     if pdb and tried.exception:
         from pdb import post_mortem
 
