@@ -1,7 +1,7 @@
 """What `prepare` and `train` are given: one subset's rows, on the node where they run."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.values import Value
 from sweepfleet.cache import mapped
+from sweepfleet.cache.model import Model
 from sweepfleet.cache.node_cache import NodeCache
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ class Staged:
     parquet: Path
     memory: int
     prepared: Path | None = None
+    params: Mapping[str, Value] = field(default_factory=dict)
+    final: Model | None = None
 
 
 @dataclass(frozen=True)
@@ -57,12 +60,22 @@ class Data:
         return dict(self._staged.subset)
 
     @property
+    def params(self) -> dict[str, Any]:
+        """The batch's params, with `run_date`."""
+        return dict(self._staged.params)
+
+    @property
+    def final(self) -> Model | None:
+        """In a final fit, the model that was trained with rows held out. Otherwise None."""
+        return self._staged.final
+
+    @property
     def path(self) -> Path:
         """The snapshot as a read-only Parquet file on this node."""
         return self._staged.parquet
 
     def table(self) -> pa.Table:
-        """The snapshot as a memory-mapped Arrow table, in no particular order of rows."""
+        """The snapshot as a memory-mapped Arrow table, whose rows are in order only if the query has ORDER BY."""
         arrow = self._staged.cache.derived(self.path, ".arrow", self._staged.memory, self._write_arrow)
         return pa.ipc.open_stream(pa.memory_map(str(arrow))).read_all()
 

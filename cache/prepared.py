@@ -42,7 +42,9 @@ def write(store: Store, key: str, value: object) -> Blob:
 
 
 @contextmanager
-def pinned(store: Store, cache: NodeCache, key: str, snapshot: str, make: Callable[[], Blob], forced_by: str | None = None) -> Iterator[Path]:
+def pinned(
+    store: Store, cache: NodeCache, key: str, snapshot: str, make: Callable[[], Blob], forced_by: str | None = None
+) -> Iterator[Path]:
     """Give a local copy of a prepared value. `make` is called only if nobody has stored a sound one.
 
     `forced_by` names a batch that takes no value but its own.
@@ -61,7 +63,9 @@ def pinned(store: Store, cache: NodeCache, key: str, snapshot: str, make: Callab
             with prepared_lease(store, key).held(Event()):
                 if (path := fetch()) is None:
                     blob = make()
-                    store.replace(f"prepared/{key}/{_MANIFEST}", Prepared(snapshot=snapshot, file=blob, forced_by=forced_by))
+                    store.replace(
+                        f"prepared/{key}/{_MANIFEST}", Prepared(snapshot=snapshot, file=blob, forced_by=forced_by)
+                    )
                     path = stack.enter_context(cache.pinned(store, blob, SUFFIX))
         yield path
 

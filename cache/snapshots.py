@@ -15,7 +15,7 @@ from sweepfleet.cache import sources
 from sweepfleet.cache.leases import Lease, Slots
 from sweepfleet.cache.sources import Source
 from sweepfleet.cache.sql import Query, parameters
-from sweepfleet.cache.store import Blob, Store
+from sweepfleet.cache.store import Blob, DamagedRecordError, Store
 
 _MAX_WATERMARK_ROWS = 10_000
 
@@ -164,7 +164,11 @@ class Snapshots:
 
 def latest_pull(store: Store, key: str) -> tuple[int, Pull | None]:
     number = max(store.numbers(f"pulls/{key}"), default=0)
-    return number, store.read(f"pulls/{key}/{number}.json", Pull) if number else None
+    try:
+        return number, store.read(f"pulls/{key}/{number}.json", Pull) if number else None
+    except DamagedRecordError:
+        # The rows can be pulled again.
+        return number, None
 
 
 def pull_lease(store: Store, key: str) -> Lease:

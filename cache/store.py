@@ -22,7 +22,7 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
 from sweepfleet.cache.backends import UNFINISHED_PREFIX, Backend, Bucket, FileInfo, Folder, Remote, is_refusal
 
-FORMAT = 1
+FORMAT = 2
 COPY_CHUNK = 16 * 2**20
 
 _FORMAT_FILE = "format.json"
@@ -101,14 +101,15 @@ class Store:
                 f"The store {self.url} cannot create a file exclusively, so two writers could both win. "
                 "Use a folder (EFS too), or S3 with conditional writes."
             )
-        if not known:
-            impatient._create(_FORMAT_FILE, json.dumps({"format": FORMAT}).encode())
+        # Each format only adds to the one before, so raising the number is the whole migration.
+        if known != FORMAT:
+            impatient.replace(_FORMAT_FILE, json.dumps({"format": FORMAT}).encode())
 
-    def check_format(self) -> bool:
-        """Refuse a store of a newer format. Returns whether there is a store at all."""
+    def check_format(self) -> int:
+        """Refuse a store of a newer format. Returns its format, or 0 if there is no store."""
         content = self.read_bytes(_FORMAT_FILE)
         if content is None:
-            return False
+            return 0
         try:
             found = int(json.loads(content)["format"])
         except (ValueError, KeyError, TypeError) as error:
@@ -118,7 +119,7 @@ class Store:
                 f"The store {self.url} has format {found}, and this sweepfleet reads up to {FORMAT}: "
                 "upgrade sweepfleet."
             )
-        return True
+        return found
 
     def locate(self, path: str) -> str:
         """Give the full path or URL, for people."""

@@ -1,33 +1,59 @@
 """What a batch would do, worked out without changing anything."""
 
+import math
 import statistics
 import threading
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import sources
-from sweepfleet.cache.store import is_url
+from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.store import Blob, DamagedRecordError, is_url
 from sweepfleet.orchestrator.batch.costs import Cost, Costs
-from sweepfleet.orchestrator.batch.decisions import decide, first_attempt
+from sweepfleet.orchestrator.batch.decisions import (
+    ChosenRows,
+    Compare,
+    Finish,
+    Run,
+    StoredSubset,
+    changes,
+    decide,
+    first_attempt,
+)
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.batch.sweep_store import SweepStore
+from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for, node_types, plan, this_machine
 from sweepfleet.orchestrator.cluster import ray_session
+from sweepfleet.orchestrator.fleet.definition import Fleet, retune_days
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import WinnerRecord
+from sweepfleet.orchestrator.records.fleet_records import damage
+from sweepfleet.orchestrator.records.models import WinnerRecord, WorkKind
 
 
 @dataclass(frozen=True)
 class PlannedSubset:
-    """`trials` is how many would run at most, and `data_bytes` is None before a first pull."""
+    """`trials` is how many would run at most, a final fit included. `data_bytes` is None before a first pull."""
 
     subset: Subset
-    action: Literal["run", "skip"]
     reason: str
+    work: WorkKind | None = None
     trials: int = 0
     data_bytes: int | None = None
+
+    @property
+    def action(self) -> Literal["run", "skip"]:
+        return "run" if self.work else "skip"
+
+
+@dataclass(frozen=True)
+class LaneHours:
+    """Going by earlier trials. On a typical night every subset has new rows."""
+
+    tonight: float
+    typical_night: float
+    sweeping_every_night: float
 
 
 @dataclass(frozen=True)
@@ -37,21 +63,29 @@ class Preview:
     plan: Plan
     subsets: list[PlannedSubset]
     notes: list[str]
-    seconds: float | None
-    node_hours: float | None
+    warnings: list[str]
+    seconds: float | None = None
+    node_hours: float | None = None
+    lane_hours: LaneHours | None = None
+
+    @property
+    def explanation(self) -> list[str]:
+        return [*self.plan.explanation, *self.notes, *self.warnings]
 
     def to_json(self) -> dict[str, Any]:
-        trial = self.shape.trial
         return {
             "fleet": self.fleet,
-            "per_trial": {"cpu": trial.cpu, "gpu": trial.gpu, "memory": trial.memory},
+            "per_trial": asdict(self.shape.trial),
             "concurrent_trials": self.plan.concurrent_trials,
             "concurrent_sweeps": self.plan.concurrent_sweeps,
             "expected_seconds": self.seconds,
             "expected_node_hours": self.node_hours,
-            "explanation": [*self.plan.explanation, *self.notes],
+            "lane_hours": self.lane_hours and asdict(self.lane_hours),
+            "explanation": self.explanation,
+            "warnings": self.warnings,
             "subsets": [
-                {"subset": each.subset.json, "action": each.action, "reason": each.reason} for each in self.subsets
+                {"subset": each.subset.json, "action": each.action, "work": each.work, "reason": each.reason}
+                for each in self.subsets
             ],
         }
 
@@ -61,36 +95,45 @@ def preview(spec: BatchSpec) -> Preview:
     types = _node_types(spec)
     spec.store.check_format()
     subsets = spec.list_subsets(lambda query, rows: sources.fetch(spec.source, query, never, max_rows=rows))
-    store, winners = SweepStore(spec, spec.snapshots_here()), spec.records.winners()
-    planned = [_plan_subset(store, subset, winners.get(subset.id)) for subset in subsets]
-    costs = Costs.of(winners.values())
+    reader = SubsetReader(spec, spec.snapshots_here())
+    planned = [_plan_subset(reader, subset) for subset in subsets]
+    costs = Costs.of(reader.winners.values())
 
     def fit(data_bytes: int) -> tuple[LaneShape, Plan]:
         shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=costs.peak_memory(data_bytes))
         return shape, plan(shape, types, max_sweeps=limits.sweeps, max_nodes=limits.nodes)
 
+    def seconds_per_trial(each: PlannedSubset) -> float:
+        own = reader.winners.get(each.subset.id)
+        return Cost.of(own).seconds_per_trial if own else costs.seconds_per_trial(each.data_bytes) or 0
+
     sizes = [each.data_bytes for each in planned if each.data_bytes is not None]
     shape, typical = fit(statistics.median_low(sizes or [0]))
-    notes = list(spec.warnings)
+    notes = [f"Time zone of queries: {spec.source.declared_zone()}."]
     if not sizes and fleet.resources.memory is None:
         notes.append("Nothing has been pulled yet, so memory is planned as for a small subset.")
     if (largest := fit(max(sizes, default=0))[1]).concurrent_sweeps < typical.concurrent_sweeps:
         notes.append(f"The largest subset needs more memory: {largest.concurrent_sweeps} of its size run at once.")
+    found = Preview(fleet.name, shape, typical, planned, notes, list(spec.warnings))
+    if not reader.winners:
+        return found
 
-    to_run = [each for each in planned if each.action == "run"]
-    paces = [
-        Cost.of(own).seconds_per_trial
-        if (own := winners.get(each.subset.id))
-        else costs.seconds_per_trial(each.data_bytes)
-        for each in to_run
-    ]
-    if not to_run or None in paces:
-        return Preview(fleet.name, shape, typical, planned, notes, None, None)
-    sweeps = [(pace or 0) * each.trials / shape.parallel_trials for pace, each in zip(paces, to_run, strict=True)]
-    lanes = min(len(sweeps), typical.concurrent_sweeps)
-    seconds = max(*sweeps, sum(sweeps) / lanes)
+    tonight = [seconds_per_trial(each) * _rounds(fleet, each.trials) for each in planned if each.work]
+    one_each = sum(seconds_per_trial(each) for each in planned if each.work or each.reason == "unchanged") / 3600
+    sweep, refit = (one_each * _rounds(fleet, trials + fleet.final_fit) for trials in (fleet.trials, 1))
+    swept = 1 if fleet.retune is None else 1 / (retune_days(fleet) or math.inf)
+    found = replace(found, lane_hours=LaneHours(sum(tonight) / 3600, swept * sweep + (1 - swept) * refit, sweep))
+    if not tonight:
+        return found
+    lanes = min(len(tonight), typical.concurrent_sweeps)
+    seconds = max(*tonight, sum(tonight) / lanes)
     nodes = plan(shape, types, max_sweeps=lanes, max_nodes=limits.nodes).nodes
-    return Preview(fleet.name, shape, typical, planned, notes, seconds, seconds * nodes / 3600)
+    return replace(found, seconds=seconds, node_hours=seconds * nodes / 3600)
+
+
+def _rounds(fleet: Fleet, trials: int) -> int:
+    """Say how many trials' time a lane is held for. A final fit runs by itself."""
+    return math.ceil((trials - fleet.final_fit) / fleet.resources.parallel_trials) + fleet.final_fit
 
 
 def _node_types(spec: BatchSpec) -> tuple[NodeType, ...]:
@@ -105,26 +148,48 @@ def _node_types(spec: BatchSpec) -> tuple[NodeType, ...]:
         return node_types(None, live=True)
 
 
-def _plan_subset(sweeps: SweepStore, subset: Subset, winner: WinnerRecord | None) -> PlannedSubset:
-    spec, fleet, at_hand = sweeps.spec, sweeps.spec.fleet, sweeps.rows_at_hand(subset)
-    parts = spec.identity.parts_for(at_hand.snapshot.digest) if at_hand else spec.identity.parts
-    changed = [name for name, digest in parts.items() if winner and winner.parts.get(name) != digest]
-    change = f"{', '.join(changed)} changed" if changed else "--force" if spec.request.force else None
+def _plan_subset(reader: SubsetReader, subset: Subset) -> PlannedSubset:
+    try:
+        if rows := reader.rows_at_hand(subset):
+            return _planned(reader.spec, subset, reader.read(subset, rows))
+        return _planned_before_its_pull(reader, subset)
+    except DamagedRecordError as error:
+        return PlannedSubset(subset, damage(error).summary)
 
-    if at_hand is None:
-        if latest := sweeps.snapshots.latest(spec.need(subset).query):
-            why = "--refresh" if spec.request.refresh else "its snapshot is out of date"
-            reason = change or f"{why}: it trains again if its rows have changed"
-            return PlannedSubset(subset, "run", reason, fleet.trials, latest.snapshot.memory)
-        reason = change or ("its query or params changed" if winner else "new")
-        return PlannedSubset(subset, "run", reason, fleet.trials, winner.data_bytes if winner else None)
-    if not at_hand.snapshot.rows:
-        return PlannedSubset(subset, "skip", "empty")
-    stored, size = sweeps.read(subset, at_hand), at_hand.snapshot.memory
-    decision = decide(fleet, stored, first_attempt(stored, force=spec.request.force))
-    if decision.settled:
-        return PlannedSubset(subset, "skip", "unchanged", data_bytes=size)
-    if finished := Attempt(spec.store, f"{stored.folder}/{decision.attempt}").count_trials():
-        change = f"{finished} of {fleet.trials} trials have finished"
-    reason = change or ("its last sweep failed" if decision.attempt > 1 else "new")
-    return PlannedSubset(subset, "run", reason, max(0, fleet.trials - finished), size)
+
+def _planned(spec: BatchSpec, subset: Subset, stored: StoredSubset) -> PlannedSubset:
+    fleet, size, first = spec.fleet, stored.rows.snapshot.memory, first_attempt(spec.policy, stored)
+    match decide(spec.policy, stored, first):
+        case Finish(status, _, failure, reason):
+            why = failure.summary if failure else f"skipped: {reason}" if reason else status
+            return PlannedSubset(subset, "unchanged" if status == "done" else why, data_bytes=size)
+        case Compare():
+            return PlannedSubset(subset, "its refit got worse", "sweep", fleet.trials + fleet.final_fit, size)
+        case Run(_, _, reason, WinnerRecord() as held_out):
+            return PlannedSubset(subset, reason, held_out.work, 1, size)
+        case Run("refit", _, reason):
+            return PlannedSubset(subset, reason, "refit", 1 + fleet.final_fit, size)
+        case Run(_, attempt, reason):
+            if finished := Attempt(spec.store, attempt).count_trials():
+                reason = f"{finished} of {fleet.trials} trials have finished"
+            return PlannedSubset(subset, reason, "sweep", max(0, fleet.trials - finished) + fleet.final_fit, size)
+
+
+def _planned_before_its_pull(reader: SubsetReader, subset: Subset) -> PlannedSubset:
+    """Nobody knows the rows yet, so plan for new ones."""
+    spec, winner = reader.spec, reader.winners.get(subset.id)
+    latest = reader.snapshots.latest(spec.need(subset).query)
+    size = latest.snapshot.memory if latest else winner.data_bytes if winner else None
+    unknown = Snapshot(digest="unknown", rows=1, memory=0, file=Blob(path="", size=0, checksum=""))
+    stored = reader.read(subset, ChosenRows(unknown, 0))
+    found = replace(_planned(spec, subset, stored), data_bytes=size)
+    if spec.request.force or not winner:
+        return found
+    if changed := [name for name in changes(winner, stored.parts) if name != "rows"]:
+        return replace(found, reason=f"{', '.join(changed)} changed")
+    if not latest:
+        return replace(found, reason=found.reason if spec.fleet.retune else "its query or params changed")
+    why = "--refresh" if spec.request.refresh else "its snapshot is out of date"
+    if found.work == "sweep" and spec.fleet.retune:
+        why = found.reason
+    return replace(found, reason=f"{why}: it trains again if its rows have changed")

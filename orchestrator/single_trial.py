@@ -25,8 +25,16 @@ from sweepfleet.orchestrator.fleet.definition import Fleet, with_data
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.faults import classify
-from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, BestScores, ReportedValues, limit_is_reached, score_of, with_plain_numbers, NO_MODEL
-from sweepfleet.orchestrator.lanes.tune_adapter import lookup, own_metrics
+from sweepfleet.orchestrator.lanes.scoring import (
+    NO_MODEL,
+    TRAIN_CHECKPOINT,
+    BestScores,
+    ReportedValues,
+    limit_is_reached,
+    score_of,
+    with_plain_numbers,
+)
+from sweepfleet.orchestrator.lanes.tune_adapter import own_metrics
 from sweepfleet.orchestrator.lanes.tune_adapter.session import reporting_to
 from sweepfleet.orchestrator.records.models import Failure
 
@@ -82,7 +90,9 @@ def try_trial(
         # As under Tune, a trial works in a folder of its own.
         stack.enter_context(chdir(folder))
         try:
-            staged = _prepare(fleet, Staged(subset.values, cache, parquet, snapshot.memory), folder)
+            staged = _prepare(
+                fleet, Staged(subset.values, cache, parquet, snapshot.memory, params=spec.params_of(subset)), folder
+            )
             _TrialInProcess(fleet, tried, on_report).run(config, Data(staged, placement), folder)
         except (Exception, SystemExit) as error:
             tried.failure, tried.exception = classify(error), error

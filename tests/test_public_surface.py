@@ -43,7 +43,7 @@ def under(parent, names):
 
 
 def test_nothing_else_is_exported():
-    assert dir(sf) == sf.__all__ == ["Data", "Fleet", "Resources", "SweepfleetError", "results", "run"]
+    assert dir(sf) == sf.__all__ == ["Data", "Fleet", "Resources", "Skip", "SweepfleetError", "results", "run"]
     assert all(inspect.ismodule(value) for name, value in vars(sf).items() if not name.startswith("_"))
 
 
@@ -54,7 +54,8 @@ def test_nothing_else_is_exported():
             sf.Fleet,
             "(name, *, query, subsets, train, space, metric, mode='min', prepare=None, trials=20, resources=<factory>, "
             "search='ax', scheduler=None, stop=None, patience=None, callbacks=None, params=None, trial_timeout=None, "
-            "checkpoint_every='5m', max_age='12h', watermark=None, warm_start=True, seed=0, version=None)",
+            "checkpoint_every='5m', max_age='12h', watermark=None, warm_start=True, seed=0, version=None, "
+            "prepare_timeout=None, retune=None, retune_if_worse=None, final_fit=False, keep=None)",
         ),
         (
             sf.Resources,
@@ -75,11 +76,11 @@ def test_signatures(function, expected):
 @pytest.mark.parametrize(
     ("cls", "expected"),
     [
-        (sf.Data, "subset path table prepared scaling_config run_config torch_config"),
+        (sf.Data, "subset path table prepared params final scaling_config run_config torch_config"),
         (Results, "best history table trials"),
         (Winner, f"subset config stale download {WINNER}"),
-        (BatchResult, "fleet batch subsets to_json"),
-        (SubsetResult, "subset status pulled trials score config error log"),
+        (BatchResult, "fleet batch subsets warnings to_json"),
+        (SubsetResult, "subset status pulled trials score config error log work reason failed_trials trial_error"),
     ],
 )
 def test_members(cls, expected):
@@ -118,11 +119,12 @@ def test_commands_and_flags():
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("try fleet.py", "fleet subset config reports score error"),
+        ("try fleet.py", "fleet subset config reports score error skipped warnings"),
         (
             "plan fleet.py",
             "fleet concurrent_trials concurrent_sweeps expected_seconds expected_node_hours explanation "
-            f"{under('per_trial', 'cpu gpu memory')} {under('subsets', 'subset action reason')}",
+            f"{under('per_trial', 'cpu gpu memory')} {under('subsets', 'subset action work reason')} "
+            f"warnings {under('lane_hours', 'tonight typical_night sweeping_every_night')}",
         ),
         (
             "status demand",

@@ -11,14 +11,15 @@ from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.history import SweepHistory
-from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor, lane_config
+from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor
+from sweepfleet.orchestrator.batch.lane_tasks import lane_config
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.step import begin, step
 from sweepfleet.orchestrator.batch.store_executor import StoreExecutor
-from sweepfleet.orchestrator.batch.sweep_store import SweepStore
+from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.records.batches import BatchState
@@ -90,12 +91,12 @@ class Batch(RunningBatch):
         pulls = settings.limits.pulls
         snapshots = Snapshots(spec.store, spec.source, pulls=pulls, place=cluster.at_source, cancel=self._abort)
         subsets = spec.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
-        winners, sweeps = self.records.winners(), SweepStore(spec, snapshots)
-        store = stack.enter_context(closing(StoreExecutor(batch, sweeps, tell)))
-        lanes = LaneExecutor(config, cluster, sweeps, SweepHistory(spec, winners), tell)
+        spec.describe_fleet(subsets)
+        reader = SubsetReader(spec, snapshots)
+        store = stack.enter_context(closing(StoreExecutor(batch, reader, tell)))
+        lanes = LaneExecutor(config, cluster, reader, SweepHistory(spec, reader.winners), tell)
         stack.callback(lanes.close)
         stack.callback(self._abort.set)
-        request = spec.request
-        rules = BatchRules(batch, spec.fleet, spec.identity, settings.limits, types, request.force, request.priority)
-        state, commands = begin(rules, subsets, winners, time.time())
+        rules = BatchRules(batch, spec.policy, settings.limits, types, spec.request.priority)
+        state, commands = begin(rules, subsets, reader.winners, time.time())
         self._loop(state.warn(spec.warnings), commands, store, lanes)

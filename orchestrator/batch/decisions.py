@@ -1,11 +1,38 @@
-"""What to do with a subset: a pure function of what the store holds. `plan` and `run` both call it."""
+"""What to do next with a subset: a pure function of what the store holds. `plan`, `run` and the replay all call it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import date
+from typing import Literal
 
 from sweepfleet.cache.snapshots import Snapshot
-from sweepfleet.orchestrator.fleet.definition import Fleet
-from sweepfleet.orchestrator.fleet.identity import Identity
-from sweepfleet.orchestrator.records.models import Conclusion, WinnerRecord, best_trial, commonest_error
+from sweepfleet.orchestrator.fleet.definition import Fleet, retune_days
+from sweepfleet.orchestrator.records.models import (
+    Conclusion,
+    Failure,
+    RefitBasis,
+    SubsetOutcome,
+    WinnerRecord,
+    WorkKind,
+    best_trial,
+    commonest_error,
+)
+from sweepfleet.orchestrator.records.nights import next_sweep, worsening
+
+TaskKind = WorkKind | Literal["final fit"]
+
+# The parts of a sweep's key whose change calls only for a refit.
+NIGHTLY_PARTS = ("rows", "the query's params")
+
+
+@dataclass(frozen=True)
+class Policy:
+    """All that a decision needs to know of the batch."""
+
+    fleet: Fleet
+    code: str
+    run_date: date
+    force: bool = False
 
 
 @dataclass(frozen=True)
@@ -17,70 +44,198 @@ class ChosenRows:
 
 
 @dataclass(frozen=True)
-class StoredSweep:
-    """What the store holds of the sweep on these rows. `conclusion` is that of the last attempt."""
+class Attempts:
+    """The attempts at one sweep, refit or final fit. `conclusion` is the last one's, and `final` its winner's."""
 
-    rows: ChosenRows
     folder: str
-    attempts: int = 0
+    count: int = 0
     conclusion: Conclusion | None = None
-    held_elsewhere: bool = False
+    final: "Attempts | None" = None
+
+    @property
+    def last(self) -> str:
+        return f"{self.folder}/{self.count}"
+
+    @property
+    def has_failed(self) -> bool:
+        return self.conclusion is not None and all(trial.score is None for trial in self.conclusion.trials)
+
+    def to_run(self, first: int = 1) -> str:
+        """Give the attempt that goes on, or a new one if the last has failed."""
+        return f"{self.folder}/{max(self.count + self.has_failed, first)}"
 
 
 @dataclass(frozen=True)
-class Decision:
-    """`settled` is the attempt's conclusion if nothing is left to run."""
+class StoredSubset:
+    """What the store holds of a subset on these rows. It has a `basis` and a `refit` only if it may be refitted."""
 
-    attempt: int
-    settled: Conclusion | None = None
+    id: str
+    rows: ChosenRows
+    parts: Mapping[str, str]
+    sweep: Attempts
+    outcome: SubsetOutcome | None = None
+    basis: RefitBasis | None = None
+    refit: Attempts | None = None
+    held_elsewhere: bool = False
 
-
-def first_attempt(stored: StoredSweep, *, force: bool) -> int:
-    """The lowest attempt that a batch accepts. Ask once, so that --force opens only one new attempt."""
-    return stored.attempts + 1 if force else 1
-
-
-def decide(fleet: Fleet, stored: StoredSweep, first: int) -> Decision:
-    conclusion = stored.conclusion
-    if conclusion is None or stored.attempts < first:
-        return Decision(max(stored.attempts, first))
-    if best_trial(conclusion.trials, fleet.mode) is None:
-        return Decision(stored.attempts + 1)
-    return Decision(stored.attempts, conclusion if _is_enough(conclusion, fleet) else None)
+    @property
+    def winner(self) -> WinnerRecord | None:
+        return self.outcome.winner if self.outcome else None
 
 
-def winner_of(
-    fleet: Fleet, identity: Identity, snapshot: Snapshot, attempt: str, conclusion: Conclusion
-) -> WinnerRecord | None:
-    trials = conclusion.trials
-    if (best := best_trial(trials, fleet.mode)) is None or best.score is None:
+@dataclass(frozen=True)
+class Run:
+    """A task for a lane. A final fit has the `held_out` winner whose config it takes."""
+
+    task: TaskKind
+    attempt: str
+    reason: str
+    held_out: WinnerRecord | None = None
+
+
+@dataclass(frozen=True)
+class Compare:
+    """The refit is worse by this fraction. Whether a sweep follows depends on how the rest of the batch fares."""
+
+    worse_by: float
+
+
+@dataclass(frozen=True)
+class Finish:
+    status: Literal["done", "empty", "skipped", "failed"]
+    winner: WinnerRecord | None = None
+    failure: Failure | None = None
+    reason: str | None = None
+
+
+def first_attempt(policy: Policy, stored: StoredSubset) -> int:
+    """The lowest attempt at a sweep that a batch accepts. Ask once, so that --force opens only one new attempt."""
+    return stored.sweep.count + 1 if policy.force else 1
+
+
+def decide(policy: Policy, stored: StoredSubset, first: int, among_worst: bool | None = None) -> Run | Compare | Finish:
+    """`among_worst` is the batch's answer to a Compare."""
+    fleet, outcome = policy.fleet, stored.outcome
+    if not stored.rows.snapshot.rows:
+        return Finish("empty")
+    if outcome and outcome.skipped and outcome.skipped.parts == stored.parts and not policy.force:
+        return Finish("skipped", reason=outcome.skipped.reason)
+
+    if reason := _why_sweep(policy, stored, bool(among_worst)):
+        attempts, found = stored.sweep, stored.sweep.conclusion
+        if (
+            attempts.count < first
+            or not found
+            or attempts.has_failed
+            or not _is_enough(len(found.trials), found, fleet)
+        ):
+            return Run("sweep", attempts.to_run(first), reason)
+        winner = _winner(policy, stored, attempts, None)
+    else:
+        assert stored.refit is not None
+        if (attempts := stored.refit).conclusion is None:
+            return Run("refit", attempts.to_run(), "only its rows changed")
+        winner = _winner(policy, stored, attempts, stored.basis)
+        if among_worst is None and (worse_by := _worse_by(fleet, stored, winner)):
+            return Compare(worse_by)
+    return _with_its_model(fleet, stored, winner, attempts.final)
+
+
+def changes(winner: WinnerRecord, parts: Mapping[str, str]) -> list[str]:
+    """Name the parts that differ from the winner's. The code of the first release could not read params."""
+    ignored = ("params", NIGHTLY_PARTS[1]) if winner.params is None else ()
+    return [
+        name for name in {**parts, **winner.parts} if parts.get(name) != winner.parts.get(name) and name not in ignored
+    ]
+
+
+def _why_sweep(policy: Policy, stored: StoredSubset, among_worst: bool) -> str | None:
+    """None means a refit."""
+    fleet, basis, refit = policy.fleet, stored.basis, stored.refit
+    changed = stored.winner and ", ".join(changes(stored.winner, stored.parts))
+    if policy.force:
+        return "--force"
+    if stored.sweep.has_failed:
+        return "its last sweep failed"
+    if stored.sweep.conclusion or (basis and not _is_enough(basis.trials, basis, fleet)):
+        return "trials or patience was raised"
+    if stored.sweep.count:
+        return "its sweep has begun"
+    if basis is None or refit is None:
+        return f"{changed} changed" if changed else "new"
+    if refit.has_failed:
+        return "its refit failed"
+    if among_worst:
+        return "its refit got worse"
+    days = retune_days(fleet)
+    is_due = days is not None and policy.run_date >= next_sweep(stored.id, basis.swept_on, days)
+    return "it is due" if is_due and not refit.count else None
+
+
+def _is_enough(trials: int, sweep: Conclusion | RefitBasis, fleet: Fleet) -> bool:
+    if trials >= fleet.trials:
+        return True
+    if sweep.ending == "patience":
+        return fleet.patience is not None and fleet.patience <= (sweep.patience or 0)
+    return sweep.ending != "trials"
+
+
+def _worse_by(fleet: Fleet, stored: StoredSubset, refit: WinnerRecord) -> float | None:
+    """A refit that has been published was judged then."""
+    outcome, earlier = stored.outcome, stored.winner
+    if fleet.retune_if_worse is None or not outcome or not earlier or earlier.attempt == refit.attempt:
         return None
+    worse_by = worsening(outcome.nights or [earlier.night], refit.score, fleet.mode)
+    return worse_by if worse_by > fleet.retune_if_worse else None
+
+
+def _with_its_model(fleet: Fleet, stored: StoredSubset, winner: WinnerRecord, final: Attempts | None) -> Run | Finish:
+    if fleet.final_fit:
+        assert final is not None
+        if final.conclusion is None or final.has_failed:
+            return Run("final fit", final.to_run(), "it has no final fit", winner)
+        model = {"checkpoint": final.conclusion.trials[0].checkpoint, "held_out": winner.checkpoint}
+        winner = winner.model_copy(update={**model, "final_attempt": final.last})
+    earlier = stored.winner
+    if winner.checkpoint is None and earlier and earlier.checkpoint and earlier.code == winner.code:
+        why = (
+            "the best trial saved no checkpoint, although this code has given a model before. That model stays. "
+            "See that a checkpoint is saved however early the training stops."
+        )
+        return Finish("failed", failure=Failure.of("No model", why))
+    return Finish("done", winner)
+
+
+def _winner(policy: Policy, stored: StoredSubset, attempts: Attempts, basis: RefitBasis | None) -> WinnerRecord:
+    """`basis` is given for a refit."""
+    fleet, conclusion, snapshot = policy.fleet, attempts.conclusion, stored.rows.snapshot
+    assert conclusion is not None
+    trials, best = conclusion.trials, best_trial(conclusion.trials, fleet.mode)
+    assert best is not None
+    assert best.score is not None
     return WinnerRecord(
         config=best.config,
+        exact_config=best.exact_config,
         score=best.score,
+        metrics=best.metrics,
         metric=fleet.metric,
         mode=fleet.mode,
         trial=best.number,
         checkpoint=best.checkpoint,
-        attempt=attempt,
+        attempt=attempts.last,
         trials=len(trials),
-        parts=identity.parts_for(snapshot.digest),
-        code=identity.code,
+        failed_trials=sum(trial.error is not None for trial in trials),
+        trial_error=error.summary if (error := commonest_error(trials)) else None,
+        parts=dict(stored.parts),
+        code=policy.code,
+        params=conclusion.params,
+        run_date=conclusion.run_date,
+        work="refit" if basis else "sweep",
+        basis=basis or RefitBasis.of(attempts.last, conclusion, best),
         batch=conclusion.batch,
         time=conclusion.time,
         rows=snapshot.rows,
         data_bytes=snapshot.memory,
         peak_memory=max(trial.peak_memory for trial in trials),
         trial_seconds=sum(trial.ended - trial.started for trial in trials),
-        exact_config=best.exact_config,
-        failed_trials=sum(trial.error is not None for trial in trials),
-        trial_error=error.summary if (error := commonest_error(trials)) else None,
     )
-
-
-def _is_enough(conclusion: Conclusion, fleet: Fleet) -> bool:
-    if len(conclusion.trials) >= fleet.trials:
-        return True
-    if conclusion.ending == "patience":
-        return fleet.patience is not None and fleet.patience <= (conclusion.patience or 0)
-    return conclusion.ending != "trials"

@@ -17,7 +17,9 @@ class SweepHistory:
     def __init__(self, spec: BatchSpec, winners: Mapping[str, WinnerRecord]) -> None:
         self._spec, self._lock = spec, threading.Lock()
         scoring = (spec.fleet.metric, spec.fleet.mode)
-        self._winners = {subset: each for subset, each in winners.items() if (each.metric, each.mode) == scoring}
+        self._winners = {
+            subset: _as_swept(each) for subset, each in winners.items() if (each.metric, each.mode) == scoring
+        }
         self._siblings: dict[str, search.PastSweep] | None = None
 
     def add(self, subset: Subset, conclusion: Conclusion) -> None:
@@ -29,7 +31,7 @@ class SweepHistory:
                 if len(siblings) > _SIBLINGS:
                     del siblings[next(iter(siblings))]
 
-    def starts(self, subset: Subset) -> list[StoredProposal]:
+    def starts(self, subset: Subset, seed: int) -> list[StoredProposal]:
         spec, fleet = self._spec, self._spec.fleet
         if not fleet.warm_start:
             return []
@@ -42,7 +44,7 @@ class SweepHistory:
             mode=fleet.mode,
             trials=fleet.trials,
             patience=fleet.patience,
-            seed=spec.seed(subset),
+            seed=seed,
             own=next(map(_past_sweep, spec.records.conclusions(own).values()), None),
             siblings=siblings,
         )
@@ -57,6 +59,11 @@ class SweepHistory:
                 subset: _past_sweep(found[winner.attempt]) for subset, winner in recent if winner.attempt in found
             }
         return self._siblings
+
+
+def _as_swept(winner: WinnerRecord) -> WinnerRecord:
+    """A refit's one trial teaches nothing, so point at the sweep behind it."""
+    return winner.model_copy(update=winner.basis.model_dump(include={"attempt", "trials"})) if winner.basis else winner
 
 
 def _past_sweep(conclusion: Conclusion) -> search.PastSweep:

@@ -1,51 +1,25 @@
 """Carries out the commands that need Ray, each on a thread of its own."""
 
 import threading
-import time
 from collections.abc import Callable
+from functools import partial
 
-from sweepfleet.base.units import parse_duration
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.history import SweepHistory
-from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.batch.sweep_store import SweepStore
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.lane_tasks import opened_task, stored_rows
+from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import DispatcherClient
 from sweepfleet.orchestrator.cluster.connection import Cluster
-from sweepfleet.orchestrator.fleet.definition import prepare_limit
-from sweepfleet.orchestrator.lanes import shipping
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
-from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, SweepSettings, TaskResult
-from sweepfleet.orchestrator.lanes.sweep import SweepTask
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Opening
-
-
-def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfig:
-    fleet, project = spec.fleet, spec.project
-    tuning = {name: getattr(fleet, name) for name in ("search", "scheduler", "stop", "callbacks")} | {
-        "space": spec.space
-    }
-    return LaneConfig(
-        batch=batch,
-        store=spec.store,
-        node_dir=spec.settings.cluster.node_dir,
-        node_cache=spec.settings.limits.node_cache,
-        runtime_env=spec.settings.cluster.runtime_env,
-        code=shipping.Code.of(project, spec.identity.sources, same_machine=same_machine),
-        for_driver=shipping.dump(tuning, project, "The space, the searcher, the scheduler or a callback"),
-        for_hosts=shipping.dump({"train": fleet.train, "prepare": fleet.prepare}, project, "`train` or `prepare`"),
-        prepare_timeout=prepare_limit(fleet),
-        forced_by=batch if spec.request.force else None,
-    )
+from sweepfleet.orchestrator.lanes.messages import LaneConfig, TaskResult
 
 
 class LaneExecutor:
     def __init__(
-        self, config: LaneConfig, cluster: Cluster, sweeps: SweepStore, history: SweepHistory, tell: m.Listener
+        self, config: LaneConfig, cluster: Cluster, reader: SubsetReader, history: SweepHistory, tell: m.Listener
     ) -> None:
-        self._config, self._cluster, self._sweeps, self._spec = config, cluster, sweeps, sweeps.spec
+        self._config, self._cluster, self._reader, self._spec = config, cluster, reader, reader.spec
         self._history, self._tell = history, tell
         self._dispatcher: DispatcherClient | None = None
         self._lanes: dict[str, Lane] = {}
@@ -94,51 +68,25 @@ class LaneExecutor:
         return m.LaneReleased(name)
 
     def _run(self, command: m.StartTask, lane: Lane) -> m.Event:
-        work = command.work
-        lease = self._sweeps.lease(work.subset, work.sweep.rows)
+        spec, reader, work, rows = self._spec, self._reader, command.work, command.work.found.rows
+        lease, ended = reader.lease(work.subset, rows), partial(m.TaskEnded, command.lane, work.position)
         try:
-            # The decision to run stands only if no other batch has touched the sweep since.
-            if not lease.try_acquire() or self._sweeps.read(work.subset, work.sweep.rows, holding=True) != work.sweep:
-                return m.TaskEnded(command.lane, work.position, TaskResult(), work.scored)
+            # The decision to run stands only if no other batch has touched the subset since.
+            if not lease.try_acquire() or reader.read(work.subset, rows, holding=True) != work.found:
+                return ended(TaskResult(), work.scored)
             if command.prefetch:
-                lane.prefetch(self._rows(command.prefetch))
-            task = self._sweep_task(command)
+                lane.prefetch(stored_rows(spec, command.prefetch))
+            spec.records.pin(reader.pin_key(work.subset), rows.snapshot, rows.as_of)
+            task = opened_task(spec, self._config.batch, self._history, work, command.can_grow)
             try:
                 result = lane.run(task, lambda trials: self._tell(m.TaskProgressed(work.position, trials)))
             except LaneLostError as error:
                 fault = InfrastructureFault.of("Lane lost", "its driver or its node died", str(error))
                 result = TaskResult(faults=[fault], driver_spent=True)
+            if result.value is None:
+                return ended(result, task.attempt.count_scored())
+            if task.settings.searches:
+                self._history.add(work.subset, result.value)
+            return ended(result, stored=reader.read(work.subset, rows, holding=True))
         finally:
             lease.release()
-        if result.value:
-            self._history.add(work.subset, result.value)
-        trials = result.value.trials if result.value else task.attempt.trials()
-        return m.TaskEnded(command.lane, work.position, result, sum(trial.score is not None for trial in trials))
-
-    def _sweep_task(self, command: m.StartTask) -> SweepTask:
-        """Pin the subset to its rows, and open its attempt."""
-        spec, fleet, work = self._spec, self._spec.fleet, command.work
-        subset, rows, attempt = work.subset, work.sweep.rows, Attempt(spec.store, work.attempt_folder)
-        spec.records.pin(self._sweeps.pin_key(subset), rows.snapshot, rows.as_of)
-        opening = attempt.opening() or attempt.open(
-            Opening(
-                subset=subset.json,
-                metric=fleet.metric,
-                mode=fleet.mode,
-                parts=spec.identity.parts_for(rows.snapshot.digest),
-                space=spec.space.describe(),
-                starts=self._history.starts(subset),
-                batch=self._config.batch,
-                time=time.time(),
-            )
-        )
-        timeout = None if fleet.trial_timeout is None else parse_duration(fleet.trial_timeout, "trial_timeout")
-        every = parse_duration(fleet.checkpoint_every, "checkpoint_every")
-        settings = SweepSettings(fleet.name, fleet.metric, fleet.mode, fleet.trials, fleet.patience, timeout, every)
-        seed = spec.seed(subset)
-        return SweepTask(self._rows(work), attempt, command.can_grow, subset.label, settings, opening.starts, seed)
-
-    def _rows(self, work: Work) -> StoredRows:
-        snapshot = work.sweep.rows.snapshot
-        prepared = self._spec.identity.prepared_key(work.subset.id, snapshot.digest)
-        return StoredRows(work.subset.values, snapshot, prepared if self._spec.fleet.prepare else None)

@@ -158,7 +158,7 @@ def _explain(state: LoopState, grant: Grant) -> LoopState:
 
 
 def _more_to_come(state: LoopState) -> bool:
-    return state.starts_work and state.count("reading", "awaiting pull", "pulling", "held") > 0
+    return state.starts_work and state.count("reading", "awaiting pull", "pulling", "held", "comparing") > 0
 
 
 def _is(state: LoopState, lane: str, *stages: str) -> bool:

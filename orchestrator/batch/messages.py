@@ -6,7 +6,7 @@ Every command ends in exactly one of the events that its docstring names, or in 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from sweepfleet.orchestrator.batch.decisions import StoredSweep
+from sweepfleet.orchestrator.batch.decisions import StoredSubset
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.capacity import Grant, LanePermit, LaneRequest
 from sweepfleet.orchestrator.lanes.faults import Shortage
@@ -67,7 +67,7 @@ class Found(NamedTuple):
     """`stored` is None if the subset must be pulled."""
 
     position: int
-    stored: StoredSweep | None
+    stored: StoredSubset | None
     pull_seconds: float | None = None
 
 
@@ -98,12 +98,13 @@ class TaskProgressed(NamedTuple):
 
 
 class TaskEnded(NamedTuple):
-    """`scored` counts the attempt's trials with a score."""
+    """`scored` counts the attempt's trials with a score. `stored` is read afresh if the task gave a value."""
 
     lane: str
     position: int
     result: TaskResult
     scored: int = 0
+    stored: StoredSubset | None = None
 
 
 class LaneReleased(NamedTuple):

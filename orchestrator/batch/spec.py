@@ -2,23 +2,26 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Any
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.units import parse_duration
-from sweepfleet.base.values import Value, as_value, key_of, kind_of
-from sweepfleet.cache.snapshots import RowsRequest, Snapshots
+from sweepfleet.base.values import Value, key_of
+from sweepfleet.cache.snapshots import RowsRequest, Snapshot, Snapshots
 from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.orchestrator import search
+from sweepfleet.orchestrator.batch.decisions import Policy
+from sweepfleet.orchestrator.batch.params import BatchParams
+from sweepfleet.orchestrator.fleet.definition import retune_days
 from sweepfleet.orchestrator.fleet.identity import identify
 from sweepfleet.orchestrator.fleet.project import Project
 from sweepfleet.orchestrator.fleet.subsets import (
     Kinds,
     Subset,
     check_shape,
-    conform,
     kinds_of,
     make_subsets,
 )
@@ -37,6 +40,8 @@ class Request:
     refresh: bool = False
     force: bool = False
     priority: int = 0
+    scheduled_for: str | None = None
+    """The UTC date of a scheduled run."""
 
     def __post_init__(self) -> None:
         if self.subsets is not None:
@@ -65,8 +70,12 @@ class BatchSpec:
             metric=fleet.metric,
             mode=fleet.mode,
         )
-        self.identity = identify(fleet, self.space.describe(), project.root, project.import_paths)
-        self._params = self._resolve_params()
+        self.warnings += search.never_stops(fleet.train, stop=fleet.stop, scheduler=fleet.scheduler)
+        today = date.fromisoformat(request.scheduled_for) if request.scheduled_for else datetime.now(UTC).date()
+        self.params = BatchParams(fleet, request.params, today)
+        identity = identify(fleet, self.space.describe(), project.root, project.import_paths)
+        self.identity = replace(identity, parts={**identity.parts, **self.params.parts(identity.sources.values())})
+        self.policy = Policy(fleet, identity.code, self.params.run_date, request.force)
 
     def list_subsets(self, ask: Ask) -> list[Subset]:
         """Give the batch's subsets. `ask(query, max_rows)` runs a query on the source."""
@@ -95,7 +104,7 @@ class BatchSpec:
 
     def need(self, subset: Subset) -> RowsRequest:
         fleet = self.fleet
-        values, tag = {**self._params, **subset.values}, {"fleet": fleet.name, "subset": subset.label}
+        values, tag = {**self.params.values, **subset.values}, {"fleet": fleet.name, "subset": subset.label}
         return RowsRequest(
             Query(fleet.query, values, tag),
             max_age=parse_duration(fleet.max_age, "max_age"),
@@ -109,34 +118,33 @@ class BatchSpec:
         pulls = self.settings.limits.pulls
         return Snapshots(self.store, self.source, pulls=pulls, place=lambda work: work(never), cancel=never)
 
-    def seed(self, subset: Subset) -> int:
-        """Sweeps that all began with the same random trials would teach each other less."""
-        return int(key_of(self.fleet.seed, subset.id)[:7], 16)
+    def seed(self, subset: Subset, snapshot: Snapshot) -> int:
+        """Sweeps that all began with the same random trials, night after night, would teach each other less."""
+        return int(key_of(self.fleet.seed, subset.id, snapshot.digest)[:7], 16)
 
-    def _resolve_params(self) -> dict[str, Value]:
-        fleet = self.fleet
-        params = {name: as_value(value) for name, value in (fleet.params or {}).items()}
-        statements = (fleet.query, fleet.watermark, fleet.subsets)
-        used = {name for sql in statements if isinstance(sql, str) for name in parameters(sql)}
-        for name, value in self.request.params.items():
-            if name not in used:
-                raise SweepfleetError(f'The fleet\'s SQL has no ":{name}" for that param.{did_you_mean(name, used)}')
-            params[name] = conform(value, kind_of(params.get(name)), name)
-        return params
+    def params_of(self, subset: Subset) -> dict[str, Value]:
+        """A key named run_date takes the place of the built-in param."""
+        return {name: value for name, value in self.params.values.items() if name not in subset.values}
+
+    def describe_fleet(self, subsets: Sequence[Subset]) -> None:
+        """Store what `status` and `gc` must know of the fleet, since they do not load its file."""
+        is_full = self.request.subsets is None and not self.request.subsets_file
+        listed = {"listed": sorted(subset.id for subset in subsets)} if is_full else {}
+        self.records.update_summary(retune_days=retune_days(self.fleet), keep=self.fleet.keep, **listed)
 
     def _query_subsets(self, sql: str, ask: Ask, *, keys_only: bool) -> QueriedSubsets:
-        query, dialect = Query(sql, self._params, {"fleet": self.fleet.name}), self.source.dialect
-        _require_values(sql, "The subsets query", self._params, "is not in params")
+        query, dialect = Query(sql, self.params.values, {"fleet": self.fleet.name}), self.source.dialect
+        _require_values(sql, "The subsets query", self.params.values, "is not in params")
         self.source.check(query)
         queried = QueriedSubsets(query.without_rows(dialect) if keys_only else query, dialect, ask)
         self.warnings.extend(queried.warnings)
         return queried
 
     def _keys_in_query(self) -> Kinds:
-        return {name: None for name in parameters(self.fleet.query) if name not in self._params}
+        return {name: None for name in parameters(self.fleet.query) if name not in self.params.own}
 
     def _check_queries(self, subset: Subset) -> None:
-        if both := sorted(subset.values.keys() & self._params.keys()):
+        if both := sorted(subset.values.keys() & self.params.own.keys()):
             raise SweepfleetError(f'"{both[0]}" is a subset key, so it cannot be a param. Choose it with --subset.')
         need = self.need(subset)
         for what, query in (("The query", need.query), ("The watermark", need.watermark)):

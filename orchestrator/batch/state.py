@@ -9,12 +9,11 @@ from typing import Any, Literal
 from rpds import HashTrieMap, Queue
 
 from sweepfleet.orchestrator.batch.costs import Costs
+from sweepfleet.orchestrator.batch.decisions import Policy
 from sweepfleet.orchestrator.batch.messages import Command
 from sweepfleet.orchestrator.batch.waiting import WaitingLine
 from sweepfleet.orchestrator.batch.work import Stage, Work
 from sweepfleet.orchestrator.capacity import LanePermit, NodeType
-from sweepfleet.orchestrator.fleet.definition import Fleet
-from sweepfleet.orchestrator.fleet.identity import Identity
 from sweepfleet.orchestrator.fleet.settings import Limits
 from sweepfleet.orchestrator.records.batches import LaneState
 from sweepfleet.orchestrator.records.failures import FailedSubset
@@ -29,11 +28,9 @@ class BatchRules:
     """What does not change during a batch."""
 
     batch: str
-    fleet: Fleet
-    identity: Identity
+    policy: Policy
     limits: Limits
     types: tuple[NodeType, ...]
-    force: bool = False
     priority: int = 0
 
 
@@ -60,6 +57,8 @@ class LoopState:
     to_pull: Queue[int] = field(default_factory=Queue)
     waiting: WaitingLine = field(default_factory=WaitingLine)
     held: tuple[int, ...] = ()
+    worse: HashTrieMap[int, float] = field(default_factory=HashTrieMap)
+    """The subsets that are being compared, with the fraction by which their refits are worse."""
     sized_for_peak: int = 0
     """The largest peak of memory that had been seen when the waiting subsets were last sized."""
     first_failures: Mapping[Hurdle, tuple[FailedSubset, ...]] = field(default_factory=lambda: {"pull": (), "sweep": ()})

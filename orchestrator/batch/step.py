@@ -79,4 +79,4 @@ def _advance(state: LoopState) -> LoopState:
         state = replace(state, stopping=True)
     if state.stopping:
         return lane_steps.release(state, *state.lanes_that_are("placing", "starting", "idle", "busy"))
-    return lane_steps.claim(subset_steps.start_pulls(state))
+    return lane_steps.claim(subset_steps.start_pulls(subset_steps.sweep_the_worst(state)))

@@ -1,25 +1,31 @@
 """The way of one subset: look it up, pull it, decide, wait for a lane, run its task, and publish the result."""
 
-from collections import Counter
 from dataclasses import replace
 
+from rpds import HashTrieMap
+
 from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import counted
 from sweepfleet.cache.sources import BadQueryError, LoginRefusedError, SourceError
+from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.decisions import decide, first_attempt, winner_of
+from sweepfleet.orchestrator.batch.decisions import Compare, Finish, Run, decide, first_attempt
 from sweepfleet.orchestrator.batch.state import BatchRules, Hurdle, LoopState
 from sweepfleet.orchestrator.batch.waiting import Waiter, WaitingLine
 from sweepfleet.orchestrator.capacity import LaneShape, NeverFitsError, lane_for
-from sweepfleet.orchestrator.lanes.faults import Shortage
+from sweepfleet.orchestrator.lanes.faults import SKIP, Shortage
 from sweepfleet.orchestrator.lanes.messages import TaskResult
-from sweepfleet.orchestrator.records.batches import Status
+from sweepfleet.orchestrator.lanes.scoring import NO_MODEL, UNKNOWN_METRIC
 from sweepfleet.orchestrator.records.failures import by_cause
-from sweepfleet.orchestrator.records.models import Conclusion, Failure
+from sweepfleet.orchestrator.records.fleet_records import damage
+from sweepfleet.orchestrator.records.models import Conclusion, Failure, WinnerRecord, commonest_error
+from sweepfleet.orchestrator.records.nights import worst_refits
 
 ALIKE_FAILURES = 5
 # A subset that meets so many faults of the machine, with no trial scored between them, is taken to be their cause.
 MAX_FAULTS = 6
 
+_ALIKE_TYPOS = 2
 _RESIZE_AT = 1.2
 
 
@@ -27,19 +33,25 @@ def found(state: LoopState, event: m.Found) -> LoopState:
     position, stored, work = event.position, event.stored, state.subsets[event.position]
     if stored is None:
         return _await_pull(state, position)
-    first = work.first_attempt or first_attempt(stored, force=state.rules.force)
-    decision = decide(state.rules.fleet, stored, first)
+    first = work.first_attempt or first_attempt(state.rules.policy, stored)
     seconds = work.pull_seconds if event.pull_seconds is None else event.pull_seconds
-    state = _passed(state, "pull").with_work(
-        position, stored=stored, first_attempt=first, attempt=decision.attempt, pull_seconds=seconds
-    )
-    if not stored.rows.snapshot.rows:
-        return _publish(state, position, "empty")
-    if decision.settled:
-        return _concluded(state, position, decision.settled, "unchanged")
-    if stored.held_elsewhere:
-        return replace(state.with_work(position, stage="held"), held=(*state.held, position))
-    return _await_lane(state, position)
+    state = _passed(state, "pull").with_work(position, stored=stored, first_attempt=first, pull_seconds=seconds)
+    return _decide(state, position)
+
+
+def sweep_the_worst(state: LoopState) -> LoopState:
+    """Once every other subset has its result, say which of the refits that got worse are followed by a sweep."""
+    if not state.worse or not state.starts_work or state.count("comparing", "publishing", "ended") < len(state.subsets):
+        return state
+    worse = dict(sorted(state.worse.items()))
+    worst, state = set(worst_refits(worse, len(state.subsets))), replace(state, worse=HashTrieMap())
+    if spared := len(worse) - len(worst):
+        state = state.warn(
+            [f"{counted(spared, 'more subset')} got worse, but a batch sweeps at most a tenth for that."]
+        )
+    for position in worse:
+        state = _decide(state.with_work(position, among_worst=position in worst), position)
+    return state
 
 
 def start_pulls(state: LoopState) -> LoopState:
@@ -60,7 +72,11 @@ def task_ended(state: LoopState, event: m.TaskEnded, lane: LaneShape) -> LoopSta
     position, result = event.position, event.result
     state = state.with_work(position, staging=False).warn(result.warnings)
     if result.value:
-        return _concluded(state, position, result.value, "done")
+        return _concluded(
+            state.with_work(position, stored=event.stored, has_run=True, faults=0), position, result.value
+        )
+    if result.failure and result.failure.kind == SKIP:
+        return _publish(state, position, Finish("skipped", reason=result.failure.message))
     if result.failure:
         return _failed(state, position, result.failure, "sweep")
     if not result.snapshot_missing:
@@ -68,7 +84,7 @@ def task_ended(state: LoopState, event: m.TaskEnded, lane: LaneShape) -> LoopSta
     if not state.subsets[position].pulled_again:
         return _await_pull(state.with_work(position, pulled_again=True), position)
     damaged = "The snapshot is damaged in the store, although it was pulled again. Check the store."
-    return _failed(state, position, Failure.of("", damaged), "sweep")
+    return _failed(state, position, Failure.of("", damaged), None)
 
 
 def published(state: LoopState, event: m.Published) -> LoopState:
@@ -80,10 +96,11 @@ def published(state: LoopState, event: m.Published) -> LoopState:
 
 
 def command_failed(state: LoopState, position: int, error: BaseException) -> LoopState:
-    """A fault of one query fails its subset. Any other would strike the rest too, and stops the batch."""
+    """A fault of one query or one record fails its subset. Any other would strike the rest too, and stops the batch."""
+    if isinstance(error, DamagedRecordError) and state.subsets[position].stage != "publishing":
+        return _failed(state.with_work(position, staging=False), position, damage(error), None)
     if not isinstance(error, SourceError) or isinstance(error, LoginRefusedError):
-        state = state.with_work(position, stage="ended", status="not_run", winner=None, failure=None, staging=False)
-        return state.broken(error)
+        return state.with_work(position, stage="ended", finish=None, staging=False).broken(error)
     state = _failed(state, position, Failure.of("", str(error)), "pull")
     hopeless = isinstance(error, BadQueryError) and _all_alike(state, "pull") and _all_decided(state)
     return state.broken(error) if hopeless else state
@@ -96,7 +113,9 @@ def room_to_grow(rules: BatchRules, lane: LaneShape) -> dict[Shortage, float]:
         candidates.append(("gpu", 1 / max(1, int(0.5 / lane.trial.gpu))))
     room: dict[Shortage, float] = {}
     for shortage, amount in candidates:
-        resources = replace(rules.fleet.resources, gpu=amount) if shortage == "gpu" else rules.fleet.resources
+        resources = (
+            replace(rules.policy.fleet.resources, gpu=amount) if shortage == "gpu" else rules.policy.fleet.resources
+        )
         try:
             lane_for(resources, rules.types, data_bytes=0, at_least=int(amount) if shortage == "memory" else 0)
         except NeverFitsError:
@@ -116,7 +135,7 @@ def _await_pull(state: LoopState, position: int) -> LoopState:
 
 def _await_lane(state: LoopState, position: int) -> LoopState:
     work, rules = state.subsets[position], state.rules
-    snapshot, resources = work.sweep.rows.snapshot, rules.fleet.resources
+    snapshot, resources = work.found.rows.snapshot, rules.policy.fleet.resources
     try:
         shape = lane_for(
             replace(resources, gpu=work.least_gpu) if work.least_gpu else resources,
@@ -126,7 +145,7 @@ def _await_lane(state: LoopState, position: int) -> LoopState:
             at_least=work.least_memory,
         )
     except NeverFitsError as error:
-        return _failed(state, position, Failure.of("", str(error)), "sweep")
+        return _failed(state, position, Failure.of("", str(error)), None)
     waiting = state.waiting.plus(Waiter(-snapshot.memory, position, snapshot.file.checksum, shape))
     return replace(state.with_work(position, stage="awaiting lane"), waiting=waiting, claim_due=True)
 
@@ -139,47 +158,78 @@ def _cut_short(state: LoopState, position: int, result: TaskResult, scored: int,
     faults = (work.faults if scored == work.scored else 0) + bool(others)
     if faults >= MAX_FAULTS:
         message = f"{others[-1].message} ({MAX_FAULTS} times in a row)"
-        return _failed(state, position, others[-1].model_copy(update={"message": message}), "sweep")
+        return _failed(state, position, others[-1].model_copy(update={"message": message}), None)
     memory, gpu = int(needed.get("memory", work.least_memory)), needed.get("gpu", work.least_gpu)
     state = state.with_work(position, faults=faults, scored=scored, least_memory=memory, least_gpu=gpu)
     return _look_again(state, position)
 
 
-def _concluded(state: LoopState, position: int, conclusion: Conclusion, status: Status) -> LoopState:
-    work, rules = state.subsets[position], state.rules
-    winner = winner_of(rules.fleet, rules.identity, work.sweep.rows.snapshot, work.attempt_folder, conclusion)
-    state = state.with_work(position, trials=len(conclusion.trials), winner=winner)
-    if winner is None:
-        errors = [trial.error for trial in conclusion.trials if trial.error] or [Failure.of("No score", "no trial ran")]
-        commonest = Counter(error.cause for error in errors).most_common(1)[0][0]
-        return _failed(state, position, next(error for error in errors if error.cause == commonest), "sweep")
-    state = _publish(_passed(state, "sweep"), position, status)
-    if status == "done":
-        state = replace(state, costs=state.costs.plus(winner))
-        if winner.peak_memory > _RESIZE_AT * state.sized_for_peak:
-            waiters, state = state.waiting, replace(state, waiting=WaitingLine(), sized_for_peak=winner.peak_memory)
-            for waiter in waiters:
-                state = _await_lane(state, waiter.position)
+def _decide(state: LoopState, position: int) -> LoopState:
+    work = state.subsets[position]
+    match decision := decide(state.rules.policy, work.found, work.first_attempt or 1, work.among_worst):
+        case Finish(failure=Failure() as failure):
+            return _failed(state, position, failure, None)
+        case Finish(winner=WinnerRecord() as winner):
+            state = _publish(_passed(state, "sweep"), position, decision)
+            return _learn_from(state, winner) if work.has_run else state
+        case Finish():
+            return _publish(state, position, decision)
+        case Compare(worse_by):
+            state = _passed(state, "sweep").with_work(position, stage="comparing")
+            return replace(state, worse=state.worse.insert(position, worse_by))
+        case Run(task, _, reason, held_out):
+            kind = held_out.work if held_out else task
+            state = state.with_work(
+                position, run=decision, kind=kind, reason=work.reason if kind == work.kind else reason
+            )
+    if work.found.held_elsewhere:
+        return replace(state.with_work(position, stage="held"), held=(*state.held, position))
+    return _await_lane(state, position)
+
+
+def _concluded(state: LoopState, position: int, conclusion: Conclusion) -> LoopState:
+    work, state = state.subsets[position], state.with_work(position, trials=len(conclusion.trials))
+    if any(trial.score is not None for trial in conclusion.trials):
+        return _decide(state, position)
+    failure = commonest_error(conclusion.trials) or Failure.of("No score", "no trial ran")
+    match work.run and work.run.task:
+        case "refit":
+            warning = f"A refit failed, so its subset is swept, and keeps its earlier model meanwhile. {failure.cause}"
+            return _decide(state.warn([warning]), position)
+        case "final fit":
+            kind = f"The final fit failed, so any earlier model stays. {failure.kind}"
+            failure = failure.model_copy(update={"kind": kind})
+    return _failed(state, position, failure, "sweep")
+
+
+def _learn_from(state: LoopState, winner: WinnerRecord) -> LoopState:
+    """Size the waiting subsets again if this one needed much more memory than any before it."""
+    state = replace(state, costs=state.costs.plus(winner)).warn([] if winner.checkpoint else [NO_MODEL])
+    if winner.peak_memory > _RESIZE_AT * state.sized_for_peak:
+        waiters, state = state.waiting, replace(state, waiting=WaitingLine(), sized_for_peak=winner.peak_memory)
+        for waiter in waiters:
+            state = _await_lane(state, waiter.position)
     return state
 
 
-def _failed(state: LoopState, position: int, failure: Failure, hurdle: Hurdle) -> LoopState:
-    """Fail a subset, and give up on the rest if the first few have all failed alike."""
-    state = _publish(state.with_work(position, failure=failure), position, "failed")
-    earlier = state.first_failures.get(hurdle)
-    if earlier is None or len(earlier) == ALIKE_FAILURES:
+def _failed(state: LoopState, position: int, failure: Failure, hurdle: Hurdle | None) -> LoopState:
+    """Fail a subset, and give up on the rest if the first few have all failed alike at one hurdle."""
+    state = _publish(state, position, Finish("failed", failure=failure))
+    earlier = state.first_failures.get(hurdle) if hurdle else None
+    if hurdle is None or earlier is None or len(earlier) == ALIKE_FAILURES:
         return state
     failures = (*earlier, (state.subsets[position].subset.json, failure))
     state = replace(state, first_failures={**state.first_failures, hurdle: failures})
-    if len(failures) < ALIKE_FAILURES or _all_decided(state) or not _all_alike(state, hurdle):
+    enough = _ALIKE_TYPOS if failure.kind == UNKNOWN_METRIC else ALIKE_FAILURES
+    if len(failures) != enough or _all_decided(state) or not _all_alike(state, hurdle):
         return state
-    reason = f"The first {ALIKE_FAILURES} subsets all failed alike, so the rest were not started."
+    reason = f"The first {enough} subsets all failed alike, so the rest were not started."
     state = replace(state, stopped_early=reason)
     return state.broken(SweepfleetError(f"{reason} {failure.summary}")) if hurdle == "pull" else state
 
 
-def _publish(state: LoopState, position: int, status: Status) -> LoopState:
-    state = state.with_work(position, stage="publishing", status=status)
+def _publish(state: LoopState, position: int, finish: Finish) -> LoopState:
+    state = state.with_work(position, stage="publishing", finish=finish)
     return state.give(m.Publish(state.subsets[position]))
 
 

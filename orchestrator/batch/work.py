@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from sweepfleet.orchestrator.batch.decisions import StoredSweep
+from sweepfleet.orchestrator.batch.decisions import Finish, Run, StoredSubset
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.batches import State, Status, SubsetState
-from sweepfleet.orchestrator.records.models import Failure, WinnerRecord
+from sweepfleet.orchestrator.records.models import WorkKind
 
-Stage = Literal["reading", "awaiting pull", "pulling", "awaiting lane", "held", "running", "publishing", "ended"]
+Stage = Literal[
+    "reading", "awaiting pull", "pulling", "awaiting lane", "held", "running", "comparing", "publishing", "ended"
+]
 
 _SHOWN_AS: dict[Stage, tuple[State, str | None]] = {
     "reading": ("queued", "looking for it in the store"),
@@ -18,6 +20,7 @@ _SHOWN_AS: dict[Stage, tuple[State, str | None]] = {
     "awaiting lane": ("waiting", None),
     "held": ("waiting", "another batch is running this sweep"),
     "running": ("running", None),
+    "comparing": ("waiting", "its refit got worse, and the worst are swept once the other subsets have ended"),
     "publishing": ("queued", "storing its result"),
 }
 
@@ -29,9 +32,14 @@ class Work:
     stage: Stage = "reading"
     pull_seconds: float | None = None
     pulled_again: bool = False
-    stored: StoredSweep | None = None
+    stored: StoredSubset | None = None
     first_attempt: int | None = None
-    attempt: int = 0
+    among_worst: bool | None = None
+    run: Run | None = None
+    """The task that it waits for or runs, or else its last."""
+    kind: WorkKind | None = None
+    reason: str | None = None
+    has_run: bool = False
     trials: int = 0
     staging: bool = False
     # Raised each time a trial runs out of memory.
@@ -40,34 +48,37 @@ class Work:
     # Faults of the machine since the count of scored trials last changed.
     faults: int = 0
     scored: int = 0
-    status: Status = "not_run"
-    winner: WinnerRecord | None = None
-    failure: Failure | None = None
+    finish: Finish | None = None
 
     @property
-    def sweep(self) -> StoredSweep:
+    def found(self) -> StoredSubset:
         assert self.stored is not None, "The subset has not been looked up yet."
         return self.stored
 
     @property
-    def attempt_folder(self) -> str:
-        return f"{self.sweep.folder}/{self.attempt}"
+    def status(self) -> Status:
+        if self.finish is None:
+            return "not_run"
+        return "unchanged" if self.finish.status == "done" and not self.has_run else self.finish.status
 
     @cached_property
     def shown(self) -> SubsetState:
         """As the terminal, Prefect and the store see it. A result shows only once it has been published."""
-        state, reason = _SHOWN_AS.get(self.stage, (self.status, None))
+        finish = self.finish if self.stage == "ended" else None
+        state, reason = _SHOWN_AS.get(self.stage, (self.status, finish.reason if finish else None))
         if self.stage == "reading" and self.stored:
             state, reason = _SHOWN_AS["held"] if self.stored.held_elsewhere else ("waiting", reason)
-        winner, failure = (self.winner, self.failure) if self.stage == "ended" else (None, None)
+        won = {"score", "config", "exact_config", "failed_trials", "trial_error"}
+        has_work = state not in ("unchanged", "skipped")
         return SubsetState(
             subset=self.subset.json,
-            state="running" if self.stage == "publishing" and self.status == "done" else state,
+            state="running" if self.stage == "publishing" and self.has_run else state,
             reason="staging its data" if self.staging else reason,
+            work=self.kind if has_work else None,
+            work_reason=self.reason if has_work else None,
             pulled=self.pull_seconds is not None,
             pull_seconds=self.pull_seconds or 0,
-            trials=self.trials,
-            score=winner.score if winner else None,
-            config=winner.config if winner else None,
-            error=failure,
+            trials=finish.winner.trials if finish and finish.winner else self.trials,
+            error=finish.failure if finish else None,
+            **({name: getattr(finish.winner, name) for name in won} if finish and finish.winner else {}),
         )

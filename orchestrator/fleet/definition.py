@@ -1,6 +1,7 @@
 """The fleet: one model family, as its user declares it."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -36,7 +37,7 @@ class Fleet:
         stop: A stop rule, as in Tune's `RunConfig`.
         patience: End a sweep after so many trials in a row without a better score.
         callbacks: A function that makes a list of Tune callbacks for one sweep.
-        params: Defaults for the `:name` values that are not subset keys.
+        params: Defaults for the `:name` values that are not subset keys, and other values for `data.params`.
         trial_timeout: Fail a trial that runs longer than this.
         prepare_timeout: Fail a subset whose `prepare` runs longer than this. With `trial_timeout` there is a default.
         checkpoint_every: How often a running trial's checkpoint is copied to the store.
@@ -45,6 +46,10 @@ class Fleet:
         warm_start: Begin each sweep with what did well in earlier ones.
         seed: Seeds the search.
         version: Stands for the code of `train` and `prepare` when deciding what to train again.
+        retune: The longest between two sweeps of a subset, such as "28d", or "never". New rows get a refit meanwhile.
+        retune_if_worse: Sweep a subset whose refit is worse than its recent scores by this fraction.
+        final_fit: Call `train` once more with the winning config and `data.final`, and keep that model.
+        keep: How many of a subset's models `gc` keeps.
     """
 
     name: str
@@ -72,6 +77,10 @@ class Fleet:
     seed: int = 0
     version: str | int | None = None
     prepare_timeout: Duration | None = None
+    retune: Duration | None = None
+    retune_if_worse: float | None = None
+    final_fit: bool = False
+    keep: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_module", _calling_module())
@@ -102,12 +111,32 @@ class Fleet:
         for name in ("trial_timeout", "prepare_timeout"):
             if (limit := getattr(self, name)) is not None:
                 self._require(name, parse_duration(limit, name), "more than 0, or None")
+        self._check_nights()
+
+    def _check_nights(self) -> None:
+        wanted = 'a day or more, such as "28d", or "never"'
+        try:
+            self._require("retune", retune_days(self) != 0, wanted)
+        except SweepfleetError:
+            self._require("retune", False, wanted)
+        if (worse := self.retune_if_worse) is not None:
+            is_fraction = isinstance(worse, int | float) and not isinstance(worse, bool) and 0 < worse < math.inf
+            self._require("retune_if_worse", is_fraction, "a fraction above 0, such as 0.25")
+            self._require("retune", self.retune is not None, f"{wanted}, since retune_if_worse judges refits")
+        self._require("final_fit", isinstance(self.final_fit, bool), "True or False")
+        if self.keep is not None:
+            require_count(self.keep, "keep")
 
     def _require(self, argument: str, holds: object, wanted: str) -> None:
         if not holds:
             found = getattr(self, argument)
             shown = f"{found.__name__}{inspect.signature(found)}" if inspect.isfunction(found) else f"{found!r:.80}"
             raise SweepfleetError(f'In the fleet "{self.name}", {argument} is {shown}. It must be {wanted}.')
+
+
+def retune_days(fleet: Fleet) -> int | None:
+    """None if no subset is ever due."""
+    return None if fleet.retune in (None, "never") else int(parse_duration(fleet.retune or 0, "retune") // 86400)
 
 
 def prepare_limit(fleet: Fleet) -> float | None:

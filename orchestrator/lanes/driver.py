@@ -21,7 +21,6 @@ from sweepfleet.cache import prepared
 from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_if_unused
 from sweepfleet.cache.store import Blob, DamagedRecordError, DiskFullError, MissingFileError, StoreError
-from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes.environment import host_environment
 from sweepfleet.orchestrator.lanes.faults import FailureError, InfrastructureFault, classify, failure_of
@@ -78,8 +77,6 @@ class Driver:
         self._health = Health(_ALLOWED_GROWTH)
         for slot in self._slots:
             slot.wait()
-        # A sweep's first trials need no model, so they run while the searcher's library is imported.
-        threading.Thread(target=search.preload, args=(self._tuning.search,), daemon=True).start()
         return warnings
 
     def run(self, task: Task) -> TaskResult:
@@ -150,7 +147,7 @@ class Driver:
         store, rows = self._config.store, context.task.rows
         with ExitStack() as pins:
             parquet = pins.enter_context(self._cache.pinned(store, rows.snapshot.file, ".parquet"))
-            staged = Staged(rows.subset, self._cache, parquet, rows.snapshot.memory)
+            staged = Staged(rows.subset, self._cache, parquet, rows.snapshot.memory, params=rows.params)
             if key := rows.prepared:
 
                 def prepare(code: UserCode) -> Blob:

@@ -6,10 +6,13 @@ import socket
 import tempfile
 from typing import Literal
 
+from sweepfleet.base.errors import Skip
+from sweepfleet.cache.decimals import decimal_hint
 from sweepfleet.orchestrator.fleet.project import user_traceback
 from sweepfleet.orchestrator.records.models import Failure
 
 Shortage = Literal["memory", "gpu", "disk"]
+SKIP = "sweepfleet.Skip"
 
 # As C libraries and torch word it. They raise no OSError.
 _DISK_FULL = re.compile(r"no space left|disk quota exceeded|disk is full|failed writing file|unexpected pos \d+", re.I)
@@ -31,11 +34,14 @@ def failure_of(error: BaseException) -> Failure:
     if message.startswith("No trial resources are available"):
         # Tune's own advice is a setting that a fleet does not have.
         message = f'{message.partition(". ")[0]}. Declare it: Resources(actors_per_trial=[{{"cpu": 1}}]).'
+    message += decimal_hint(f"{type(error).__name__}: {message}")
     return Failure.of(type(error).__name__, message, user_traceback(error))
 
 
 def classify(error: BaseException) -> Failure:
     """Say whether an exception in the user's code is its own fault, or a shortage on the machine."""
+    if isinstance(error, Skip):
+        return Failure.of(SKIP, str(error) or "prepare raised Skip")
     failure = failure_of(error)
     if _is_disk_full(error):
         fix = "Free some, lower limits.node_cache, or set cluster.node_dir to a larger disk."

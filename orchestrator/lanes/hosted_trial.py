@@ -1,5 +1,6 @@
 """One trial, as its host sees it: each step gives a result, its score, and the checkpoint that came with it."""
 
+import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,8 +55,12 @@ class HostedTrial:
         result = with_plain_numbers(result)
         self._reports += 1
         settings = self._assignment.settings
-        score = score_of(result, settings.metric)
-        improved = improves(score, self._best, settings.mode)
+        # A final fit is not scored, and its last checkpoint is the model.
+        score = None if settings.held_out else score_of(result, settings.metric)
+        improved = bool(settings.held_out) or improves(score, self._best, settings.mode)
+        if settings.held_out and self.trainable.is_class:
+            # A scheduler that gives a class its last step looks only at results with the metric.
+            result.setdefault(settings.metric, math.nan)
         self._best = score if improved else self._best
         if sent_checkpoint or (self.trainable.is_class and (improved or save)):
             return TrialStep(result, score, self.trainable.save())

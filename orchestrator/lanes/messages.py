@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import date
 from pathlib import Path
 from typing import Any
 
-from sweepfleet.base.values import Value
+from sweepfleet.base.values import Scalar, Value
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.shipping import Code
-from sweepfleet.orchestrator.records.models import Failure, Mode
+from sweepfleet.orchestrator.records.models import Failure, Mode, WinnerRecord
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,12 @@ class SweepSettings:
     patience: int | None
     trial_timeout: float | None
     checkpoint_every: float
+    params: dict[str, Scalar] | None = None
+    run_date: date | None = None
+    searches: bool = True
+    """False for a refit or a final fit, whose one trial is given."""
+    held_out: WinnerRecord | None = None
+    """For a final fit, the winner whose config and score it takes."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class StoredRows:
     subset: Mapping[str, Value]
     snapshot: Snapshot
     prepared: str | None
+    params: Mapping[str, Value] = field(default_factory=dict)
 
 
 @dataclass

@@ -7,10 +7,11 @@ from typing import Any
 from sweepfleet.orchestrator.fleet.configs import encode
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
-from sweepfleet.orchestrator.lanes.scoring import lack_of_score
 from sweepfleet.orchestrator.records.attempts import Attempt, AttemptWriter
-from sweepfleet.orchestrator.records.models import Conclusion, StopReason, Trial, TrialProgress, best_trial
+from sweepfleet.orchestrator.records.models import Conclusion, Failure, StopReason, Trial, TrialProgress, best_trial
 from sweepfleet.orchestrator.search import Proposal, label, plain
+
+_NO_FINAL_MODEL = Failure.of("No model", "it saved no checkpoint. Send one: tune.report({}, checkpoint=...).")
 
 
 class Recorder:
@@ -35,7 +36,9 @@ class Recorder:
         """Returns None if another writer has taken the sweep over."""
         settings, checkpoints, failure = self._settings, live.checkpoints, live.failure
         begun, score = checkpoints.progress, checkpoints.scores.score
-        if not failure and score is None:
+        if held_out := settings.held_out:
+            score, failure = held_out.score, failure or (None if checkpoints.has_model else _NO_FINAL_MODEL)
+        elif not failure and score is None:
             failure = live.reported.lack_of_score(settings.metric)
         log = self._attempt.save_log(f"trial-{begun.number}", live.output())
         trial = Trial(
@@ -45,6 +48,7 @@ class Recorder:
             config=(as_json := plain(config)),
             exact_config=None if (exact := encode(config, label)) == as_json else exact,
             score=None if failure else score,
+            metrics={} if failure else begun.metrics,
             reports=checkpoints.reports,
             error=failure and failure.with_log(log),
             log=log,
@@ -71,8 +75,8 @@ class Recorder:
         trials = self._attempt.trials()
         best = best_trial(trials, self._settings.mode)
         trials = [trial if trial is best else trial.model_copy(update={"checkpoint": None}) for trial in trials]
-        patience = self._settings.patience
-        conclusion = Conclusion(trials=trials, ending=ending, patience=patience, batch=self._batch, time=time.time())
+        facts = {name: getattr(self._settings, name) for name in ("patience", "params", "run_date")}
+        conclusion = Conclusion(trials=trials, ending=ending, batch=self._batch, time=time.time(), **facts)
         return None if self.writer.is_displaced() else self._attempt.conclude(conclusion)
 
     def _has_won(self, trial: Trial) -> bool:

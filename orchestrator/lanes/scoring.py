@@ -14,8 +14,8 @@ from sweepfleet.orchestrator.records.models import Failure, Mode, improves
 TRAIN_CHECKPOINT = "checkpoint_path"
 UNKNOWN_METRIC = "No such metric"
 NO_MODEL = (
-    "The best trial saved no checkpoint, so there is a score but no model. Send one: tune.report(metrics, checkpoint=...). "
-    "If a callback is to save it, see that it does so before early stopping ends the training."
+    "The best trial saved no checkpoint, so there is a score but no model. "
+    "Send one: tune.report(metrics, checkpoint=...). If a callback saves it, early stopping may have come first."
 )
 
 
@@ -75,6 +75,12 @@ def score_of(result: dict[str, Any], metric: str) -> float | None:
     return as_score(lookup(result, metric))
 
 
+def numbers_in(result: dict[str, Any]) -> dict[str, float]:
+    """Give the finite numbers that the user reported, and which report this was."""
+    reported = {**own_metrics(result), "training_iteration": result.get("training_iteration")}
+    return {str(name): value for name, value in reported.items() if as_score(value) is not None}
+
+
 def with_plain_numbers(result: dict[str, Any]) -> dict[str, Any]:
     """Give a result in which each number is Python's own, so that Tune, callbacks and stop rules read it as we do."""
 
@@ -90,4 +96,6 @@ def with_plain_numbers(result: dict[str, Any]) -> dict[str, Any]:
 
 def limit_is_reached(limits: Mapping[str, float], result: dict[str, Any]) -> bool:
     """Apply a stop rule that is a dict. Tune's own way raises on a value that is no number."""
-    return any((value := as_number(lookup(result, name))) is not None and value >= limit for name, limit in limits.items())
+    return any(
+        (value := as_number(lookup(result, name))) is not None and value >= limit for name, limit in limits.items()
+    )

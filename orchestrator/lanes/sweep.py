@@ -2,9 +2,10 @@
 
 import copy
 import re
+import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
@@ -14,18 +15,19 @@ from ray.tune.search import Searcher
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.orchestrator.capacity import train_placement
 from sweepfleet.orchestrator.lanes.callbacks import guarded_callbacks
-from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, limit_is_reached
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import RESUMED, Assignment
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.recorder import Recorder
+from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, limit_is_reached
 from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
+from sweepfleet.orchestrator.records.attempts import fetch_model
 from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, TrialProgress
-from sweepfleet.orchestrator.search import Observation, Proposal, SweepSearcher, make_scheduler
+from sweepfleet.orchestrator.search import Observation, Proposal, SweepSearcher, make_scheduler, preload
 
 # A trial whose host has died this often is taken to be the cause, and fails.
 MAX_HOST_DEATHS = 3
@@ -41,6 +43,11 @@ class SweepTask(Task):
     seed: int
 
     def run(self, context: TaskContext, staged: Staged) -> Conclusion | None:
+        if self.settings.searches:
+            # A sweep's first trials need no model, so they run while the searcher's library is imported.
+            threading.Thread(target=preload, args=(context.tuning.search,), daemon=True).start()
+        if held_out := self.settings.held_out:
+            staged = replace(staged, final=fetch_model(self.attempt.store, held_out, context.scratch / "held-out"))
         return SweepRunner(self, context, staged).run()
 
 
@@ -67,7 +74,7 @@ class SweepRunner(Searcher):
         self._next_tick = 0.0
         self._searcher = SweepSearcher(
             self._tuning.space,
-            search=self._tuning.search,
+            search=self._tuning.search if task.settings.searches else "random",
             metric=task.settings.metric,
             mode=task.settings.mode,
             seed=task.seed,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sweepfleet.cache.store import MissingFileError
 from sweepfleet.orchestrator.lanes.hosted_trial import TrialStep
-from sweepfleet.orchestrator.lanes.scoring import BestScores
+from sweepfleet.orchestrator.lanes.scoring import BestScores, numbers_in
 from sweepfleet.orchestrator.records.attempts import AttemptWriter, download_checkpoint
 from sweepfleet.orchestrator.records.models import Checkpoint, Mode, TrialProgress
 
@@ -32,6 +32,10 @@ class TrialCheckpoints:
     def has_unsaved_checkpoint(self) -> bool:
         return self._latest is not None and self._latest.stored is None
 
+    @property
+    def has_model(self) -> bool:
+        return self._latest is not None
+
     def resume(self, folder: Path) -> TrialProgress | None:
         """Fetch the checkpoint that an earlier task left. Without one, the trial starts over."""
         progress = self.progress
@@ -50,6 +54,8 @@ class TrialCheckpoints:
         self.reports += 1
         before = self.scores
         self.scores = before.after(step.score, self._mode, has_checkpoint=step.checkpoint is not None)
+        if (self.scores.score, self.scores.with_checkpoint) != (before.score, before.with_checkpoint):
+            self._update(metrics=numbers_in(step.result))
         if step.checkpoint is None:
             return
         earlier = self._local_folders()
@@ -61,7 +67,9 @@ class TrialCheckpoints:
             shutil.rmtree(folder, ignore_errors=True)
 
     def save_progress(self, *, lost: bool = False) -> None:
-        self._update(best=self._stored(self._best), latest=self._stored(self._latest), losses=self.progress.losses + lost)
+        self._update(
+            best=self._stored(self._best), latest=self._stored(self._latest), losses=self.progress.losses + lost
+        )
         self._update(score=self.scores.overall, score_with_checkpoint=self.scores.with_checkpoint)
         self._writer.save_progress(self.progress)
         self.discard_all_but(self.progress.best, self.progress.latest)

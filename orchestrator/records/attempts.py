@@ -3,11 +3,14 @@
 import os
 import uuid
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 
 from sweepfleet.base.record import Record
+from sweepfleet.cache.model import Model
 from sweepfleet.cache.store import Store, StoreError
-from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
+from sweepfleet.orchestrator.fleet.configs import decode
+from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress, WinnerRecord
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class Attempt:
 
     def count_trials(self) -> int:
         return len(self.store.numbers(f"{self.folder}/trials"))
+
+    def count_scored(self) -> int:
+        return sum(trial.score is not None for trial in self.store.read_folder(f"{self.folder}/trials", Trial, []))
 
     def progress(self) -> list[TrialProgress]:
         return sorted(self.store.read_folder(f"{self.folder}/progress", TrialProgress), key=lambda trial: trial.number)
@@ -60,11 +66,15 @@ class Attempt:
 
     def save_checkpoint(self, local: Path) -> Checkpoint:
         folder = f"{self.folder}/checkpoints/{uuid.uuid4().hex}"
-        tree = [(Path(parent).relative_to(local), *inside) for parent, *inside in os.walk(local, followlinks=True)]
+        tree = [
+            (Path(top).relative_to(local), folders, files) for top, folders, files in os.walk(local, followlinks=True)
+        ]
         names = sorted((parent / name).as_posix() for parent, _, files in tree for name in files)
         return Checkpoint(
             folder=folder,
-            files={name: self.store.upload(local / name, f"{folder}/{name}") for name in names if (local / name).is_file()},
+            files={
+                name: self.store.upload(local / name, f"{folder}/{name}") for name in names if (local / name).is_file()
+            },
             empty_folders=tuple(parent.as_posix() for parent, folders, files in tree[1:] if not folders + files),
         )
 
@@ -106,6 +116,14 @@ class AttemptWriter:
 
     def _path(self, kind: str, number: int) -> str:
         return f"{self.attempt.folder}/{kind}/{number}.json"
+
+
+def fetch_model(store: Store, winner: WinnerRecord, folder: Path) -> Model:
+    if winner.checkpoint:
+        download_checkpoint(store, winner.checkpoint, folder)
+    config = winner.config if winner.exact_config is None else decode(winner.exact_config)
+    path, trained_at = folder if winner.checkpoint else None, datetime.fromtimestamp(winner.time, UTC)
+    return Model(winner.id, path, config, winner.score, winner.metrics, winner.rows, winner.params or {}, trained_at)
 
 
 def download_checkpoint(store: Store, checkpoint: Checkpoint, folder: Path) -> None:

@@ -12,9 +12,9 @@ from sweepfleet.base.record import Record
 from sweepfleet.base.values import Scalar
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.records.models import Failure, Mode
+from sweepfleet.orchestrator.records.models import Failure, Mode, WorkKind
 
-Status = Literal["done", "unchanged", "empty", "failed", "not_run"]
+Status = Literal["done", "unchanged", "empty", "skipped", "failed", "not_run"]
 State = Literal["queued", "pulling", "waiting", "running"] | Status
 
 STATES: tuple[State, ...] = (
@@ -25,6 +25,7 @@ STATES: tuple[State, ...] = (
     "done",
     "unchanged",
     "empty",
+    "skipped",
     "failed",
     "not_run",
 )
@@ -38,6 +39,9 @@ class SubsetState(Record, frozen=True):
     subset: dict[str, Scalar]
     state: State = "queued"
     reason: str | None = None
+    """Why it waits, or why it was skipped."""
+    work: WorkKind | None = None
+    work_reason: str | None = None
     pulled: bool = False
     pull_seconds: float = 0
     trials: int = 0
@@ -127,6 +131,9 @@ class BatchState(Record, frozen=True):
         found = Counter(subset.state for subset in self.subsets)
         return {state: found[state] for state in STATES if found[state]}
 
+    def trials_wanted(self, subset: SubsetState) -> int:
+        return 1 if subset.work == "refit" else self.trials
+
     def why_waiting(self, subset: SubsetState) -> str | None:
         return subset.reason or (self.waiting_for if subset.state == "waiting" else None)
 
@@ -139,7 +146,9 @@ class BatchState(Record, frozen=True):
             return None
         spent = sum((span.ended or 0) - span.started for span in spans if span.subset in finished)
         per_trial = spent / sum(self.subsets[position].trials for position in finished)
-        left = sum(max(0, self.trials - each.trials) for each in self.subsets if each.state not in FINAL_STATES)
+        left = sum(
+            max(0, self.trials_wanted(each) - each.trials) for each in self.subsets if each.state not in FINAL_STATES
+        )
         return per_trial * left / lanes
 
 

@@ -3,17 +3,25 @@
 import time
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from sweepfleet.base.record import Record
-
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import DamagedRecordError, Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.models import Conclusion, Failure, Pin, SubsetOutcome, WinnerRecord
+from sweepfleet.orchestrator.records.models import (
+    Conclusion,
+    Failure,
+    FleetSummary,
+    Pin,
+    Skipped,
+    SubsetOutcome,
+    WinnerRecord,
+)
+from sweepfleet.orchestrator.records.nights import nights_after
 
 R = TypeVar("R", bound=Record)
 
@@ -78,45 +86,52 @@ class FleetRecords:
     def publish(
         self,
         subset: Subset,
-        status: Literal["done", "empty", "failed"],
+        status: Literal["done", "empty", "skipped", "failed"],
         batch: str,
         *,
         winner: WinnerRecord | None = None,
         error: Failure | None = None,
+        skipped: Skipped | None = None,
         as_of: float | None = None,
     ) -> bool:
         """Add to a subset's history, unless it says so already. Without a new winner, the earlier one stays.
 
         Returns False, and adds nothing, if the history has a result on rows that are newer than `as_of`.
         """
+        news = {"subset": subset.json, "kinds": subset.kinds, "status": status, "error": error, "skipped": skipped}
         while True:
             number, last = self._last(subset.id)
             earlier = last.winner if last else None
-            if last and (last.status, last.error, earlier) == (status, error, winner or earlier):
+            is_new = winner is not None and (earlier is None or winner.id != earlier.id)
+            if last and not is_new and (last.status, last.error, last.skipped) == (status, error, skipped):
                 outcome = last
                 break
             # A time in the future comes from a wrong clock, and must not hold back every result until then.
             if last and as_of and as_of < (last.as_of or 0) <= time.time():
                 return False
-            previous_score = last.previous_score if last else None
-            if winner and earlier and winner != earlier:
-                previous_score = earlier.score if earlier.metric == winner.metric else None
-            outcome = SubsetOutcome(
-                sequence=number + 1,
-                subset=subset.json,
-                kinds=subset.kinds,
-                status=status,
-                error=error,
-                winner=winner or earlier,
-                previous_score=previous_score,
-                batch=batch,
-                time=time.time(),
-                as_of=as_of or (last.as_of if last else None),
-            )
+            fields = {"winner": None, "previous_score": None, **dict(last or ()), **news}
+            fields |= {
+                "sequence": number + 1,
+                "batch": batch,
+                "time": time.time(),
+                **({"as_of": as_of} if as_of else {}),
+            }
+            if winner and is_new:
+                previous = earlier.score if earlier and earlier.metric == winner.metric else None
+                nights = nights_after(last.nights if last else (), earlier, winner)
+                fields |= {"winner": winner, "previous_score": previous, "nights": nights}
+            outcome = SubsetOutcome.model_validate(fields)
             if self.store.append(self._history(subset.id), outcome.sequence, outcome):
                 break
         self._make_current(subset.id, outcome)
         return True
+
+    def summary(self) -> FleetSummary:
+        return self._read_if_sound(f"{self.folder}/fleet.json", FleetSummary) or FleetSummary()
+
+    def update_summary(self, **fields: Any) -> None:
+        if (updated := (summary := self.summary()).model_copy(update=fields)) != summary:
+            self.store.replace(f"{self.folder}/fleet.json", updated)
 
     def save_batch(self, state: BatchState) -> None:
         self.store.replace(self.batch_path(state.id), state, durable=state.ended is not None)

@@ -1,15 +1,19 @@
-"""The documents that the store keeps of sweeps. They are format 1: add optional fields, and change none."""
+"""The documents that the store keeps of sweeps. Add optional fields, and change none."""
 
 import re
 from collections import Counter
+from datetime import UTC, date, datetime
 from typing import Any, Literal, Self
 
+from pydantic import Field
+
 from sweepfleet.base.record import Record
-from sweepfleet.base.values import Kind, Scalar
+from sweepfleet.base.values import Kind, Scalar, key_of
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Blob
 
 Mode = Literal["min", "max"]
+WorkKind = Literal["sweep", "refit"]
 StopReason = Literal["trials", "patience", "exhausted", "stop rule"]
 
 _MAX_MESSAGE = 2_000
@@ -66,6 +70,8 @@ class Trial(StoredProposal, frozen=True):
     exact_config: Any = None
     """In the encoding of fleet/configs.py, where plain JSON cannot hold it."""
     score: float | None
+    metrics: dict[str, int | float] = Field(default_factory=dict)
+    """Every number in the report that gave the score."""
     reports: int
     checkpoint: Checkpoint | None = None
     error: Failure | None = None
@@ -88,6 +94,7 @@ class TrialProgress(StoredProposal, frozen=True):
     best: Checkpoint | None = None
     score: float | None = None
     score_with_checkpoint: float | None = None
+    metrics: dict[str, int | float] = Field(default_factory=dict)
 
 
 class Opening(Record, frozen=True):
@@ -111,6 +118,8 @@ class Conclusion(Record, frozen=True):
     patience: int | None
     batch: str
     time: float
+    params: dict[str, Scalar] | None = None
+    run_date: date | None = None
 
 
 class Pin(Record, frozen=True):
@@ -118,6 +127,28 @@ class Pin(Record, frozen=True):
 
     snapshot: Snapshot
     time: float
+
+
+class RefitBasis(Record, frozen=True):
+    """The sweep whose best point a subset's refits take."""
+
+    point: dict[str, Any]
+    attempt: str
+    swept_on: date
+    trials: int
+    ending: StopReason
+    patience: int | None
+
+    @classmethod
+    def of(cls, attempt: str, sweep: Conclusion, best: Trial) -> "RefitBasis":
+        facts = sweep.model_dump(include={"ending", "patience"})
+        return cls(point=best.point, attempt=attempt, swept_on=_day(sweep), trials=len(sweep.trials), **facts)
+
+
+class Night(Record, frozen=True):
+    run_date: date
+    work: WorkKind
+    score: float
 
 
 class WinnerRecord(Record, frozen=True):
@@ -141,6 +172,42 @@ class WinnerRecord(Record, frozen=True):
     failed_trials: int = 0
     trial_error: str | None = None
     """The commonest error of the trials that failed."""
+    metrics: dict[str, int | float] = Field(default_factory=dict)
+    params: dict[str, Scalar] | None = None
+    """None in format 1, like `run_date` and `basis`."""
+    run_date: date | None = None
+    work: WorkKind = "sweep"
+    basis: RefitBasis | None = None
+    final_attempt: str | None = None
+    """If there was a final fit, `checkpoint` is its last one, and `held_out` that of the trial with the score."""
+    held_out: Checkpoint | None = None
+
+    @property
+    def id(self) -> str:
+        return key_of(self.attempt, self.trials, self.final_attempt)[:12]
+
+    @property
+    def night(self) -> Night:
+        return Night(run_date=_day(self), work=self.work, score=self.score)
+
+    @property
+    def swept_on(self) -> date:
+        return self.basis.swept_on if self.basis else _day(self)
+
+
+class Skipped(Record, frozen=True):
+    """`prepare` raised `Skip` on the rows and code that `parts` stand for."""
+
+    reason: str
+    parts: dict[str, str]
+
+
+class FleetSummary(Record, frozen=True):
+    """What readers of the store need to know of a fleet's file. `listed` has the ids of its last full batch."""
+
+    listed: list[str] | None = None
+    retune_days: int | None = None
+    keep: int | None = None
 
 
 class SubsetOutcome(Record, frozen=True):
@@ -149,7 +216,7 @@ class SubsetOutcome(Record, frozen=True):
     sequence: int
     subset: dict[str, Scalar]
     kinds: dict[str, Kind | None]
-    status: Literal["done", "empty", "failed"]
+    status: Literal["done", "empty", "skipped", "failed"]
     error: Failure | None
     winner: WinnerRecord | None
     previous_score: float | None
@@ -157,6 +224,9 @@ class SubsetOutcome(Record, frozen=True):
     time: float
     as_of: float | None = None
     """When its rows were known to be the newest."""
+    nights: tuple[Night, ...] = ()
+    """The latest winners' scores, oldest first. Format 1 has none."""
+    skipped: Skipped | None = None
 
     @property
     def stale(self) -> bool:
@@ -180,6 +250,10 @@ def commonest_error(trials: list[Trial]) -> Failure | None:
     errors = [trial.error for trial in trials if trial.error]
     counts = Counter(error.cause for error in errors)
     return max(errors, key=lambda error: counts[error.cause], default=None)
+
+
+def _day(made: Conclusion | WinnerRecord) -> date:
+    return made.run_date or datetime.fromtimestamp(made.time, UTC).date()
 
 
 def _storable(text: str) -> str:

@@ -1,6 +1,6 @@
 """What a batch gives back to the program that ran it."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, cast
 
 from sweepfleet.base.errors import SweepfleetError
@@ -10,6 +10,7 @@ from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, Status
+from sweepfleet.orchestrator.records.models import WorkKind
 
 _FAILURES_NAMED = 3
 
@@ -24,13 +25,11 @@ class SubsetResult:
     config: dict[str, Any] | None
     error: str | None
     log: str | None
+    work: WorkKind | None = None
+    reason: str | None = None
     failed_trials: int = 0
     trial_error: str | None = None
     _config_as_json: dict[str, Any] | None = field(default=None, repr=False, compare=False)
-
-    def to_json(self) -> dict[str, Any]:
-        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return public | {"config": self._config_as_json}
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,10 @@ class BatchResult:
     warnings: list[str] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"subsets": [each.to_json() for each in self.subsets]}
+        document = asdict(self)
+        for subset in document["subsets"]:
+            subset["config"] = subset.pop("_config_as_json")
+        return document
 
 
 class SubsetsFailedError(SweepfleetError):
@@ -71,6 +73,8 @@ def summarise(state: BatchState, store: Store) -> BatchResult:
             config=each.config if each.exact_config is None else decode(each.exact_config),
             error=each.error.summary if each.error else None,
             log=store.locate(each.error.log) if each.error and each.error.log else None,
+            work=each.work,
+            reason=each.reason if each.state == "skipped" else each.work_reason,
             failed_trials=each.failed_trials,
             trial_error=each.trial_error,
             _config_as_json=each.config,

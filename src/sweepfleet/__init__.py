@@ -5,18 +5,19 @@ import typing as _typing
 
 if _typing.TYPE_CHECKING:
     from sweepfleet.api import run
-    from sweepfleet.base.errors import SweepfleetError
+    from sweepfleet.base.errors import Skip, SweepfleetError
     from sweepfleet.cache.data import Data
     from sweepfleet.orchestrator.fleet.definition import Fleet
     from sweepfleet.orchestrator.fleet.resources import Resources
     from sweepfleet.orchestrator.records.results import results
 
-__all__ = ["Data", "Fleet", "Resources", "SweepfleetError", "results", "run"]
+__all__ = ["Data", "Fleet", "Resources", "Skip", "SweepfleetError", "results", "run"]
 
 _HOMES = {
     "Data": "cache.data",
     "Fleet": "orchestrator.fleet.definition",
     "Resources": "orchestrator.fleet.resources",
+    "Skip": "base.errors",
     "SweepfleetError": "base.errors",
     "results": "orchestrator.records.results",
     "run": "api",

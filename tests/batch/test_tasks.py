@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 
 from sweepfleet.cache.data import Data
-from sweepfleet.orchestrator.batch.lane_executor import lane_config
+from sweepfleet.orchestrator.batch.lane_tasks import lane_config
 from sweepfleet.orchestrator.capacity import LanePermit
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.lane import Lane

@@ -8,34 +8,34 @@ import itertools
 import random
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from datetime import date, timedelta
 
 import sweepfleet as sf
 from sweepfleet.base.errors import CancelledError
+from sweepfleet.base.values import key_of
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.sources import SourceError
-from sweepfleet.cache.store import Blob, StoreError
+from sweepfleet.cache.store import Blob, DamagedRecordError, StoreError
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.decisions import ChosenRows, StoredSweep
+from sweepfleet.orchestrator.batch.decisions import Attempts, ChosenRows, Policy, StoredSubset
+from sweepfleet.orchestrator.batch.decisions import decide as decide_subset
 from sweepfleet.orchestrator.batch.progress import progress_of
 from sweepfleet.orchestrator.batch.state import BatchRules
 from sweepfleet.orchestrator.batch.step import begin, step
 from sweepfleet.orchestrator.capacity import Amount, Grant
 from sweepfleet.orchestrator.capacity.admission import decide
 from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
-from sweepfleet.orchestrator.fleet.identity import Identity
 from sweepfleet.orchestrator.fleet.settings import Limits
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
+from sweepfleet.orchestrator.lanes.faults import SKIP, InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import TaskResult
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState
-from sweepfleet.orchestrator.records.models import Conclusion, Failure, Trial
+from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Failure, SubsetOutcome, Trial
 from tests.capacity.helpers import GB, kind
 
-FLEET = sf.Fleet(
-    "demand", query="select 1", subsets=[], train=lambda config, data: None, space={}, metric="m", trials=1
-)
-IDENTITY = Identity({"prepare": "p", "train": "t"}, {})
+FLEET = sf.Fleet("demand", query="select", subsets=[], train=lambda config, data: None, space={}, metric="m", trials=1)
+TODAY = date(2026, 3, 1)
 HEADING = BatchState.new(FLEET, "batch")
 TICK_SECONDS = 4
 LONGEST_BATCH_SECONDS = 20_000
@@ -47,6 +47,10 @@ class Odds:
 
     at_hand: float = 0
     swept_before: float = 0
+    has_a_model: float = 0
+    got_worse: float = 0
+    too_few_rows: float = 0
+    damaged: float = 0
     empty: float = 0
     pull_fails: float = 0
     store_fails: float = 0
@@ -62,24 +66,30 @@ class Odds:
 
 
 @dataclass
-class StoredSubset:
+class InStore:
     snapshot: Snapshot
     at_hand: bool
-    attempts: int = 0
-    conclusion: Conclusion | None = None
+    outcome: SubsetOutcome | None = None
+    attempts: dict = field(default_factory=dict)
+    """By folder: how many there are, and the last one's conclusion."""
+    tasks: list = field(default_factory=list)
     held_until: float = 0
     published: list = field(default_factory=list)
 
 
-def conclusion(score, peak=GB // 2):
+def conclusion(score, peak=GB // 2, day=TODAY):
     error = Failure.of("ValueError", "no good") if score is None else None
     facts = {"point": {}, "origin": "", "config": {}, "reports": 1, "batch": "", "node": "", "started": 0, "ended": 1}
-    trial = Trial(number=0, score=score, error=error, peak_memory=peak, **facts)
-    return Conclusion(trials=[trial], ending="trials", patience=None, batch="", time=0)
+    trial = Trial(
+        number=0, checkpoint=Checkpoint(folder="", files={}), score=score, error=error, peak_memory=peak, **facts
+    )
+    return Conclusion(trials=[trial], ending="trials", patience=None, batch="", time=0, run_date=day)
 
 
 class World:
-    def __init__(self, seed, subsets, odds=None, *, nodes=1, autoscaled=False, force=False, max_nodes=None, **limits):
+    def __init__(
+        self, seed, subsets, odds=None, *, nodes=1, autoscaled=False, force=False, fleet=None, max_nodes=None, **limits
+    ):
         self.draw, self.odds = random.Random(seed), odds or Odds()
         self.now, self._due, self._order = 1.0, [], itertools.count()
         self._ids = (f"lane-{number}" for number in itertools.count())
@@ -91,7 +101,8 @@ class World:
         self.unanswered, self.lanes, self.seen = {}, {}, Counter()
         self._final = {}
         self.store = [self._stored_subset(position) for position in range(subsets)]
-        rules = BatchRules("batch", FLEET, IDENTITY, Limits(nodes=max_nodes, **limits), (self.kind,), force)
+        policy = Policy(replace(FLEET, **fleet or {}), "code", TODAY, force)
+        rules = BatchRules("batch", policy, Limits(nodes=max_nodes, **limits), (self.kind,))
         self.state, self._first = begin(rules, [Subset({"n": n}) for n in range(subsets)], {}, self.now)
 
     @property
@@ -145,6 +156,8 @@ class World:
             assert doing[m.PullRows] == self.state.rules.limits.pulls
         elif reason == "another batch is running this sweep":
             assert self.store[position].held_until > self.now - 2 * TICK_SECONDS
+        elif reason and "got worse" in reason:
+            assert any(each.stage not in ("comparing", "publishing", "ended") for each in self.state.subsets.values())
         else:
             assert reason is None
             assert doing[m.ClaimLanes] or self.state.waiting_for
@@ -152,6 +165,8 @@ class World:
     def _check_end(self):
         assert not self.lanes
         assert not any(isinstance(each, m.StartTask | m.Publish) for each in self.unanswered.values())
+        swept_for_worse = sum(each.work_reason == "its refit got worse" for each in self.progress.subsets)
+        assert swept_for_worse <= max(1, len(self.store) // 10)
         ran_to_its_end = not (self.state.cancelled or self.state.error or self.state.stopped_early)
         for stored, subset in zip(self.store, self.progress.at_end(None, cancelled=False).subsets, strict=True):
             assert stored.published == ([] if subset.state == "not_run" else [subset.state])
@@ -203,12 +218,22 @@ class World:
 
     def _found(self, work, *, at_hand, pull_seconds=None):
         self._use_store()
+        if self._happens("damaged"):
+            raise DamagedRecordError("it is damaged", "a/record.json")
         return m.Found(work.position, self._read(work.position) if at_hand else None, pull_seconds)
 
     def _read(self, position):
-        stored = self.store[position]
-        held = stored.held_until > self.now
-        return StoredSweep(ChosenRows(stored.snapshot, 1), "sweep", stored.attempts, stored.conclusion, held)
+        stored, fleet = self.store[position], self.state.rules.policy.fleet
+
+        def attempts(folder):
+            found = Attempts(folder, *stored.attempts.get(folder, ()))
+            wants_final = fleet.final_fit and found.conclusion and "final" not in folder
+            return replace(found, final=attempts(f"final of {folder} {found.count}")) if wants_final else found
+
+        found = StoredSubset(key_of(position), ChosenRows(stored.snapshot, 1), {}, attempts("sweep"), stored.outcome)
+        if stored.outcome and fleet.retune and not found.sweep.count:
+            found = replace(found, basis=stored.outcome.winner.basis, refit=attempts("refit"))
+        return replace(found, held_elsewhere=stored.held_until > self.now)
 
     def _pull(self, work):
         if self.state.stopping:
@@ -221,8 +246,12 @@ class World:
     def _publish(self, work):
         self._use_store()
         stored = self.store[work.position]
-        if work.winner:
-            assert stored.conclusion.trials[0].score == work.winner.score
+        if winner := work.finish.winner:
+            for attempt in filter(None, (winner.attempt, winner.final_attempt)):
+                folder, _, number = attempt.rpartition("/")
+                assert stored.attempts[folder][0] == int(number)
+                assert stored.attempts[folder][1].trials[0].score is not None
+            assert bool(winner.final_attempt) == self.state.rules.policy.fleet.final_fit
         stored.published.append(work.status)
         return m.Published(work.position)
 
@@ -260,17 +289,24 @@ class World:
         result = self._result(command.work, self.store[command.work.position])
         if result.driver_spent:
             lane["stage"] = "dead"
-        return m.TaskEnded(command.lane, command.work.position, result)
+        position = command.work.position
+        return m.TaskEnded(command.lane, position, result, stored=self._read(position) if result.value else None)
 
     def _result(self, work, stored):
-        if self._read(work.position) != work.sweep:
+        if self._read(work.position) != work.found:
             return TaskResult()
-        if stored.attempts != work.attempt:
-            stored.attempts, stored.conclusion = work.attempt, None
-        assert stored.conclusion is None, "A finished sweep is run again."
+        folder, _, number = work.run.attempt.rpartition("/")
+        count, concluded = stored.attempts.get(folder, (0, None))
+        assert int(number) > count or not concluded, "A finished attempt is run again."
+
+        def leave(ending):
+            stored.attempts[folder] = (int(number), ending)
+            return ending
+
+        leave(None)
         if self._happens("displaced"):
             stored.held_until = self.now + self.draw.uniform(0, 30)
-            stored.conclusion = conclusion(0.5) if self.draw.random() < 0.5 else None
+            leave(self.draw.choice([conclusion(1), None]))
             return TaskResult()
         if self._happens("lane_lost"):
             return TaskResult(faults=[InfrastructureFault.of("Lane lost", "it died")], driver_spent=True)
@@ -278,21 +314,26 @@ class World:
             return TaskResult(faults=[InfrastructureFault.of("Out of memory", "raise it", shortage="memory")])
         if self._happens("snapshot_missing"):
             return TaskResult(snapshot_missing=True)
-        stored.conclusion = conclusion(
-            None if self._happens("code_fails") else 1, self.draw.choice([1, 1, 3]) * GB // 2
-        )
-        return TaskResult(stored.conclusion, cached=frozenset({stored.snapshot.file.checksum}))
+        if self._happens("too_few_rows"):
+            return TaskResult(failure=Failure.of(SKIP, "too few rows"))
+        stored.tasks.append(work.run.task)
+        score = None if self._happens("code_fails") else 2 + work.position if self._happens("got_worse") else 1
+        ending = leave(conclusion(score, self.draw.choice([1, 1, 3]) * GB // 2))
+        return TaskResult(ending, cached=frozenset({stored.snapshot.file.checksum}))
 
     # The rest of the world
 
     def _stored_subset(self, position):
         size, rows = self.draw.choice([1, 10, 400]) * 10**6, 0 if self._happens("empty") else 1
         file = Blob(path="", size=size, checksum=str(position))
-        stored = StoredSubset(
-            Snapshot(digest=str(position), rows=rows, memory=size, file=file), self._happens("at_hand")
-        )
+        stored = InStore(Snapshot(digest=str(position), rows=rows, memory=size, file=file), self._happens("at_hand"))
         if self._happens("swept_before"):
-            stored.attempts, stored.conclusion = 1, conclusion(self.draw.choice([2, 2, None]))
+            stored.attempts["sweep"] = (1, conclusion(self.draw.choice([2, 2, None])))
+        if self._happens("has_a_model"):
+            sweep = Attempts("last night", 1, conclusion(1, day=TODAY - timedelta(1)))
+            rows = ChosenRows(stored.snapshot.model_copy(update={"rows": 1}), 0)
+            winner = decide_subset(Policy(FLEET, "code", TODAY), StoredSubset("0", rows, {}, sweep), 1).winner
+            stored.outcome = SubsetOutcome.model_construct(status="done", winner=winner)
         return stored
 
     def _add_node(self):

@@ -28,6 +28,7 @@ def any_world(seed):
         sweeps=draw.choice([None, 1, 3]),
         pulls=draw.randint(1, 3),
         node_wait=60,
+        fleet=draw.choice([{}, {"retune": "3d", "retune_if_worse": 0.25}]) | {"final_fit": draw.random() < 0.3},
         max_nodes=draw.choice([None, None, 1]),
     )
 
@@ -42,7 +43,7 @@ def test_whatever_goes_wrong_each_subset_ends_once_no_lane_leaks_and_no_limit_is
             error.add_note(f"seed {seed}")
             raise
 
-    assert seen.keys() >= {each.name for each in fields(Odds)} | {"done", "unchanged", "failed", "not_run"}
+    assert seen.keys() >= {each.name for each in fields(Odds)} | {"done", "unchanged", "skipped", "failed", "not_run"}
 
 
 def test_a_step_changes_nothing_and_gives_the_same_answer_again():
@@ -123,3 +124,41 @@ def test_lanes_that_are_starting_on_an_idle_cluster_are_the_reason_for_waiting()
     Watched(0, 9, Odds(at_hand=1)).run()
 
     assert reasons == {"a lane is starting"}
+
+
+NIGHTLY = {"retune": "never", "retune_if_worse": 0.25}
+
+
+def tasks(world):
+    return [stored.tasks for stored in world.store]
+
+
+def test_when_a_whole_fleet_gets_worse_only_its_worst_tenth_is_swept():
+    world = World(0, 20, Odds(has_a_model=1, got_worse=1), fleet=NIGHTLY).run()
+
+    assert tasks(world) == [["refit"]] * 18 + [["refit", "sweep"]] * 2
+    assert [(each.work, each.work_reason) for each in world.progress.subsets[17:19]] == [
+        ("refit", "only its rows changed"),
+        ("sweep", "its refit got worse"),
+    ]
+    assert "18 more subsets got worse" in world.progress.warnings[0]
+
+
+def test_a_failed_refit_is_followed_by_a_sweep_and_says_so():
+    world = World(0, 1, Odds(has_a_model=1, code_fails=1), fleet=NIGHTLY).run()
+
+    assert (tasks(world), world.progress.counts()) == ([["refit", "sweep"]], {"failed": 1})
+    assert "A refit failed" in world.progress.warnings[0]
+
+
+def test_a_final_fit_follows_the_last_of_a_subset_s_refit_and_sweep():
+    world = World(0, 2, Odds(has_a_model=1, got_worse=1), fleet=NIGHTLY | {"final_fit": True}).run()
+
+    assert tasks(world) == [["refit", "final fit"], ["refit", "sweep", "final fit"]]
+
+
+def test_damaged_records_fail_their_subsets_and_never_stop_the_batch():
+    world = World(0, 8, Odds(damaged=1)).run()
+
+    assert (world.progress.counts(), world.state.error) == ({"failed": 8}, None)
+    assert "--force" in world.progress.subsets[0].error.summary

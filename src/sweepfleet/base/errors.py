@@ -10,6 +10,10 @@ class SweepfleetError(Exception):
     """Something that the user can mend. The message names the cause and the fix."""
 
 
+class Skip(Exception):
+    """Raise this in `prepare`, with the reason, to leave a subset without a new model and without failing it."""
+
+
 class CancelledError(Exception):
     """The batch was told to stop while this work was under way."""
 

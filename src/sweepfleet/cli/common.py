@@ -21,7 +21,9 @@ FleetFile = Annotated[str, Parameter(help="The fleet's file: demand.py, or deman
 FleetOrName = Annotated[str, Parameter(help="The fleet's file, or its name.")]
 StoreOption = Annotated[str | None, Parameter(help="The store's folder or URL. By default, the settings name it.")]
 Json = Annotated[bool, Parameter(help="Print one JSON document, and nothing else, on standard output.")]
-Params = Annotated[list[str] | None, Parameter(help="A value for a :name in the SQL, as name=value. May be repeated.")]
+Params = Annotated[
+    list[str] | None, Parameter(help="A param, for the SQL or data.params: name=value. May be repeated.")
+]
 
 
 @Parameter(name="*")

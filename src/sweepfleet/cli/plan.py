@@ -18,16 +18,21 @@ def plan(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = F
         Output.json(found.to_json())
         return
     out = console()
-    out.print("\n".join([*found.plan.explanation, *found.notes]), end="\n\n")
+    out.print("\n".join(found.explanation), end="\n\n")
     groups = defaultdict(list)
     for each in found.subsets:
-        groups[each.action, each.reason].append(each.subset.label)
-    rows = ((action, f"{len(labels):,}", why, some_of(labels)) for (action, why), labels in sorted(groups.items()))
-    out.print(table(("action", "subsets", "why", "which"), rows, right=("subsets",)))
+        groups[each.work or "nothing", each.reason].append(each.subset.label)
+    rows = ((work, f"{len(labels):,}", why, some_of(labels)) for (work, why), labels in sorted(groups.items()))
+    out.print(table(("work", "subsets", "why", "which"), rows, right=("subsets",)))
     to_run = sum(each.action == "run" for each in found.subsets)
     out.print(f"\n{to_run:,} of {counted(len(found.subsets), 'subset')} would run.")
     if found.seconds is not None:
         out.print(
             f"Going by earlier sweeps, their trials take about {format_duration(found.seconds)} "
             f"and {found.node_hours:.2g} node-hours. Pulls and start-up come on top."
+        )
+    if hours := found.lane_hours:
+        out.print(
+            f"Lane-hours: {hours.tonight:.3g} tonight. A typical night with new rows takes {hours.typical_night:.3g}, "
+            f"and sweeping every night would take {hours.sweeping_every_night:.3g}."
         )

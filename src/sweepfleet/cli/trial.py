@@ -23,6 +23,7 @@ def try_(
     from sweepfleet.display.words import number, settings_line
     from sweepfleet.orchestrator.batch.spec import BatchSpec
     from sweepfleet.orchestrator.fleet.project import load_project
+    from sweepfleet.orchestrator.lanes.faults import SKIP
     from sweepfleet.orchestrator.single_trial import TriedTrial, try_trial
 
     spec = BatchSpec(load_project(fleet), BatchFlags(subset=[subset] if subset else None, param=param).request())
@@ -33,7 +34,8 @@ def try_(
 
     tried = try_trial(spec, begin, on_report=lambda metrics: print(f"  {settings_line(metrics)}", flush=True))
     warn(tried.warnings[len(spec.warnings) :])
-    failure = tried.failure
+    skipped = tried.failure.message if tried.failure and tried.failure.kind == SKIP else None
+    failure = None if skipped else tried.failure
     Output.json(
         {
             "fleet": spec.fleet.name,
@@ -42,11 +44,12 @@ def try_(
             "reports": tried.reports,
             "score": None if failure else tried.scores.score,
             "error": failure and failure.summary,
+            "skipped": skipped,
             "warnings": tried.warnings,
         }
     )
     if not failure:
-        print(f"{spec.fleet.metric} {number(tried.scores.score)}")
+        print(f"Skipped: {skipped}" if skipped else f"{spec.fleet.metric} {number(tried.scores.score)}")
         return 0
     traceback = failure.traceback or ""
     print(traceback + ("" if failure.message in traceback else failure.summary), file=sys.stderr)

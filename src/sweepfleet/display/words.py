@@ -20,6 +20,7 @@ STYLES: Mapping[str, str] = {
     "done": "green",
     "unchanged": "green dim",
     "empty": "dim",
+    "skipped": "dim",
     "failed": "red",
     "not_run": "yellow dim",
     "stale": "yellow",

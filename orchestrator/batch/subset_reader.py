@@ -1,0 +1,87 @@
+"""Reads from the store what `decide` needs to know of a subset."""
+
+import time
+from dataclasses import replace
+
+from sweepfleet.base.values import key_of
+from sweepfleet.cache.leases import Lease
+from sweepfleet.cache.snapshots import Snapshots
+from sweepfleet.cache.store import DamagedRecordError
+from sweepfleet.orchestrator.batch.decisions import NIGHTLY_PARTS, Attempts, ChosenRows, StoredSubset, changes
+from sweepfleet.orchestrator.batch.spec import BatchSpec
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.models import RefitBasis, WinnerRecord, best_trial
+
+
+class SubsetReader:
+    """Subsets' outcomes are read once, as it is made."""
+
+    def __init__(self, spec: BatchSpec, snapshots: Snapshots) -> None:
+        self.spec, self.snapshots = spec, snapshots
+        damaged: list[DamagedRecordError] = []
+        self._outcomes = spec.records.outcomes(damaged)
+        spec.warnings += [f"{error.path} in the store is damaged. Running its subset mends it." for error in damaged]
+        self.winners = {subset: outcome.winner for subset, outcome in self._outcomes.items() if outcome.winner}
+        # A lease remembers how long its holder has been silent, so those that others hold are kept.
+        self._watched: dict[str, Lease] = {}
+
+    def rows_at_hand(self, subset: Subset) -> ChosenRows | None:
+        """Give the snapshot of an unfinished attempt, whatever its age, or else a fresh one, without any query."""
+        spec, need, now = self.spec, self.spec.need(subset), time.time()
+        pin = None if spec.request.refresh or spec.request.force else spec.records.pinned(self.pin_key(subset))
+        if pin and spec.store.exists(pin.snapshot.file.path):
+            latest = self.snapshots.latest(need.query)
+            is_outdated = latest and latest.snapshot.digest != pin.snapshot.digest
+            return ChosenRows(pin.snapshot, pin.time if is_outdated else now)
+        return ChosenRows(snapshot, now) if (snapshot := self.snapshots.fresh(need)) else None
+
+    def read(self, subset: Subset, rows: ChosenRows, *, holding: bool = False) -> StoredSubset:
+        """`holding` says that the caller has the subset's lease."""
+        spec, lease, winner = self.spec, self.lease(subset, rows), self.winners.get(subset.id)
+        if held := not holding and not lease.is_free():
+            self._watched[lease.folder] = lease
+        parts = spec.identity.parts_for(rows.snapshot.digest)
+        folder = spec.records.sweep_folder(subset.id, spec.identity.sweep_key(rows.snapshot.digest))
+        changed = set(changes(winner, parts)) if winner else {"all"}
+        if winner and not changed and winner.work == "sweep":
+            # It is the same folder, unless the winner is from before params counted.
+            folder = winner.attempt.rpartition("/")[0]
+        outcome = self._outcomes.get(subset.id)
+        stored = StoredSubset(subset.id, rows, parts, self._attempts(folder), outcome, held_elsewhere=held)
+        # A refit stays valid for its own rows when `retune` is taken out.
+        may_refit = changed <= set(NIGHTLY_PARTS) if spec.fleet.retune is not None else not changed
+        if winner and may_refit and not stored.sweep.count and (basis := winner.basis or self._basis_of(winner)):
+            return replace(stored, basis=basis, refit=self._attempts(f"{folder}-refit-{key_of(basis.point)[:8]}"))
+        return stored
+
+    def lease(self, subset: Subset, rows: ChosenRows) -> Lease:
+        """One lease covers the sweep, the refit and the final fits on these rows."""
+        lease = self.spec.records.sweep_lease(subset.id, self.spec.identity.sweep_key(rows.snapshot.digest))
+        return self._watched.get(lease.folder, lease)
+
+    def pin_key(self, subset: Subset) -> str:
+        return key_of(subset.id, self.snapshots.key(self.spec.need(subset).query), self.spec.identity.parts)
+
+    def _attempts(self, folder: str, *, is_final: bool = False) -> Attempts:
+        store, fleet = self.spec.store, self.spec.fleet
+        attempts = Attempts(folder, max(store.numbers(folder), default=0))
+        try:
+            attempts = replace(
+                attempts, conclusion=Attempt(store, attempts.last).conclusion() if attempts.count else None
+            )
+        except DamagedRecordError:
+            if not self.spec.request.force:
+                raise
+        best = attempts.conclusion and best_trial(attempts.conclusion.trials, fleet.mode)
+        if is_final or not fleet.final_fit or not best:
+            return attempts
+        parent, _, name = folder.rpartition("/")
+        final = f"{parent}/{name.partition('-')[0]}-final-{key_of(attempts.last, best.number)[:8]}"
+        return replace(attempts, final=self._attempts(final, is_final=True))
+
+    def _basis_of(self, winner: WinnerRecord) -> RefitBasis | None:
+        """A winner of format 1 has its point only in its sweep's trials."""
+        conclusion = self.spec.records.conclusions([winner]).get(winner.attempt)
+        best = conclusion and best_trial(conclusion.trials, winner.mode)
+        return RefitBasis.of(winner.attempt, conclusion, best) if conclusion and best else None
