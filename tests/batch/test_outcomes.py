@@ -90,6 +90,10 @@ def test_a_subset_fails_with_the_user_s_own_error(subsets, region):
     assert BAD[region] in subsets[region].error.summary
 
 
+def test_a_misspelt_metric_ends_its_sweep_after_two_trials(subsets):
+    assert (subsets["misnamed"].trials, subsets["all_nan"].trials) == (2, TRIALS)
+
+
 def test_the_user_s_exception_fails_its_trial_and_is_not_retried(workspace, subsets):
     assert [trial.score for trial in workspace.trials("raises_once")] == [-1, None, 1]
     assert len(workspace.journal.read(event="trial", region="raises_once")) == TRIALS
@@ -110,7 +114,7 @@ def test_the_score_is_the_best_report_and_the_model_is_the_one_sent_with_it(work
 
 
 def test_every_trial_sees_its_own_rows_untouched_by_other_trials(workspace, state):
-    for entry in workspace.journal.wait_for(11 * TRIALS, event="trial"):
+    for entry in workspace.journal.wait_for(10 * TRIALS, event="trial"):
         assert entry["rows"] == [entry["region"]] * 3
         assert entry["units"] == [1, 2, 3 + [*GOOD, *BAD].index(entry["region"])]
 
