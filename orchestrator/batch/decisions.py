@@ -185,8 +185,7 @@ def _worse_by(fleet: Fleet, stored: StoredSubset, refit: WinnerRecord) -> float 
     outcome, earlier = stored.outcome, stored.winner
     if fleet.retune_if_worse is None or not outcome or not earlier or earlier.attempt == refit.attempt:
         return None
-    worse_by = worsening(outcome.nights or [earlier.night], refit.score, fleet.mode)
-    return worse_by if worse_by > fleet.retune_if_worse else None
+    return worsening(outcome.nights or [earlier.night], refit.score, fleet.mode, fleet.retune_if_worse)
 
 
 def _with_its_model(fleet: Fleet, stored: StoredSubset, winner: WinnerRecord, final: Attempts | None) -> Run | Finish:
