@@ -46,7 +46,7 @@ def prepare(data: sf.Data) -> Any:
     flights = {name: table[name].to_numpy() for name in table.column_names}
     split = len(table) * 4 // 5
     if split == 0:
-        raise ValueError("a single flight cannot be split into training and validation")
+        raise sf.Skip("a single flight cannot be split into training and validation")
 
     numbers, flags = features(flights)
     mean, spread = numbers[:split].mean(axis=0), numbers[:split].std(axis=0) + 1e-6
@@ -105,5 +105,8 @@ fleet = sf.Fleet(
     metric="mae",
     mode="min",
     trials=12,
+    retune="28d",  # new rows get a refit with the best config, and a sweep only this often
+    retune_if_worse=0.25,  # or sooner, when a refit is this much worse than usual
+    keep=5,  # the models per destination that `sweepfleet gc` keeps
     resources=sf.Resources(cpu=1),
 )
