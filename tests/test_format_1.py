@@ -32,17 +32,32 @@ def test_the_same_code_and_rows_are_still_unchanged(format_1):
         assert statuses(finish(batch)) == {"amer": "unchanged"}
 
 
-def test_its_unfinished_sweep_goes_on_from_its_checkpoint(format_1):
+def test_its_winner_is_refitted_and_its_unfinished_sweep_goes_on_from_its_checkpoint(format_1):
+    fleet, before = format_1 / "fleet.py", sf.results("demand").best({"region": "amer"})
+    fleet.write_text(fleet.read_text().replace("trials=2,", 'trials=2, retune="never",'))
+    with (format_1 / "data" / "sales.csv").open("a") as sales:
+        sales.write("amer,100\n")
     [file] = (format_1 / "store").rglob("progress/*.json")
     attempt = Attempt(Store(str(format_1 / "store")), file.parents[1].relative_to(format_1 / "store").as_posix())
     [stored] = attempt.progress()
 
-    with launched(load_project("fleet.py"), Request([{"region": "apac"}])) as batch:
-        assert statuses(finish(batch)) == {"apac": "done"}
+    with launched(load_project("fleet.py"), Request([{"region": "apac"}, {"region": "amer"}])) as batch:
+        apac, amer = finish(batch).subsets
 
+    assert (apac.state, amer.state, amer.work, amer.trials, amer.config) == ("done", "done", "refit", 1, before.config)
     resumed, _ = attempt.trials()
     # The fleet reports once in a trial, so only one that went on from its checkpoint has two reports.
     assert (resumed.point, resumed.reports) == (stored.point, stored.reports + 1)
     assert (
         sf.results("demand").best({"region": "apac"}).download("model").joinpath("model.txt").read_text() == "3 units"
     )
+
+
+def test_a_param_that_its_code_cannot_have_read_trains_nothing_again(format_1, command):
+    fleet = format_1 / "fleet.py"
+    fleet.write_text(fleet.read_text().replace("trials=2,", 'trials=2, params={"unused": 1},'))
+
+    for _ in range(2):
+        with launched(load_project("fleet.py"), Request([{"region": "amer"}])) as batch:
+            assert statuses(finish(batch)) == {"amer": "unchanged"}
+    assert len(sf.results("demand").history({"region": "amer"})) == 2

@@ -15,7 +15,7 @@ Shortage = Literal["memory", "gpu", "disk"]
 SKIP = "sweepfleet.Skip"
 
 # As C libraries and torch word it. They raise no OSError.
-_DISK_FULL = re.compile(r"no space left|disk quota exceeded|disk is full|failed writing file|unexpected pos \d+", re.I)
+_DISK_FULL = re.compile(r"no space left on device|disk quota|disk is full|failed writing file|unexpected pos \d+", re.I)
 _NO_ROOM_BYTES = 2**20
 
 

@@ -1,5 +1,6 @@
 """One trial, as its host sees it: each step gives a result, its score, and the checkpoint that came with it."""
 
+import errno
 import math
 import shutil
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any
 
 from sweepfleet.cache.data import Data
 from sweepfleet.orchestrator.fleet.definition import with_data
+from sweepfleet.orchestrator.lanes.faults import disk_has_no_room
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, score_of, with_plain_numbers
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo
@@ -62,11 +64,15 @@ class HostedTrial:
             # A scheduler that gives a class its last step looks only at results with the metric.
             result.setdefault(settings.metric, math.nan)
         self._best = score if improved else self._best
+        checkpoint = None
         if sent_checkpoint or (self.trainable.is_class and (improved or save)):
-            return TrialStep(result, score, self.trainable.save())
-        if self._assignment.uses_ray_train and TRAIN_CHECKPOINT in result:
-            return TrialStep(result, score, self._adopt(Path(result[TRAIN_CHECKPOINT])))
-        return TrialStep(result, score)
+            checkpoint = self.trainable.save()
+        elif self._assignment.uses_ray_train and TRAIN_CHECKPOINT in result:
+            checkpoint = self._adopt(Path(result[TRAIN_CHECKPOINT]))
+        if checkpoint and disk_has_no_room():
+            # Some libraries leave a model cut short, and raise nothing.
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return TrialStep(result, score, checkpoint)
 
     def _adopt(self, checkpoint: Path) -> Path:
         """The driver removes checkpoints that it no longer needs, so one in the user's own storage is copied first."""

@@ -33,6 +33,34 @@ def test_train_s_workers_stay_on_the_lane_s_node_and_report_to_the_sweep(make_wo
     started = [actor for key, actor in ray._private.state.actors().items() if key not in before]
     nodes = [actor["Address"]["NodeID"] for actor in started if actor["ActorClassName"] == "RayTrainWorker"]
     assert nodes == [lane.node] * workers
+    assert [actor["Address"]["NodeID"] for actor in started if actor["ActorClassName"] == "_QueueActor"] == [lane.node]
+
+
+def test_a_trainer_is_refitted_and_its_workers_get_the_held_out_model_in_the_final_fit(make_workspace):
+    workspace = make_workspace()
+    code = """
+    import ray.train
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    def loop(config):
+        data, folder = config["data"], tempfile.mkdtemp()
+        earlier = data.final and (data.final.path / "saved").read_text()
+        Path(folder, "saved").write_text(f"{data.table().num_rows} rows after {earlier}")
+        ray.train.report({} if data.final else {"loss": 1}, checkpoint=ray.train.Checkpoint.from_directory(folder))
+
+    def train(config, data):
+        configs = dict(scaling_config=data.scaling_config(), run_config=data.run_config())
+        DataParallelTrainer(loop, train_loop_config={"data": data}, **configs).fit()
+    """
+    settings = {"trials": 1, "resources": "sf.Resources(workers_per_trial=1)", "retune": '"never"'}
+    workspace.write_fleet(code, **settings)
+    workspace.run()
+    workspace.write_fleet(code, final_fit=True, **settings)
+    workspace.set_sales({"emea": [1, 2]})
+
+    [subset] = workspace.run().subsets
+
+    assert (subset.work, workspace.saved("emea")) == ("refit", "2 rows after 2 rows after None")
 
 
 @pytest.mark.parametrize(("shares_gpu", "backend"), [(True, "gloo"), (False, None)])
