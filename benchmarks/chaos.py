@@ -1,6 +1,11 @@
-"""The long chaos run: kills at random on three nodes, on a folder and on S3. A broken promise is an error."""
+"""The long chaos run: kills at random on three nodes, on a folder and on S3, then a full disk and damaged records.
+
+A broken promise is an error.
+"""
 
 import argparse
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -24,6 +29,8 @@ def main() -> None:
                 f"recorded, none lost or repeated; {starts - trials} unfinished ones began again.",
                 flush=True,
             )
+    damage = [sys.executable, "-m", "benchmarks.chaos_damage", "--seed", str(options.seed)]
+    subprocess.run(["unshare", "--map-root-user", "--mount", *damage], check=True)
 
 
 if __name__ == "__main__":

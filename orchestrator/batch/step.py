@@ -6,6 +6,7 @@ from dataclasses import replace
 from rpds import HashTrieMap
 
 from sweepfleet.base.errors import CancelledError
+from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.batch import lane_steps, subset_steps
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.costs import Costs
@@ -62,7 +63,7 @@ def _take_in(state: LoopState, event: m.Event) -> LoopState:
 
 def _command_failed(state: LoopState, command: m.Command, error: BaseException) -> LoopState:
     match command:
-        case m.OpenLane(permit) if isinstance(error, LaneLostError | CancelledError):
+        case m.OpenLane(permit) if isinstance(error, LaneLostError | DiskFullError | CancelledError):
             return lane_steps.failed_to_start(state, permit.id, error)
         case m.LookUp(work) | m.PullRows(work) | m.Publish(work):
             return subset_steps.command_failed(state, work.position, error)

@@ -23,7 +23,13 @@ from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_i
 from sweepfleet.cache.store import Blob, DamagedRecordError, DiskFullError, MissingFileError, StoreError
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes.environment import host_environment
-from sweepfleet.orchestrator.lanes.faults import FailureError, InfrastructureFault, classify, failure_of
+from sweepfleet.orchestrator.lanes.faults import (
+    FailureError,
+    InfrastructureFault,
+    classify,
+    disk_has_no_room,
+    failure_of,
+)
 from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.host import LOG, Host, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot, UnloadableError
@@ -37,6 +43,7 @@ from sweepfleet.orchestrator.records.models import Failure
 
 # Ax alone adds half of this once it is first used.
 _ALLOWED_GROWTH = 1024 * 2**20
+_FULL_DISK_SECONDS = 30
 
 
 class Driver:
@@ -57,6 +64,8 @@ class Driver:
         # Scratch folders are locked while their drivers live, so the unlocked ones were left by a crash.
         for leftover in (folder / "scratch").glob("*"):
             remove_if_unused(leftover)
+        if disk_has_no_room(folder) and not self._make_room():
+            raise DiskFullError(f"The disk of {folder} has no space left. Free some, or set cluster.node_dir.")
         self._scratch = folder / "scratch" / uuid.uuid4().hex[:8]
         self._held.enter_context(locked(self._scratch, fcntl.LOCK_SH))
         self._work = self._scratch / "work"
@@ -100,9 +109,9 @@ class Driver:
         finally:
             self._context = None
             shutil.rmtree(self._work, ignore_errors=True)
-        if any(fault.shortage == "disk" for fault in result.faults):
-            self._cache.evict_unused()
-        result.cached, result.driver_spent = self._cache.checksums(), not self._health.is_sound()
+        # A lane on a disk that stays full would take one subset after another, and fail them all.
+        is_stuck = any(fault.shortage == "disk" for fault in result.faults) and not self._make_room()
+        result.cached, result.driver_spent = self._cache.checksums(), is_stuck or not self._health.is_sound()
         return result
 
     def trials_finished(self) -> int | None:
@@ -126,6 +135,15 @@ class Driver:
             slot.close()
         if hasattr(self, "_scratch"):
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _make_room(self) -> bool:
+        """Empty the node cache and, if that is not enough, wait a while for whoever filled the disk."""
+        self._cache.evict_unused()
+        deadline = time.monotonic() + _FULL_DISK_SECONDS
+        while disk_has_no_room(self._cache.root.parent):
+            if self._closed.wait(0.2) or time.monotonic() > deadline:
+                return False
+        return True
 
     def _failure(self, task: Task, error: BaseException) -> Failure:
         """Say how an exception ends its task, or raise it if it would end every other task too."""

@@ -4,6 +4,7 @@ import re
 import shutil
 import socket
 import tempfile
+from pathlib import Path
 from typing import Literal
 
 from sweepfleet.base.errors import Skip
@@ -64,9 +65,9 @@ def _is_disk_full(error: BaseException) -> bool:
     return disk_has_no_room()
 
 
-def disk_has_no_room() -> bool:
-    """Ask the disk of this process's temporary files, which in a host are the task's."""
+def disk_has_no_room(folder: Path | None = None) -> bool:
+    """By default, ask the disk of this process's temporary files, which in a host are the task's."""
     try:
-        return shutil.disk_usage(tempfile.gettempdir()).free < _NO_ROOM_BYTES
+        return shutil.disk_usage(folder or tempfile.gettempdir()).free < _NO_ROOM_BYTES
     except OSError:
         return False

@@ -1,4 +1,4 @@
-"""One batch under ASHA with a failing logger, in which each subset could be given a wrong result in a way of its own."""
+"""One batch under ASHA with a failing logger, in which each subset could get a wrong result in its own way."""
 
 import pytest
 

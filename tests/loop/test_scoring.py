@@ -40,7 +40,7 @@ def test_nothing_else_is_a_score_or_trips_a_stop_rule(value):
 def test_asha_stops_a_trial_that_is_not_finite_as_the_worst_and_goes_on_judging_the_others(mode, bad):
     scheduler, sign = made("asha", mode), 1 if mode == "min" else -1
 
-    assert [iterations(scheduler, loss, 20) for loss in (sign, bad, sign, 2 * sign)] == [20, 1, 20, 1]
+    assert [iterations(scheduler, loss, 20) for loss in (sign, bad, sign / 2, 2 * sign)] == [20, 1, 20, 1]
 
 
 @pytest.mark.parametrize(
