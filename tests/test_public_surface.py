@@ -78,7 +78,7 @@ def test_signatures(function, expected):
     [
         (sf.Data, "subset path table prepared params final scaling_config run_config torch_config"),
         (Results, "best history table trials"),
-        (Winner, f"subset config stale download {WINNER}"),
+        (Winner, f"subset config stale download {WINNER} metrics params rows work listed"),
         (BatchResult, "fleet batch subsets warnings to_json"),
         (SubsetResult, "subset status pulled trials score config error log work reason failed_trials trial_error"),
     ],
@@ -130,10 +130,16 @@ def test_commands_and_flags():
             "status demand",
             f"fleet counts {under('batches', 'batch state started ended seconds_left counts error')} "
             f"{under('subsets', 'subset status reason stale trials score batch error log')} "
+            f"{under('subsets', 'listed failed_trials trial_error nights next_sweep')} "
+            f"{under('nights', 'run_date work score').partition(' ')[2]} warnings "
             f"{under('failures', 'error traceback subsets')}",
         ),
-        ("best demand", f"fleet {under('subsets', f'subset status stale config checkpoint error {WINNER}')}"),
-        ("gc --older-than 0s --dry-run", f"store dry_run bytes {under('files', 'kind path bytes')}"),
+        (
+            "best demand",
+            f"fleet {under('subsets', f'subset status stale config checkpoint error {WINNER}')} "
+            f"{under('subsets', 'reason listed work rows metrics params')} warnings",
+        ),
+        ("gc --older-than 0s --dry-run", f"store dry_run bytes {under('files', 'kind path bytes')} warnings"),
     ],
 )
 def test_json_fields(format_1, command, arguments, expected):
@@ -143,7 +149,9 @@ def test_json_fields(format_1, command, arguments, expected):
 def test_table_columns(format_1):
     results, config = sf.results("demand"), "config.x config.depth"
 
-    assert set(results.table().column_names) == set(f"region status stale error {WINNER} {config}".split())
+    assert set(results.table().column_names) == set(
+        f"region status stale error {WINNER} {config} reason listed work rows".split()
+    )
     assert set(results.trials().column_names) == set(
         f"region trial score origin reports seconds node batch error log {config}".split()
     )

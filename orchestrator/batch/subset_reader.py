@@ -74,6 +74,9 @@ class SubsetReader:
             if not self.spec.request.force:
                 raise
         best = attempts.conclusion and best_trial(attempts.conclusion.trials, fleet.mode)
+        if best and best.checkpoint and self.spec.records.is_removed(best.checkpoint.folder):
+            # These rows have come back after gc removed their model, so the next attempt is due.
+            return Attempts(folder, attempts.count + 1)
         if is_final or not fleet.final_fit or not best:
             return attempts
         parent, _, name = folder.rpartition("/")

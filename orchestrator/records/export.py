@@ -12,9 +12,12 @@ import pyarrow.parquet as pq
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.values import Value
-from sweepfleet.orchestrator.fleet.subsets import conform
+from sweepfleet.cache.store import DamagedRecordError
+from sweepfleet.orchestrator.fleet.subsets import Subset, conform
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.damage import lost
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import SubsetOutcome, Trial, WinnerRecord
+from sweepfleet.orchestrator.records.models import FleetSummary, SubsetOutcome, Trial, WinnerRecord
 
 _SWEEPS_AT_ONCE = 64
 _WINNER_FACTS = {
@@ -29,6 +32,8 @@ _WINNER_FACTS = {
 }
 # The types are stated, so that a night without failures gives the same schema as one with some.
 _WINNER_COLUMNS = {"status": pa.string(), "stale": pa.bool_(), **_WINNER_FACTS, "error": pa.string()}
+# Programs may know a key by one of these names, so here it is the column that gives way.
+_YIELDING_COLUMNS = {"reason": pa.string(), "listed": pa.bool_(), "work": pa.string(), "rows": pa.int64()}
 _TRIAL_COLUMNS = {
     "trial": pa.int64(),
     "score": pa.float64(),
@@ -39,33 +44,55 @@ _TRIAL_COLUMNS = {
 }
 
 
-def winners_table(outcomes: Sequence[SubsetOutcome]) -> pa.Table:
-    rows = []
+def winners_table(outcomes: Sequence[SubsetOutcome], summary: FleetSummary) -> pa.Table:
+    rows, more = [], []
     for each in outcomes:
         facts = winner_facts(each.winner)
         config = _flat(each.winner.config, "config") if each.winner else {}
         error = each.error.summary if each.error else None
         rows.append((key_values(each), {"status": each.status, "stale": each.stale, **facts, "error": error, **config}))
-    return _table(rows, _WINNER_COLUMNS)
+        night = night_facts(each, summary)
+        more.append(_flat(night.pop("metrics") or {}, "metrics") | _flat(night.pop("params") or {}, "params") | night)
+    table = _table(rows, _WINNER_COLUMNS)
+    for name, column in _columns(more, _YIELDING_COLUMNS).items():
+        table = table.append_column(f"winner.{name}" if name in table.column_names else name, column)
+    return table
 
 
-def trials_table(records: FleetRecords, outcomes: Sequence[SubsetOutcome]) -> pa.Table:
+def night_facts(outcome: SubsetOutcome, summary: FleetSummary) -> dict[str, Any]:
+    facts = {name: outcome.winner and getattr(outcome.winner, name) for name in ("work", "rows", "metrics", "params")}
+    return {"reason": skip_reason(outcome), "listed": summary.lists(Subset(outcome.subset).id), **facts}
+
+
+def skip_reason(outcome: SubsetOutcome) -> str | None:
+    return outcome.skipped.reason if outcome.skipped else None
+
+
+def trials_table(
+    records: FleetRecords, outcomes: Sequence[SubsetOutcome], damaged: list[DamagedRecordError]
+) -> pa.Table:
     won = [(key_values(each), each.winner) for each in outcomes if each.winner]
-    sweeps = zip(won, trials_behind(records, [winner for _, winner in won]), strict=True)
+    sweeps = zip(won, trials_behind(records, [winner for _, winner in won], damaged), strict=True)
     return _table([(key, _trial_row(each, records)) for (key, _), trials in sweeps for each in trials], _TRIAL_COLUMNS)
 
 
 def _trial_row(trial: Trial, records: FleetRecords) -> dict[str, Any]:
     row = trial.model_dump(include={"score", "origin", "reports", "node", "batch"}) | _flat(trial.config, "config")
+    row |= _flat(trial.metrics, "metrics")
     error, log = trial.error and trial.error.summary, trial.log and records.store.locate(trial.log)
     return row | {"trial": trial.number, "seconds": trial.ended - trial.started, "error": error, "log": log}
 
 
-def trials_behind(records: FleetRecords, winners: Sequence[WinnerRecord]) -> Iterator[list[Trial]]:
-    """Give each winner's trials, or none if its sweep was removed from the store. Only a few are held at a time."""
+def trials_behind(
+    records: FleetRecords, winners: Sequence[WinnerRecord], damaged: list[DamagedRecordError]
+) -> Iterator[list[Trial]]:
+    """Give each winner's trials, or none if their record is damaged or missing. Only a few are held at a time."""
     for start in range(0, len(winners), _SWEEPS_AT_ONCE):
         some = list(winners[start : start + _SWEEPS_AT_ONCE])
         found = records.conclusions(some)
+        for each in some:
+            if each.attempt not in found:
+                damaged.append(lost(records.store, Attempt(records.store, each.attempt).conclusion_path(each.trials)))
         yield from (found[each.attempt].trials if each.attempt in found else [] for each in some)
 
 

@@ -2,9 +2,9 @@
 
 import time
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import Any, Literal, TypeVar
 
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.snapshots import Snapshot
@@ -12,6 +12,7 @@ from sweepfleet.cache.store import DamagedRecordError, Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.batches import BatchState
+from sweepfleet.orchestrator.records.damage import lost
 from sweepfleet.orchestrator.records.models import (
     Conclusion,
     Failure,
@@ -59,14 +60,22 @@ class FleetRecords:
     def outcomes(self, damaged: list[DamagedRecordError] | None = None) -> dict[str, SubsetOutcome]:
         """Where every subset stands, by subset id. This reads one small file per subset.
 
-        If that file is damaged, its error is put in `damaged`, and the subset's history stands in for it.
+        If that file is damaged or missing, its error is put in `damaged`, and the subset's history stands in for it.
         """
-        errors: list[DamagedRecordError] = []
-        found: list[SubsetOutcome | None] = [*self.store.read_folder(f"{self.folder}/current", SubsetOutcome, errors)]
-        found += [self._last(PurePosixPath(error.path).stem)[1] for error in errors]
+        found = self.store.read_folder(f"{self.folder}/current", SubsetOutcome, [])
+        return self.completed({Subset(outcome.subset).id: outcome for outcome in found}, damaged)
+
+    def completed(
+        self, current: dict[str, SubsetOutcome], damaged: list[DamagedRecordError] | None = None
+    ) -> dict[str, SubsetOutcome]:
+        """Add the subsets that have a history, but no sound copy of its newest entry."""
+        others = (subset for subset in self.store.names(f"{self.folder}/history") if subset not in current)
+        found = {subset: outcome for subset in others if (outcome := self._last(subset)[1])}
         if damaged is not None:
-            damaged += errors
-        return {Subset(outcome.subset).id: outcome for outcome in found if outcome}
+            # A subset's first copy may have been written just now.
+            paths = (self._current_path(subset) for subset in found)
+            damaged += [lost(self.store, path) for path in paths if not self._read_if_sound(path, SubsetOutcome)]
+        return current | found
 
     def outcome(self, subset: str) -> SubsetOutcome | None:
         try:
@@ -74,9 +83,26 @@ class FleetRecords:
         except DamagedRecordError:
             return self._last(subset)[1]
 
-    def history(self, subset: str) -> list[SubsetOutcome]:
-        """Oldest first, without the entries that are damaged."""
-        return sorted(self.store.read_folder(self._history(subset), SubsetOutcome, []), key=lambda each: each.sequence)
+    def history(
+        self, subset: str, damaged: list[DamagedRecordError] | None = None, *, after: int = 0
+    ) -> list[SubsetOutcome]:
+        """Oldest first, without the entries that are damaged or missing."""
+        numbers = range(after + 1, self.last_sequence(subset) + 1)
+        paths = [f"{self._history(subset)}/{number}.json" for number in numbers]
+        found = self.store.read_all(paths, SubsetOutcome, [])
+        if damaged is not None:
+            damaged += [lost(self.store, path) for path in paths if path not in found]
+        return list(found.values())
+
+    def last_sequence(self, subset: str) -> int:
+        return self.store.last_number(self._history(subset))
+
+    def mark_removed(self, checkpoint: str) -> None:
+        """Say that `gc` removes this checkpoint folder, so that no batch publishes it again."""
+        self.store.replace(self._removal_path(checkpoint), b"")
+
+    def is_removed(self, checkpoint: str) -> bool:
+        return self.store.exists(self._removal_path(checkpoint))
 
     def conclusions(self, winners: list[WinnerRecord]) -> dict[str, Conclusion]:
         """The trials behind each winner, by its attempt, unless they are gone or damaged."""
@@ -117,6 +143,8 @@ class FleetRecords:
                 **({"as_of": as_of} if as_of else {}),
             }
             if winner and is_new:
+                if any(map(self.is_removed, winner.checkpoint_folders)):
+                    raise SweepfleetError(f"gc removed the model of {subset.label} during this batch. Run it again.")
                 previous = earlier.score if earlier and earlier.metric == winner.metric else None
                 nights = nights_after(last.nights if last else (), earlier, winner)
                 fields |= {"winner": winner, "previous_score": previous, "nights": nights}
@@ -126,8 +154,13 @@ class FleetRecords:
         self._make_current(subset.id, outcome)
         return True
 
-    def summary(self) -> FleetSummary:
-        return self._read_if_sound(f"{self.folder}/fleet.json", FleetSummary) or FleetSummary()
+    def summary(self, damaged: list[DamagedRecordError] | None = None) -> FleetSummary:
+        try:
+            return self.store.read(f"{self.folder}/fleet.json", FleetSummary) or FleetSummary()
+        except DamagedRecordError as error:
+            if damaged is not None:
+                damaged.append(error)
+            return FleetSummary()
 
     def update_summary(self, **fields: Any) -> None:
         if (updated := (summary := self.summary()).model_copy(update=fields)) != summary:
@@ -171,6 +204,10 @@ class FleetRecords:
 
     def _current_path(self, subset: str) -> str:
         return f"{self.folder}/current/{subset}.json"
+
+    def _removal_path(self, checkpoint: str) -> str:
+        attempt, _, name = checkpoint.rsplit("/", 2)
+        return f"{attempt}/removed/{name}"
 
     def _pin_path(self, key: str) -> str:
         return f"{self.folder}/pins/{key}.json"

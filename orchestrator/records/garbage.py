@@ -1,26 +1,35 @@
-"""Finds what the store no longer needs.
+"""Finds what the store no longer needs, at a cost that follows what is new since the last time.
 
 It takes no lease, and is still safe beside a batch: files are listed first, then their lease is seen to be free, and
 only then is it read what points to them. Whoever wrote a listed file has by then committed it or died.
+
+Whoever writes an attempt leaves a lease behind, and only `gc` removes that. So the leases say which attempts are new.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Literal
 
+from pydantic import Field
+
+from sweepfleet.base.record import Record
 from sweepfleet.cache import prepared
 from sweepfleet.cache.backends import UNFINISHED_PREFIX, FileInfo
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.snapshots import latest_pull, pull_lease
-from sweepfleet.cache.store import Store
+from sweepfleet.cache.store import DamagedRecordError, Store, is_url
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState
+from sweepfleet.orchestrator.records.damage import damage_warning, lost
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import Pin, best_trial
+from sweepfleet.orchestrator.records.retention import KeptModels, Retirement, retirements
 
-GarbageKind = Literal["snapshots", "prepared values", "checkpoints", "leftovers"]
+GarbageKind = Literal["snapshots", "prepared values", "checkpoints", "models", "leftovers"]
 
 # An unfinished sweep that nobody has taken up for this long no longer keeps its snapshot.
 _PIN_SECONDS = 30 * 86400
@@ -34,89 +43,227 @@ class Garbage:
     file: FileInfo
 
 
-def find_garbage(store: Store, *, older_than: float) -> list[Garbage]:
+class _Bookmark(Record, frozen=True):
+    """Where the last `gc` of a fleet stopped. `unjudged` names sweeps as their leases do."""
+
+    unjudged: tuple[str, ...] = ()
+    models: dict[str, KeptModels] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _FleetFindings:
+    records: FleetRecords
+    bookmark: _Bookmark
+    retirements: list[Retirement]
+
+
+@dataclass
+class Findings:
+    garbage: list[Garbage] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    fleets: list[_FleetFindings] = field(default_factory=list)
+    folders: set[str] = field(default_factory=set)
+    """Those to remove if they end up empty."""
+
+    def __iter__(self) -> Iterator[Garbage]:
+        return iter(self.garbage)
+
+
+def find_garbage(store: Store, *, older_than: float) -> Findings:
     """`older_than` is how long the newest snapshot of a query is kept after the source last confirmed it."""
-    return list(_GarbageScan(store, older_than).garbage())
+    return _GarbageScan(store, older_than).findings()
 
 
-def remove(store: Store, garbage: Sequence[Garbage]) -> None:
-    for each in garbage:
-        store.delete(each.file.path)
+def remove(store: Store, found: Findings) -> list[Garbage]:
+    """Gives what was removed. That leaves out the models of a fleet whose batch has started since they were found."""
+    removed = []
+    models = _grouped([each.file for each in found if each.kind == "models"], 8)
+    for fleet in found.fleets:
+        retired = _mark_removed(fleet.records, fleet.retirements)
+        files = [file for each in retired for folder in each.checkpoints for file in models.get(folder, ())]
+        for file in files:
+            store.delete(file.path)
+        removed += [Garbage("models", file) for file in files]
+        left = fleet.bookmark.models | {each.subset: each.left for each in retired}
+        store.replace(_bookmark_path(fleet.records), fleet.bookmark.model_copy(update={"models": left}))
+    # Leases come last, so that a gc that is killed leaves its work to the next.
+    for each in sorted(found, key=lambda each: each.file.path.startswith("leases/")):
+        if each.kind != "models":
+            store.delete(each.file.path)
+            removed.append(each)
+    _remove_empty(store, found.folders)
+    return removed
+
+
+def _mark_removed(records: FleetRecords, wanted: Sequence[Retirement]) -> list[Retirement]:
+    """Gives those that may now be deleted. retention.py says why the steps come in this order."""
+    if not wanted or _running_since(records, []) is not None:
+        return []
+    for each in wanted:
+        for folder in each.checkpoints:
+            records.mark_removed(folder)
+    if _running_since(records, []) is not None:
+        return []
+    return [each for each in wanted if not each.checkpoints or records.last_sequence(each.subset) == each.left.sequence]
+
+
+def _remove_empty(store: Store, folders: Iterable[str]) -> None:
+    """A bucket has no folders. On a disk, empty ones would have to be walked for ever."""
+    root = store.url.removeprefix("file://")
+    for folder in () if is_url(root) else sorted(folders, reverse=True):
+        with suppress(OSError):
+            Path(root, folder).rmdir()
+
+
+def _running_since(records: FleetRecords, damaged: list[DamagedRecordError]) -> float | None:
+    """When the oldest of a fleet's running batches began. One whose state cannot be read may have run for ever."""
+    files, errors = records.store.walk(f"{records.folder}/batches"), list[DamagedRecordError]()
+    recent = [file.path for file in _records(files) if file.modified > time.time() - 2 * SILENCE_SECONDS]
+    starts = [
+        state.started for state in records.store.read_all(recent, BatchState, errors).values() if state.is_running
+    ]
+    damaged += errors
+    return 0 if errors else min(starts, default=None)
 
 
 class _GarbageScan:
     def __init__(self, store: Store, older_than: float) -> None:
-        self._store, self._now = store, time.time()
-        self._files = {top: store.walk(top) for top in ("pulls", "prepared", "fleets", "leases")}
+        self._store, self._now, self._found = store, time.time(), Findings()
+        self._damaged: list[DamagedRecordError] = []
+        self._fleets = [FleetRecords(store, name) for name in store.names("fleets")]
+        self._files = {top: store.walk(top) for top in ("pulls", "prepared", "hints/pulls", "leases")}
+        self._pins = [file for each in self._fleets for file in store.walk(f"{each.folder}/pins")]
         self._leases = _grouped(self._files["leases"], -1)
-        recent = [file.path for file in self._records("batches") if file.modified > self._now - 2 * SILENCE_SECONDS]
-        starts = [state.started for state in store.read_all(recent, BatchState).values() if state.is_running]
-        self._batches_running = bool(starts)
+        starts = {each.fleet: _running_since(each, self._damaged) for each in self._fleets}
+        self._running = {fleet: start for fleet, start in starts.items() if start is not None}
         # A running batch may be using whatever was current at any time since it began.
-        self._in_use_since = min(starts, default=float("inf")) - _CLOCK_MARGIN_SECONDS
-        self._expired_before = float("-inf") if starts else self._now - older_than
+        self._in_use_since = min(self._running.values(), default=float("inf")) - _CLOCK_MARGIN_SECONDS
+        self._expired_before = float("-inf") if self._running else self._now - older_than
+        self._idle_before = min(self._now - _LEFTOVER_SECONDS, self._in_use_since)
         self._pins_before = self._now - max(older_than, _PIN_SECONDS)
         self._kept_digests: set[str] = set()
+        self._garbage: dict[str, Garbage] = {}
 
-    def garbage(self) -> Iterator[Garbage]:
-        seen = set()
-        found: list[tuple[GarbageKind, Iterator[FileInfo]]] = [
-            ("snapshots", self._snapshots()),
-            ("prepared values", self._prepared()),
-            ("checkpoints", self._checkpoints()),
-            ("leftovers", self._leftovers()),
-        ]
-        for kind, files in found:
-            for file in files:
-                if file.path not in seen:
-                    seen.add(file.path)
-                    yield Garbage(kind, file)
+    def findings(self) -> Findings:
+        self._snapshots()
+        self._prepared()
+        for records in self._fleets:
+            self._fleet(records)
+        self._add("leftovers", (file for file in _records(self._pins) if file.modified < self._pins_before))
+        self._add_unfinished(self._pins)
+        if not self._running:
+            self._add("leftovers", (file for file in self._files["leases"] if file.modified < self._idle_before))
+            parents = ["pulls", "prepared", "leases/pulls", "leases/prepared"]
+            parents += [f"leases/sweeps/{each.fleet}" for each in self._fleets]
+            self._found.folders |= {f"{parent}/{name}" for parent in parents for name in self._store.names(parent)}
+        self._found.garbage = list(self._garbage.values())
+        warnings = dict.fromkeys(damage_warning(self._store, error) for error in self._damaged)
+        self._found.warnings = [f"{each} What gc cannot judge without it was left." for each in warnings]
+        return self._found
 
-    def _snapshots(self) -> Iterator[FileInfo]:
-        pins = [file.path for file in self._records("pins") if file.modified >= self._pins_before]
-        pinned = [pin.snapshot for pin in self._store.read_all(pins, Pin).values()]
+    def _add(self, kind: GarbageKind, files: Iterable[FileInfo]) -> None:
+        for file in files:
+            self._garbage.setdefault(file.path, Garbage(kind, file))
+            if kind in ("checkpoints", "models"):
+                parents = PurePosixPath(file.path).parents
+                self._found.folders |= {str(folder) for folder in parents if len(folder.parts) >= 8}
+
+    def _add_unfinished(self, files: Iterable[FileInfo]) -> None:
+        parts = (file for file in files if f"/{UNFINISHED_PREFIX}" in file.path and "/checkpoints/" not in file.path)
+        self._add("leftovers", (file for file in parts if file.modified < self._idle_before))
+
+    def _snapshots(self) -> None:
+        pins = {file.path: file for file in _records(self._pins) if file.modified >= self._pins_before}
+        pinned = [pin.snapshot for pin in self._store.read_all(list(pins), Pin, self._damaged).values()]
+        # A damaged pin may stand for any snapshot that is older than itself.
+        maybe_pinned = max((pins[each.path].modified for each in self._damaged if each.path in pins), default=0)
         kept = {snapshot.file.path for snapshot in pinned}
         self._kept_digests |= {snapshot.digest for snapshot in pinned}
+        hints = {file.path: file for file in self._files["hints/pulls"]}
         for folder, files in _grouped(self._files["pulls"], 2).items():
             key = folder.partition("/")[2]
             settled = self._is_settled(pull_lease(self._store, key), files)
-            latest = latest_pull(self._store, key)[1]
+            number, latest = latest_pull(self._store, key)
+            if number and not latest and max(file.modified for file in files) >= self._expired_before:
+                self._damaged.append(lost(self._store, f"{folder}/{number}.json"))
+                continue
             if latest and (latest.checked >= self._expired_before or not settled):
                 kept.add(latest.snapshot.file.path)
                 self._kept_digests.add(latest.snapshot.digest)
             # A pull that ended since the listing has replaced a snapshot that a batch may have just chosen.
-            if settled and not (latest and latest.checked >= min(self._in_use_since, self._now)):
-                yield from (file for file in files if not file.path.endswith(".json") and file.path not in kept)
+            if not settled or (latest and latest.checked >= min(self._in_use_since, self._now)):
+                continue
+            stems = {PurePosixPath(file.path).stem: file for file in _records(files)}
+            manifests = {int(stem): file for stem, file in stems.items() if stem.isdecimal()}
+            blobs = [file for file in files if not file.path.endswith(".json")]
+            unwanted = [file for file in blobs if file.path not in kept and file.modified > maybe_pinned]
+            self._add("snapshots", unwanted)
+            spent = [file for each, file in sorted(manifests.items()) if each < number]
+            if len(unwanted) == len(blobs) and not self._running:
+                spent += filter(None, (manifests.get(number), hints.get(f"hints/{folder}")))
+            self._add("leftovers", (file for file in spent if file.modified < self._idle_before))
 
-    def _prepared(self) -> Iterator[FileInfo]:
+    def _prepared(self) -> None:
         for folder, files in _grouped(self._files["prepared"], 2).items():
             key = folder.partition("/")[2]
             if self._is_settled(prepared.prepared_lease(self._store, key), files):
                 manifest = prepared.manifest(self._store, key)
                 recent = max(file.modified for file in files) >= self._expired_before
-                if manifest and (self._batches_running or (recent and manifest.snapshot in self._kept_digests)):
+                if manifest and (self._running or (recent and manifest.snapshot in self._kept_digests)):
                     files = [file for file in files if file.path != manifest.file.path and file.path[-5:] != ".json"]
-                yield from files
+                self._add("prepared values", files)
 
-    def _checkpoints(self) -> Iterator[FileInfo]:
-        for folder, files in _grouped(self._records("sweeps"), 6).items():
-            _, fleet, _, subset, sweep, _ = folder.split("/")
-            checkpoints = _grouped([file for file in files if file.path.startswith(f"{folder}/checkpoints/")], 8)
-            if checkpoints and self._is_settled(FleetRecords(self._store, fleet).sweep_lease(subset, sweep), files):
-                needed = _needed_checkpoints(Attempt(self._store, folder))
-                yield from (file for name, group in checkpoints.items() if name not in needed for file in group)
+    def _fleet(self, records: FleetRecords) -> None:
+        store, path = self._store, _bookmark_path(records)
+        # The bookmark only saves work, so a damaged one counts as none.
+        bookmark = store.read_all([path], _Bookmark, []).get(path)
+        files = self._new_files(records, bookmark) if bookmark else store.walk(records.folder)
+        self._add_unfinished(files)
+        outcomes = records.outcomes(self._damaged)
+        current = {folder for each in outcomes.values() if each.winner for folder in each.winner.checkpoint_folders}
+        attempts = _grouped([file for file in files if file.path.startswith(f"{records.folder}/sweeps/")], 6)
+        unjudged = set()
+        for folder, its_files in attempts.items():
+            subset, sweep = folder.split("/")[3], _sweep_key(folder.split("/")[4])
+            if not self._attempt(Attempt(store, folder), its_files, records.sweep_lease(subset, sweep), current):
+                unjudged.add(f"{subset}-{sweep}")
 
-    def _leftovers(self) -> Iterator[FileInfo]:
-        before = min(self._now - _LEFTOVER_SECONDS, self._in_use_since)
-        unfinished = (file for file in self._files["fleets"] if f"/{UNFINISHED_PREFIX}" in file.path)
-        yield from (file for file in unfinished if file.modified < before and "/checkpoints/" not in file.path)
-        yield from (file for file in self._records("pins") if file.modified < self._pins_before)
-        if not self._batches_running:
-            yield from (file for file in self._files["leases"] if file.modified < before)
+        known, keep, retired = bookmark.models if bookmark else {}, records.summary(self._damaged).keep, []
+        if keep and records.fleet not in self._running:
+            retired = list(retirements(records, outcomes, known, keep, self._damaged))
+        self._add("models", (file for each in retired for folder in each.checkpoints for file in store.walk(folder)))
+        bookmark = _Bookmark(unjudged=tuple(sorted(unjudged)), models=known)
+        self._found.fleets.append(_FleetFindings(records, bookmark, retired))
 
-    def _records(self, kind: str) -> list[FileInfo]:
-        files = (file for file in self._files["fleets"] if file.path.split("/")[2:3] == [kind])
-        return [file for file in files if kind == "sweeps" or file.path.endswith(".json")]
+    def _new_files(self, records: FleetRecords, bookmark: _Bookmark) -> list[FileInfo]:
+        leases = [PurePosixPath(folder) for folder in self._leases]
+        leased = [each.name for each in leases if each.parts[:-1] == ("leases", "sweeps", records.fleet)]
+        sweeps = defaultdict(set)
+        for name in (*leased, *bookmark.unjudged):
+            subset, _, sweep = name.partition("-")
+            sweeps[f"{records.folder}/sweeps/{subset}"].add(sweep)
+        folders = [
+            f"{parent}/{name}"
+            for parent, keys in sweeps.items()
+            for name in self._store.names(parent)
+            if _sweep_key(name) in keys
+        ]
+        return [file for folder in (*folders, f"{records.folder}/current") for file in self._store.walk(folder)]
+
+    def _attempt(self, attempt: Attempt, files: Sequence[FileInfo], lease: Lease, current: set[str]) -> bool:
+        """Find its checkpoints that nothing needs. False means that they cannot be judged yet."""
+        checkpoints = _grouped([file for file in files if file.path.startswith(f"{attempt.folder}/checkpoints/")], 8)
+        if not checkpoints:
+            return True
+        if not self._is_settled(lease, files):
+            return False
+        try:
+            needed = _needed_checkpoints(attempt) | current
+        except DamagedRecordError as error:
+            self._damaged.append(error)
+            return False
+        self._add("checkpoints", (file for name, group in checkpoints.items() if name not in needed for file in group))
+        return True
 
     def _is_settled(self, lease: Lease, files: Sequence[FileInfo]) -> bool:
         """Say whether nobody is writing these files, and no running batch has written any of them."""
@@ -129,7 +276,8 @@ class _GarbageScan:
 def _needed_checkpoints(attempt: Attempt) -> set[str]:
     """Each conclusion's winner, the leader of the trials so far, and what unfinished trials go on from."""
     progress, opening, trials = attempt.progress(), attempt.opening(), attempt.trials()
-    assert opening is not None
+    if opening is None:
+        raise lost(attempt.store, f"{attempt.folder}/opening.json")
     leaders = [best_trial(each, opening.mode) for each in (trials, *(each.trials for each in attempt.conclusions()))]
     unfinished = [each for each in progress if each.number not in {trial.number for trial in trials}]
     checkpoints = [
@@ -137,6 +285,19 @@ def _needed_checkpoints(attempt: Attempt) -> set[str]:
         *(checkpoint for each in unfinished for checkpoint in (each.best, each.latest)),
     ]
     return {checkpoint.folder for checkpoint in checkpoints if checkpoint}
+
+
+def _sweep_key(folder_name: str) -> str:
+    """The folders of refits and final fits begin with the key of the sweep whose lease covers them."""
+    return folder_name.partition("-")[0]
+
+
+def _bookmark_path(records: FleetRecords) -> str:
+    return f"{records.folder}/gc.json"
+
+
+def _records(files: Iterable[FileInfo]) -> list[FileInfo]:
+    return [file for file in files if file.path.endswith(".json")]
 
 
 def _grouped(files: Sequence[FileInfo], depth: int) -> dict[str, list[FileInfo]]:

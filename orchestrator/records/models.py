@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from datetime import UTC, date, datetime
+from functools import cached_property
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -187,6 +188,10 @@ class WinnerRecord(Record, frozen=True):
         return key_of(self.attempt, self.trials, self.final_attempt)[:12]
 
     @property
+    def checkpoint_folders(self) -> list[str]:
+        return [each.folder for each in (self.checkpoint, self.held_out) if each]
+
+    @property
     def night(self) -> Night:
         return Night(run_date=_day(self), work=self.work, score=self.score)
 
@@ -208,6 +213,14 @@ class FleetSummary(Record, frozen=True):
     listed: list[str] | None = None
     retune_days: int | None = None
     keep: int | None = None
+
+    @cached_property
+    def _listed(self) -> frozenset[str]:
+        return frozenset(self.listed or ())
+
+    def lists(self, subset: str) -> bool:
+        """Before the first full batch, every subset counts as listed."""
+        return self.listed is None or subset in self._listed
 
 
 class SubsetOutcome(Record, frozen=True):

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -12,19 +13,21 @@ import pyarrow as pa
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.values import Kind, Scalar, Value, spell
-from sweepfleet.cache.store import Store, is_url
+from sweepfleet.cache.store import DamagedRecordError, MissingFileError, Store, is_url
+from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.fleet.definition import check_name
 from sweepfleet.orchestrator.fleet.settings import load_settings
-from sweepfleet.orchestrator.fleet.subsets import check_shape, label_of, make_subset
+from sweepfleet.orchestrator.fleet.subsets import Subset, check_shape, label_of, make_subset
 from sweepfleet.orchestrator.records.attempts import download_checkpoint
-from sweepfleet.orchestrator.records.export import key_values, trials_table, winner_facts, winners_table
+from sweepfleet.orchestrator.records.damage import damage_warning
+from sweepfleet.orchestrator.records.export import key_values, skip_reason, trials_table, winner_facts, winners_table
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import Checkpoint, SubsetOutcome, WinnerRecord
+from sweepfleet.orchestrator.records.models import Checkpoint, FleetSummary, SubsetOutcome, WinnerRecord, WorkKind
 
 
 @dataclass(frozen=True)
 class Winner:
-    """A subset's best trial. `stale` means that a later sweep failed, or that the subset has since been empty."""
+    """A subset's best trial. `stale` means that the subset has since failed, or been empty or skipped."""
 
     subset: dict[str, Scalar]
     config: dict[str, Any]
@@ -37,7 +40,12 @@ class Winner:
     code: str
     batch: str
     time: datetime
-    _store: Store = field(repr=False, compare=False)
+    metrics: dict[str, int | float]
+    params: dict[str, Scalar] | None
+    rows: int
+    work: WorkKind
+    listed: bool
+    _records: FleetRecords = field(repr=False, compare=False)
     _checkpoint: Checkpoint | None = field(repr=False, compare=False)
 
     def download(self, folder: str | os.PathLike[str]) -> Path:
@@ -48,7 +56,14 @@ class Winner:
                 "Send one with its score: tune.report(metrics, checkpoint=...)."
             )
         try:
-            download_checkpoint(self._store, self._checkpoint, Path(folder))
+            download_checkpoint(self._records.store, self._checkpoint, Path(folder))
+        except MissingFileError:
+            if not self._records.is_removed(self._checkpoint.folder):
+                raise
+            raise SweepfleetError(
+                f"`sweepfleet gc` has removed this model of {label_of(self.subset)}, since the fleet's `keep` "
+                "holds only newer ones. Its score and config are kept. To hold more models, raise `keep`."
+            ) from None
         except OSError as error:
             why = error.strerror or error
             raise SweepfleetError(f"{folder} cannot be written: {why}. Choose another folder.") from None
@@ -63,32 +78,50 @@ class Results:
 
     def best(self, subset: Mapping[str, Any]) -> Winner:
         """Give one subset's current winner."""
-        outcome = find_outcome(self._records, subset)[1]
+        damaged: list[DamagedRecordError] = []
+        outcome, summary = find_outcome(self._records, subset, damaged)[1], self._records.summary(damaged)
+        self._warn(damaged)
         if outcome.winner is None:
             why = f"it failed: {outcome.error.summary}" if outcome.error else "it has no rows"
+            why = f"it was skipped: {skip_reason(outcome)}" if outcome.skipped else why
             raise SweepfleetError(f"{label_of(outcome.subset)} has no winner, since {why}")
-        return self._winner(outcome, outcome.winner)
+        return self._winner(outcome, outcome.winner, summary)
 
     def history(self, subset: Mapping[str, Any]) -> list[Winner]:
         """Give each winner that a subset has had, oldest first."""
-        outcomes = winning_outcomes(self._records, find_outcome(self._records, subset)[0])
-        return [self._winner(each, each.winner) for each in outcomes if each.winner]
+        damaged: list[DamagedRecordError] = []
+        outcomes = winning_outcomes(self._records, find_outcome(self._records, subset, damaged)[0], damaged)
+        summary = self._records.summary(damaged)
+        self._warn(damaged)
+        return [self._winner(each, each.winner, summary) for each in outcomes if each.winner]
 
     def table(self) -> pa.Table:
         """One row per subset: its key, its status and its winner, with a column per parameter."""
-        return winners_table(sorted_outcomes(self._records))
+        damaged: list[DamagedRecordError] = []
+        table = winners_table(sorted_outcomes(self._records, damaged), self._records.summary(damaged))
+        self._warn(damaged)
+        return table
 
     def trials(self) -> pa.Table:
-        """One row per trial of the sweeps that gave the current winners."""
-        return trials_table(self._records, sorted_outcomes(self._records))
+        """One row per trial of the sweeps and refits that gave the current winners."""
+        damaged: list[DamagedRecordError] = []
+        table = trials_table(self._records, sorted_outcomes(self._records, damaged), damaged)
+        self._warn(damaged)
+        return table
 
-    def _winner(self, outcome: SubsetOutcome, record: WinnerRecord) -> Winner:
+    def _warn(self, damaged: list[DamagedRecordError]) -> None:
+        for error in damaged:
+            warnings.warn(damage_warning(self._records.store, error), stacklevel=3)
+
+    def _winner(self, outcome: SubsetOutcome, record: WinnerRecord, summary: FleetSummary) -> Winner:
         return Winner(
             subset=outcome.subset,
-            config=record.config,
+            config=record.config if record.exact_config is None else decode(record.exact_config),
             stale=outcome.stale,
             **winner_facts(record),
-            _store=self._records.store,
+            **record.model_dump(include={"metrics", "params", "rows", "work"}),
+            listed=summary.lists(Subset(outcome.subset).id),
+            _records=self._records,
             _checkpoint=record.checkpoint,
         )
 
@@ -116,8 +149,8 @@ def open_records(name: str, location: str | os.PathLike[str] | None) -> FleetRec
     return FleetRecords(store, name)
 
 
-def sorted_outcomes(records: FleetRecords) -> list[SubsetOutcome]:
-    return sorted(records.outcomes().values(), key=lambda outcome: key_order(key_values(outcome)))
+def sorted_outcomes(records: FleetRecords, damaged: list[DamagedRecordError]) -> list[SubsetOutcome]:
+    return sorted(records.outcomes(damaged).values(), key=lambda outcome: key_order(key_values(outcome)))
 
 
 def key_order(subset: Mapping[str, Value]) -> list[tuple[str, str, Any]]:
@@ -128,20 +161,22 @@ def key_order(subset: Mapping[str, Value]) -> list[tuple[str, str, Any]]:
     ]
 
 
-def winning_outcomes(records: FleetRecords, subset: str) -> list[SubsetOutcome]:
+def winning_outcomes(records: FleetRecords, subset: str, damaged: list[DamagedRecordError]) -> list[SubsetOutcome]:
     """The outcomes that gave a subset a new winner, oldest first. One that outlasts a failure is still one winner."""
-    history = records.history(subset)
+    history = records.history(subset, damaged)
     before = [None, *(each.winner for each in history)]
     return [each for each, earlier in zip(history, before, strict=False) if each.winner != earlier]
 
 
-def find_outcome(records: FleetRecords, given: Mapping[str, Any]) -> tuple[str, SubsetOutcome]:
+def find_outcome(
+    records: FleetRecords, given: Mapping[str, Any], damaged: list[DamagedRecordError]
+) -> tuple[str, SubsetOutcome]:
     """Find a subset, typed or not, and give its id too."""
     check_shape([given])
     subset = make_subset(given, dict.fromkeys(given))
     if outcome := records.outcome(subset.id):
         return subset.id, outcome
-    outcomes = records.outcomes()
+    outcomes = records.outcomes(damaged)
     if not outcomes:
         raise SweepfleetError(f'No subset of "{records.fleet}" has finished yet. See `sweepfleet status`.')
     kinds: dict[str, Kind | None] = {}

@@ -3,16 +3,21 @@
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from datetime import date
 from typing import Literal
 
 from sweepfleet.base.values import Scalar
 from sweepfleet.cache.backends import FileInfo
+from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.fleet.subsets import Subset, label_of
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, SILENCE_SECONDS, STATES, BatchState, State
+from sweepfleet.orchestrator.records.damage import damage_warning
+from sweepfleet.orchestrator.records.export import skip_reason
 from sweepfleet.orchestrator.records.failures import Cause, by_cause
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import Failure, SubsetOutcome, WinnerRecord
+from sweepfleet.orchestrator.records.models import Failure, FleetSummary, Night, SubsetOutcome, WinnerRecord
+from sweepfleet.orchestrator.records.nights import next_sweep
 from sweepfleet.orchestrator.records.results import key_order
 
 RECENT_BATCHES = 10
@@ -71,6 +76,9 @@ class SubsetStatus:
     trials: int
     reason: str | None = None
     outcome: SubsetOutcome | None = None
+    trials_wanted: int = 0
+    listed: bool = True
+    next_sweep: date | None = None
 
     @property
     def label(self) -> str:
@@ -85,6 +93,16 @@ class SubsetStatus:
         return self.outcome is not None and self.outcome.stale
 
     @property
+    def nights(self) -> Sequence[Night]:
+        return (self.outcome.nights or [self.winner.night]) if self.outcome and self.winner else []
+
+    @property
+    def failed_trials(self) -> int | None:
+        """Of the trials behind its winner. A winner of format 1 does not say."""
+        winner = self.winner
+        return winner.failed_trials if winner and (winner.failed_trials or winner.params is not None) else None
+
+    @property
     def error(self) -> Failure | None:
         return self.outcome.error if self.outcome and self.state == "failed" else None
 
@@ -96,6 +114,7 @@ class FleetStatus:
     fleet: str
     batches: list[BatchStatus]
     subsets: list[SubsetStatus]
+    damage: list[str] = field(default_factory=list)
 
     @property
     def is_running(self) -> bool:
@@ -106,6 +125,17 @@ class FleetStatus:
 
     def causes(self) -> list[Cause]:
         return by_cause((each.subset, each.error) for each in self.subsets if each.error)
+
+    def trial_causes(self) -> list[tuple[int, Cause]]:
+        """Why trials failed in subsets that still got a winner, and how many."""
+        won = [(each, each.winner) for each in self.subsets if each.winner and each.failed_trials and not each.stale]
+        counts = {each.label: winner.failed_trials for each, winner in won}
+        causes = by_cause((each.subset, Failure.of("", winner.trial_error or "")) for each, winner in won)
+        return [(sum(counts[label_of(subset)] for subset, _ in cause.subsets), cause) for cause in causes]
+
+    def warnings(self) -> list[str]:
+        told = (warning for batch in self.current_batches() for warning in batch.state.warnings)
+        return list(dict.fromkeys([*self.damage, *told]))
 
     def current_batches(self) -> list[BatchStatus]:
         """The newest, those that run, and those that had the last word on some subset."""
@@ -123,35 +153,39 @@ class StatusReader:
 
     def read(self) -> FleetStatus:
         # An outcome is written before its batch tells of it. In this order, no batch tells of one that is missing.
-        batches = [BatchStatus.of(state) for state in self._read_batches()]
-        return combine(self._records.fleet, self._read_outcomes(), batches)
+        records, damaged = self._records, list[DamagedRecordError]()
+        batches = [BatchStatus.of(state) for state in self._read_batches(damaged)]
+        subsets = _combine(self._read_outcomes(damaged), batches, records.summary(damaged))
+        return FleetStatus(records.fleet, batches, subsets, [damage_warning(records.store, each) for each in damaged])
 
-    def _read_batches(self) -> list[BatchState]:
+    def _read_batches(self, damaged: list[DamagedRecordError]) -> list[BatchState]:
         files = sorted(self._listed("batches"), key=lambda file: file.path, reverse=True)
         recent = [file.path for file in files[:RECENT_BATCHES]]
         # A long batch may still run when many short ones have come and gone.
         lively = [file.path for file in files[RECENT_BATCHES:] if file.modified > time.time() - 2 * SILENCE_SECONDS]
         unread = [path for path in recent + lively if path not in self._ended]
-        found = self._ended | self._records.store.read_all(unread, BatchState)
+        found = self._ended | self._records.store.read_all(unread, BatchState, damaged)
         states = {path: found[path] for path in recent + lively if path in found}
         self._ended = {path: state for path, state in states.items() if state.ended}
         return [state for path, state in states.items() if path in recent or not state.ended]
 
-    def _read_outcomes(self) -> list[SubsetOutcome]:
+    def _read_outcomes(self, damaged: list[DamagedRecordError]) -> dict[str, SubsetOutcome]:
         files = self._listed("current")
         changed = {file.path: file for file in files if file not in self._outcomes}
-        fresh = self._records.store.read_all(list(changed), SubsetOutcome)
+        fresh = self._records.store.read_all(list(changed), SubsetOutcome, [])
         kept = {file: self._outcomes[file] for file in files if file in self._outcomes}
         self._outcomes = kept | {changed[path]: outcome for path, outcome in fresh.items()}
-        return list(self._outcomes.values())
+        return self._records.completed({Subset(each.subset).id: each for each in self._outcomes.values()}, damaged)
 
     def _listed(self, folder: str) -> list[FileInfo]:
         files = self._records.store.walk(f"{self._records.folder}/{folder}")
         return [file for file in files if file.path.endswith(".json")]
 
 
-def combine(fleet: str, outcomes: Sequence[SubsetOutcome], batches: list[BatchStatus]) -> FleetStatus:
-    subsets = {Subset(outcome.subset).id: _at_rest(outcome) for outcome in outcomes}
+def _combine(
+    outcomes: Mapping[str, SubsetOutcome], batches: list[BatchStatus], summary: FleetSummary
+) -> list[SubsetStatus]:
+    subsets = {key: _at_rest(outcome) for key, outcome in outcomes.items()}
     for batch in reversed(batches):
         for entry in batch.state.subsets:
             key, state = Subset(entry.subset).id, batch.shown(entry.state)
@@ -160,13 +194,21 @@ def combine(fleet: str, outcomes: Sequence[SubsetOutcome], batches: list[BatchSt
                 continue
             reason = _LEFT_BECAUSE.get(batch.phase) if state == "not_run" else batch.state.why_waiting(entry)
             outcome = known.outcome if known else None
-            subsets[key] = SubsetStatus(entry.subset, state, batch.state.id, entry.trials, reason, outcome)
-    return FleetStatus(fleet, batches, sorted(subsets.values(), key=lambda each: key_order(each.subset)))
+            wanted = batch.state.trials_wanted(entry)
+            subsets[key] = SubsetStatus(entry.subset, state, batch.state.id, entry.trials, reason, outcome, wanted)
+    described = (_described(key, each, summary) for key, each in subsets.items())
+    return sorted(described, key=lambda each: key_order(each.subset))
+
+
+def _described(key: str, status: SubsetStatus, summary: FleetSummary) -> SubsetStatus:
+    winner, days, listed = status.winner, summary.retune_days, summary.lists(key)
+    due = next_sweep(key, winner.swept_on, days) if winner and days and listed else None
+    return replace(status, listed=listed, next_sweep=due)
 
 
 def _at_rest(outcome: SubsetOutcome) -> SubsetStatus:
     trials = outcome.winner.trials if outcome.winner and not outcome.stale else 0
-    return SubsetStatus(outcome.subset, outcome.status, outcome.batch, trials, outcome=outcome)
+    return SubsetStatus(outcome.subset, outcome.status, outcome.batch, trials, skip_reason(outcome), outcome)
 
 
 def _overrules(batch: BatchState, state: State, known: SubsetStatus) -> bool:

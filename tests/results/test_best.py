@@ -183,18 +183,19 @@ def test_winners_outlast_their_sweeps_files(history, command):
     history.batch().done("emea").end()
     shutil.rmtree(".sweepfleet/fleets/demand/sweeps")
     results = sf.results("demand")
-    assert (results.table().num_rows, results.trials().num_rows) == (1, 0)
+    with pytest.warns(UserWarning, match="conclusions/3.json is damaged or missing"):
+        assert (results.table().num_rows, results.trials().num_rows) == (1, 0)
     assert "report.html" in command("report", "demand").out
 
 
-def test_one_winner_is_one_read_and_all_are_one_each(history, files_read):
+def test_each_winner_is_one_read_beside_the_fleet_s_summary(history, files_read):
     history.batch().done("emea").done("apac").done("amer").end()
     results = sf.results("demand")
     files_read.clear()
     results.best({"region": "emea"})
-    assert len(files_read) == 1
+    assert len(files_read) == 2
     results.table()
-    assert len(files_read) == 1 + 3
+    assert len(files_read) == 2 + 4
 
 
 def test_all_is_read_from_s3(s3_server, command, tmp_path):

@@ -19,7 +19,7 @@ def timelines(history):
 
 
 def sweeps(history):
-    return list(read_sweeps(history.records, StatusReader(history.records).read().subsets))
+    return list(read_sweeps(history.records, StatusReader(history.records).read().subsets, []))
 
 
 def with_lanes(timeline, *changes):

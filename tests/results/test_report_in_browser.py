@@ -6,6 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from sweepfleet.orchestrator.records.report import write_report
 from tests.support.history import SPACE, History
+from tests.support.played_nights import PlayedNights
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 MARKUP = '</script><a href="#x">$x$ %{y}&amp;</a><img src=x>'
@@ -191,3 +192,16 @@ def test_batch_that_has_only_begun_has_a_report(opened, history):
         assert "has trained nothing" in page.inner_text("#timeline")
         page.click("tr.subset")
         assert "None yet." in page.inner_text(".panel")
+
+
+def test_a_subset_s_nights_are_drawn_with_its_sweeps_marked(opened, tmp_path):
+    nights = PlayedNights(tmp_path, 3, retune="never")
+    for _ in range(3):
+        nights.play()
+
+    with opened(nights) as page:
+        expect(page.locator("tr.subset svg circle")).to_have_count(1)
+        page.locator("tr.subset").click()
+        expect(page.locator(".nights .point")).to_have_count(3)
+        expect(page.locator(".trials tr.winner td").first).to_have_text("2")
+        expect(page.locator(".sweep dl")).to_contain_text("bias = 0.25")

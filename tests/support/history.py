@@ -14,7 +14,16 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.batches import BatchState, LaneState, Span, SubsetState
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import Conclusion, Failure, Opening, Trial, WinnerRecord, best_trial
+from sweepfleet.orchestrator.records.models import (
+    Conclusion,
+    Failure,
+    Opening,
+    Skipped,
+    Trial,
+    WinnerRecord,
+    best_trial,
+    commonest_error,
+)
 
 SPACE = {
     "dropout": {"kind": "float", "low": 0.0, "high": 0.5, "log": False, "step": None},
@@ -92,6 +101,9 @@ class PlayedBatch:
             checkpoint=model and _checkpoint(attempt, model),
             attempt=attempt.folder,
             trials=len(trials),
+            failed_trials=sum(score is None for score in scores),
+            trial_error=error.summary if (error := commonest_error(trials)) else None,
+            params={},
             code=key_of("code"),
             time=ended,
             rows=int(seconds * 317),
@@ -114,6 +126,10 @@ class PlayedBatch:
     def empty(self, subset):
         self._publish(_subset(subset), "empty", self._state.started + 1)
         return self.lists(subset, "empty", pulled=True)
+
+    def skipped(self, subset, reason):
+        self._publish(_subset(subset), "skipped", self._state.started + 1, skipped=Skipped(reason=reason, parts={}))
+        return self.lists(subset, "skipped", reason=reason, pulled=True)
 
     def unchanged(self, subset):
         winner = self._records.outcome(_subset(subset).id).winner

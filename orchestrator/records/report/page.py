@@ -14,15 +14,17 @@ import jinja2
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted, format_duration
+from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.records.damage import damage_warning
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.report.ranges import read_ranges
+from sweepfleet.orchestrator.records.report.ranges import Ranges, read_ranges
 from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
-from sweepfleet.orchestrator.records.report.timeline import first_shown, read_timelines
+from sweepfleet.orchestrator.records.report.timeline import first_shown, read_timelines, timeline_of
 from sweepfleet.orchestrator.records.status import StatusReader
 
 _PACKAGE = "sweepfleet.orchestrator.records.report"
-_SCRIPTS = ("common.js", "sweep.js", "subsets.js", "timeline.js", "ranges.js", "main.js")
+_SCRIPTS = ("common.js", "sweep.js", "nights.js", "subsets.js", "timeline.js", "ranges.js", "main.js")
 
 
 def write_report(records: FleetRecords, file: Path) -> None:
@@ -37,8 +39,19 @@ def write_report(records: FleetRecords, file: Path) -> None:
 
 def _render(records: FleetRecords) -> str:
     status = StatusReader(records).read()
-    sweeps = list(read_sweeps(records, status.subsets))
-    ranges, timelines = read_ranges(records, sweeps), read_timelines(records, status)
+    damaged: list[DamagedRecordError] = []
+    sweeps = list(read_sweeps(records, status.subsets, damaged))
+    try:
+        ranges = read_ranges(records, sweeps)
+    except DamagedRecordError as error:
+        damaged.append(error)
+        ranges = Ranges([], 0, 0)
+    try:
+        timelines = read_timelines(records, status)
+    except DamagedRecordError as error:
+        damaged.append(error)
+        timelines = [timeline_of(batch) for batch in status.batches]
+    warnings = dict.fromkeys([*status.warnings(), *(damage_warning(records.store, error) for error in damaged)])
     winners = [each.winner for each in status.subsets if each.winner]
     goals = {(each.metric, each.mode) for each in winners}
     goals = goals or {(batch.state.metric, batch.state.mode) for batch in status.batches[:1]}
@@ -50,6 +63,7 @@ def _render(records: FleetRecords) -> str:
     template = _environment().get_template("page.html.j2")
     return template.render(
         status=status,
+        warnings=list(warnings),
         store=records.store,
         written=time.time(),
         goal=goals.pop() if len(goals) == 1 else None,

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sweepfleet.cache.store import Store
+from sweepfleet.cache.store import DamagedRecordError, Store
 from sweepfleet.orchestrator.records.export import flatten, trials_behind
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import Trial, WinnerRecord, badness
+from sweepfleet.orchestrator.records.models import Mode, Trial, WinnerRecord, badness, best_trial
 from sweepfleet.orchestrator.records.status import SubsetStatus
 
 _LONGEST_TRIAL_ERROR = 200
@@ -28,10 +28,17 @@ class SweepView:
     row: dict[str, Any]
 
 
-def read_sweeps(records: FleetRecords, subsets: Sequence[SubsetStatus]) -> Iterator[SweepView]:
-    trials = trials_behind(records, [each.winner for each in subsets if each.winner])
+def read_sweeps(
+    records: FleetRecords, subsets: Sequence[SubsetStatus], damaged: list[DamagedRecordError]
+) -> Iterator[SweepView]:
+    trials = trials_behind(records, [_as_swept(each.winner) for each in subsets if each.winner], damaged)
     for each in subsets:
         yield _sweep(each, next(trials) if each.winner else [], records.store)
+
+
+def _as_swept(winner: WinnerRecord) -> WinnerRecord:
+    """A refit's one trial says nothing about tuning, so the sweep that chose its config is shown."""
+    return winner.model_copy(update=winner.basis.model_dump(include={"attempt", "trials"})) if winner.basis else winner
 
 
 def _sweep(status: SubsetStatus, trials: list[Trial], store: Store) -> SweepView:
@@ -39,7 +46,11 @@ def _sweep(status: SubsetStatus, trials: list[Trial], store: Store) -> SweepView
     scores = [trial.score for trial in trials if trial.score is not None]
     first, median = (scores[0], statistics.median(scores)) if scores else (None, None)
     previous = status.outcome.previous_score if status.outcome else None
-    over_first, change = _gain(winner, first), _gain(winner, previous)
+    # A refit's score is on other rows than its sweep's, so gains are taken within the sweep.
+    mode = winner.mode if winner else "min"
+    best = best_trial(trials, mode)
+    over_first, over_median = (_gain(best.score if best else None, other, mode) for other in (first, median))
+    change = _gain(winner.score if winner else None, previous, mode)
     row = {
         "label": status.label,
         "state": status.state,
@@ -51,22 +62,26 @@ def _sweep(status: SubsetStatus, trials: list[Trial], store: Store) -> SweepView
         "change": change,
         "gain": over_first,
         "winner": winner and _winner(winner, store),
+        "bestTrial": best and best.number,
+        "listed": status.listed,
+        "nights": [[str(each.run_date), _short(each.score, digits=7), each.work] for each in status.nights],
+        "nextSweep": status.next_sweep and str(status.next_sweep),
         **_trials(trials),
     }
-    point = next((trial.point for trial in trials if winner and trial.number == winner.trial), None)
-    return SweepView(status, point, len(trials), over_first, _gain(winner, median), change, row)
+    return SweepView(status, best.point if best else None, len(trials), over_first, over_median, change, row)
 
 
-def _gain(winner: WinnerRecord | None, other: float | None) -> float | None:
-    """How much better the winner is than another score. Above zero is better in either mode."""
-    if winner is None or not other:
+def _gain(score: float | None, other: float | None, mode: Mode) -> float | None:
+    """How much better a score is than another. Above zero is better in either mode."""
+    if score is None or not other:
         return None
-    return (badness(other, winner.mode) - badness(winner.score, winner.mode)) / abs(other)
+    return (badness(other, mode) - badness(score, mode)) / abs(other)
 
 
 def _winner(winner: WinnerRecord, store: Store) -> dict[str, Any]:
     return {
-        **winner.model_dump(include={"metric", "mode", "score", "trial", "batch", "rows"}),
+        **winner.model_dump(include={"metric", "mode", "score", "trial", "batch", "rows", "work", "metrics", "params"}),
+        "sweptOn": str(winner.swept_on),
         "seconds": round(winner.trial_seconds, 2),
         "config": json.dumps(winner.config, ensure_ascii=False),
         "snapshot": winner.parts["rows"][:8],

@@ -6,7 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from sweepfleet.base.units import counted, format_size, parse_duration
-from sweepfleet.cli.common import Json, Output, StoreOption, records_of
+from sweepfleet.cli.common import Json, Output, StoreOption, records_of, warn
 
 
 def gc(
@@ -18,15 +18,15 @@ def gc(
     dry_run: Annotated[bool, Parameter(help="Say what would be freed, and remove nothing.")] = False,
     json: Json = False,
 ) -> None:
-    """Free old snapshots, losing checkpoints and orphans in the whole store. Safe beside a running batch."""
+    """Free old snapshots, orphans and the models beyond `keep`, in the whole store. Safe beside a running batch."""
     from sweepfleet.orchestrator.records.garbage import find_garbage, remove
     from sweepfleet.orchestrator.records.results import open_store
 
     seconds = parse_duration(older_than, "--older-than")
     opened = records_of(fleet, store).store if fleet else open_store(store)
-    garbage = find_garbage(opened, older_than=seconds)
-    if not dry_run:
-        remove(opened, garbage)
+    found = find_garbage(opened, older_than=seconds)
+    garbage = found.garbage if dry_run else remove(opened, found)
+    warn(found.warnings)
     files, sizes = Counter(each.kind for each in garbage), Counter[str]()
     for each in garbage:
         sizes[each.kind] += each.file.size
@@ -34,4 +34,5 @@ def gc(
         print(f"{kind}: {counted(count, 'file')}, {format_size(sizes[kind])}")
     print(f"{'Would free' if dry_run else 'Freed'} {format_size(sizes.total())} in {opened.url}.")
     listed = [{"kind": each.kind, "path": each.file.path, "bytes": each.file.size} for each in garbage]
-    Output.json({"store": opened.url, "dry_run": dry_run, "bytes": sizes.total(), "files": listed})
+    freed = {"bytes": sizes.total(), "files": listed}
+    Output.json({"store": opened.url, "dry_run": dry_run, **freed, "warnings": found.warnings})

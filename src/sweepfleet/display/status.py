@@ -1,7 +1,7 @@
 """A fleet's status, for people and as JSON."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -10,15 +10,20 @@ from rich.text import Text
 
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import Store
-from sweepfleet.display.words import harmless, some_of, state_counts, state_word, table
+from sweepfleet.display.words import harmless, number, some_of, state_counts, state_word, table
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, STATES
 from sweepfleet.orchestrator.records.failures import Cause
-from sweepfleet.orchestrator.records.models import Failure
+from sweepfleet.orchestrator.records.models import Failure, Night
+from sweepfleet.orchestrator.records.nights import worsening
 from sweepfleet.orchestrator.records.status import BatchStatus, FleetStatus, Phase, SubsetStatus
 
 _CAUSES_SHOWN = 10
 _LOGS_SHOWN = 5
+_TRENDS_SHOWN = 10
+_BARS = "▁▂▃▄▅▆▇█"
+_SWEEP_MARK = "•"
+_STALE_BECAUSE = {"failed": "its last run failed", "empty": "it has no rows now", "skipped": "it was skipped"}
 _PHASE_STYLES: Mapping[Phase, str] = {
     "running": "cyan",
     "finished": "green",
@@ -39,11 +44,15 @@ def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
             yield Text(f"Batch {batch.state.id} died. Run it again: its finished trials are kept.", "red")
         elif batch.error:
             yield Text(harmless(f"Batch {batch.state.id}: {batch.error}"), "red")
-    for warning in dict.fromkeys(warning for batch in batches for warning in batch.state.warnings):
+    for warning in status.warnings():
         yield Text(harmless(f"Warning: {warning}"), "yellow")
     if rows := list(_unsettled_rows(status)):
         yield Text()
         yield table(("state", "subsets", "why", "which"), rows, right=("subsets",))
+    yield from _nights_view(status)
+    for count, cause in status.trial_causes()[:_CAUSES_SHOWN]:
+        labels = some_of([label_of(subset) for subset, _ in cause.subsets])
+        yield Text(f"\n{counted(count, 'trial')} failed: {harmless(cause.headline)}\n  in {labels}", "yellow")
     causes = status.causes()
     for cause in causes[:_CAUSES_SHOWN]:
         yield from _cause_lines(cause, store)
@@ -81,6 +90,11 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "batch": each.batch,
                 "error": each.error and each.error.summary,
                 "log": log_of(each.error),
+                "listed": each.listed,
+                "failed_trials": each.failed_trials,
+                "trial_error": each.winner and each.winner.trial_error,
+                "nights": [night.model_dump(mode="json") for night in each.nights],
+                "next_sweep": each.next_sweep and each.next_sweep.isoformat(),
             }
             for each in status.subsets
         ],
@@ -92,6 +106,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
             }
             for cause in status.causes()
         ],
+        "warnings": status.warnings(),
     }
 
 
@@ -104,22 +119,55 @@ def _batch_row(batch: BatchStatus) -> tuple[str | Text, ...]:
 
 
 def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
-    wanted = {batch.state.id: batch.state.trials for batch in status.batches}
-
     def name(each: SubsetStatus) -> str:
         is_training = each.state == "running" and not each.reason
-        return f"{each.label} ({each.trials} of {wanted[each.batch]} trials)" if is_training else each.label
+        return f"{each.label} ({each.trials} of {counted(each.trials_wanted, 'trial')})" if is_training else each.label
 
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for each in sorted(status.subsets, key=lambda each: STATES.index(each.state)):
-        if each.state == "not_run" or each.state not in FINAL_STATES:
+        if each.state in ("not_run", "skipped") or each.state not in FINAL_STATES:
             groups[each.state, each.reason or ""].append(name(each))
     for each in status.subsets:
         if each.outcome and each.stale:
-            why = "its last run failed" if each.outcome.status == "failed" else "it has no rows now"
+            why = _STALE_BECAUSE[each.outcome.status]
             groups["stale", f"{why}, so its winner is an earlier one"].append(each.label)
+    # Users often put a subset's own numbers into the reason for a Skip.
+    for key in [key for key in groups if key[0] == "skipped"][_CAUSES_SHOWN:]:
+        groups["skipped", "other reasons: --json gives them"] += groups.pop(key)
     for (state, reason), labels in groups.items():
         yield state_word(state), f"{len(labels):,}", harmless(reason), some_of(labels)
+    if unlisted := [each.label for each in status.subsets if not each.listed]:
+        yield Text("unlisted", "dim"), f"{len(unlisted):,}", "the last full batch did not list it", some_of(unlisted)
+
+
+def _nights_view(status: FleetStatus) -> Iterator[RenderableType]:
+    def worse_by(each: SubsetStatus) -> float:
+        return worsening(each.nights[:-1], each.winner.score, each.winner.mode) if each.winner else 0
+
+    trends = [each for each in status.subsets if each.listed and len(each.nights) > 1]
+    shown = sorted(trends, key=worse_by, reverse=True)[:_TRENDS_SHOWN] if len(trends) > _TRENDS_SHOWN else trends
+    due = Counter(each.next_sweep for each in status.subsets if each.next_sweep)
+    if shown:
+        headings = ("subset", f"nights ({_SWEEP_MARK} before a sweep)", "score", "next sweep" if due else "")
+        rows = (
+            (each.label, _trend(each.nights), number(each.nights[-1].score), str(each.next_sweep or ""))
+            for each in shown
+        )
+        yield Text()
+        yield table(headings, rows, right=("score",))
+    if len(shown) < len(trends):
+        yield Text(f"These {len(shown)} of {len(trends):,} subsets fared worst lately. The report and --json have all.")
+    if due:
+        yield Text(f"\nThe next sweeps are due on {min(due)}, for {counted(due[min(due)], 'subset')}.")
+
+
+def _trend(nights: Sequence[Night]) -> Text:
+    low, high = min(night.score for night in nights), max(night.score for night in nights)
+    trend = Text()
+    for night in nights:
+        bar = _BARS[round((night.score - low) / ((high - low) or 1) * (len(_BARS) - 1))]
+        trend.append(*((_SWEEP_MARK + bar, "cyan") if night.work == "sweep" else (bar, "")))
+    return trend
 
 
 def _cause_lines(cause: Cause, store: Store) -> Iterator[Text]:

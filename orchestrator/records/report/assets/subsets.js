@@ -1,7 +1,7 @@
 // The table of subsets. Only one page of it is in the document, so its length costs nothing.
 
 const PAGE = 20;
-const URGENCY = ["failed", "not_run", "running", "pulling", "waiting", "queued", "empty", "done", "unchanged"];
+const URGENCY = ["failed", "not_run", "running", "pulling", "waiting", "queued", "skipped", "empty", "done", "unchanged"];
 const view = { column: null, descending: false, page: 0, open: null };
 
 const pill = (state) => element("span", { className: `pill ${state.replace("_", "-")}` }, state.replace("_", " "));
@@ -18,7 +18,7 @@ const COLUMNS = [
   {
     name: "Status",
     value: (subset) => URGENCY.indexOf(subset.state),
-    cell: (subset) => element("span", { className: "pills" }, pill(subset.state), subset.stale && pill("stale")),
+    cell: (subset) => element("span", { className: "pills" }, pill(subset.state), subset.stale && pill("stale"), !subset.listed && pill("unlisted")),
   },
   {
     name: find("#table").dataset.metric,
@@ -46,6 +46,12 @@ const COLUMNS = [
     cell: (subset) => (subset.gain === null ? "" : percent(subset.gain)),
   },
   { name: "Best so far", kind: "spark wider", cell: sparkline },
+  data.subsets.some((subset) => subset.nights.length > 1) && {
+    name: "Nights",
+    about: "The score night by night. A dot is a sweep.",
+    kind: "spark wider",
+    cell: nightsLine,
+  },
   {
     name: "Trials",
     kind: "numeric wide",
@@ -67,14 +73,14 @@ const COLUMNS = [
     value: (subset) => subset.winner?.seconds,
     cell: ({ winner }) => winner && duration(winner.seconds),
   },
-];
+].filter(Boolean);
 
 function chosenSubsets() {
   const [text, state] = [find("#filter").value.trim().toLowerCase(), find("#state").value];
   const chosen = data.subsets.filter(
     (subset) =>
       (!state || subset.state === state || (state === "stale" && subset.stale)) &&
-      `${subset.label}\n${subset.error ?? ""}`.toLowerCase().includes(text),
+      `${subset.label}\n${subset.error ?? subset.reason ?? ""}`.toLowerCase().includes(text),
   );
   if (!view.column) return chosen;
   const values = new Map(chosen.map((subset) => [subset, view.column.value(subset) ?? null]));
@@ -87,7 +93,7 @@ function chosenSubsets() {
 function drawTable() {
   const chosen = chosenSubsets();
   const [start, end] = [view.page * PAGE, Math.min(chosen.length, (view.page + 1) * PAGE)];
-  findAll(".curve").forEach(Plotly.purge);
+  findAll(".curve, .nights").forEach(Plotly.purge);
   find("#table > tbody").replaceChildren(...chosen.slice(start, end).flatMap(rowsOf));
   findAll("#table > thead th").forEach((heading, at) => {
     heading.ariaSort = COLUMNS[at] === view.column ? (view.descending ? "descending" : "ascending") : null;
@@ -95,6 +101,7 @@ function drawTable() {
   find("#count").textContent = chosen.length ? `${whole(start + 1)}–${whole(end)} of ${whole(chosen.length)}` : "No subset to show.";
   Object.assign(find("#previous"), { disabled: start === 0, hidden: chosen.length <= PAGE });
   Object.assign(find("#next"), { disabled: end === chosen.length, hidden: chosen.length <= PAGE });
+  if (find(".nights")) drawNights(find(".nights"), view.open);
   if (find(".curve")) {
     drawCurve(find(".curve"), view.open);
     find(".trials").scrollTop = find(".trials .winner").offsetTop - find(".trials").clientHeight / 2;

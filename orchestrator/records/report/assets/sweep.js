@@ -11,12 +11,18 @@ function trialsOf(subset) {
 
 function sweepPanel(subset) {
   const { winner } = subset;
+  const pairs = (values) => Object.entries(values ?? {}).map(([name, value]) => `${name} = ${number(value)}`).join(", ");
   const facts = [
     ["Why", subset.reason],
     ["Error", subset.error],
     ["Log", subset.log],
     ["Stale", subset.stale && "This winner and its trials are from an earlier batch."],
+    ["Unlisted", !subset.listed && "The last full batch did not list this subset."],
+    ["Refit", winner?.work === "refit" && `This winner took the best configuration of the sweep of ${winner.sweptOn}, whose trials are shown.`],
+    ["Next sweep", subset.nextSweep],
     ["Configuration", winner?.config],
+    ["Metrics", pairs(winner?.metrics)],
+    ["Params", pairs(winner?.params)],
     ["Previous winner", subset.previous !== null && number(subset.previous)],
     ["Made from", winner && `snapshot ${winner.snapshot} (${whole(winner.rows)} rows), code ${winner.code}, batch ${winner.batch}`],
     ["Checkpoint", winner?.checkpoint],
@@ -24,7 +30,8 @@ function sweepPanel(subset) {
   ].filter(([, text]) => text);
   const list = facts.flatMap(([name, text]) => [element("dt", {}, name), element("dd", {}, text)]);
   const trials = subset.trials.length > 0 && [element("div", { className: "curve" }), trialTable(subset)];
-  return element("div", { className: "sweep" }, ...(trials || []), element("dl", {}, ...list));
+  const nights = subset.nights.length > 1 && element("div", { className: "nights" });
+  return element("div", { className: "sweep" }, ...(trials || []), nights, element("dl", {}, ...list));
 }
 
 function trialTable(subset) {
@@ -33,7 +40,7 @@ function trialTable(subset) {
   const rows = trialsOf(subset).flatMap((trial) => {
     const values = trial.values.map((value) => number(value, 3));
     const texts = [trial.number, trial.error ? "failed" : number(trial.score), ...values, duration(trial.seconds), trial.origin];
-    const className = trial.number === subset.winner.trial ? "winner" : trial.error ? "lost" : "";
+    const className = trial.number === subset.bestTrial ? "winner" : trial.error ? "lost" : "";
     const why = trial.error && element("td", { colSpan: headings.length }, trial.error);
     return [element("tr", { className }, ...cells("td", texts)), why && element("tr", { className: "why" }, why)];
   });
@@ -45,7 +52,7 @@ function drawCurve(holder, subset) {
   const trials = trialsOf(subset).filter((trial) => trial.score !== null);
   const x = trials.map((trial) => trial.number);
   const scores = trials.map((trial) => trial.score);
-  const wins = (trial) => trial.number === subset.winner.trial;
+  const wins = (trial) => trial.number === subset.bestTrial;
   const told = (trial) => [
     `<b>trial ${trial.number}</b>, ${plain(subset.winner.metric)} ${number(trial.score)}`,
     ...subset.parameters.slice(0, 10).map((name, at) => plain(`${name} = ${number(trial.values[at], 3)}`)),

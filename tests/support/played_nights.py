@@ -1,0 +1,155 @@
+"""Plays a real fleet's nights with the product's own decisions, and made-up rows and trials in place of Ray."""
+
+import os
+import random
+import time
+import uuid
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+
+from sweepfleet.base.overrides import attributes_set
+from sweepfleet.base.values import key_of
+from sweepfleet.cache import prepared
+from sweepfleet.cache.backends import Folder
+from sweepfleet.cache.snapshots import Pull, Snapshot, latest_pull, pull_lease
+from sweepfleet.orchestrator.batch.decisions import ChosenRows, Finish, decide, first_attempt
+from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
+from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
+from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.records.attempts import Attempt, AttemptWriter
+from sweepfleet.orchestrator.records.batches import BatchState, SubsetState
+from sweepfleet.orchestrator.records.models import Conclusion, Opening, Trial
+
+FLEET_FILE = """
+import sweepfleet as sf
+from ray import tune
+
+def prepare(data):
+    return data.table()
+
+def train(config, data):
+    return {{"loss": config["x"]}}
+
+fleet = sf.Fleet(
+    "demand",
+    query="select units from sales where store = :store{dated}",
+    subsets=[{{"store": number}} for number in range({subsets})],
+    prepare=prepare,
+    train=train,
+    space={{"x": tune.uniform(0, 1)}},
+    metric="loss",
+    search="random",
+    **{options!r},
+)
+"""
+
+
+class PlayedNights:
+    """The first of `nights` lies so far back that the last was two hours ago. Its files bear those times."""
+
+    def __init__(self, folder, nights, *, subsets=1, dated=False, **options):
+        self.folder, self.played = Path(folder), 0
+        (self.folder / "data").mkdir(parents=True)
+        (self.folder / "data" / "sales.csv").write_text("store,day,units\n0,2020-01-01,1\n")
+        (self.folder / "model").mkdir()
+        self.time = time.time() - 7200 - nights * 86400
+        self._shape = {"subsets": subsets, "dated": " and day < :run_date" * dated}
+        self._noise = random.Random(0)
+        self.edit(**options)
+
+    def edit(self, **options):
+        self.file = self.folder / "fleet.py"
+        self.file.write_text(FLEET_FILE.format(**self._shape, options={"trials": 3, **options}))
+        self.project = load_project(self.file)
+        self.store = self.project.settings.open_store()
+        self.store.initialise()
+
+    @property
+    def run_date(self):
+        return datetime.fromtimestamp(self.time, UTC).date()
+
+    def play(self, rows=None, *, publish=True, among_worst=False):
+        """Give the tasks that ran. `rows` names the night's rows, which are new by default."""
+        self.played, self.time = self.played + 1, self.time + 86400
+        spec = self.spec = BatchSpec(self.project, Request(scheduled_for=self.run_date.isoformat()))
+        self.records, self._batch, self._rows = spec.records, f"{self.run_date:%Y%m%d}-batch", rows or self.played
+        subsets, tasks, states = spec.list_subsets(None), [], []
+        with self._backdated():
+            spec.describe_fleet(subsets)
+            reader = SubsetReader(spec, spec.snapshots_here())
+            for subset in subsets:
+                finish = self._subset(reader, subset, tasks, among_worst)
+                if publish:
+                    spec.records.publish(subset, finish.status, self._batch, winner=finish.winner)
+                states.append(SubsetState(subset=subset.json, state=finish.status, trials=finish.winner.trials))
+            times = {"started": self.time, "ended": self.time + 60, "subsets": tuple(states)}
+            spec.records.save_batch(BatchState.new(spec.fleet, self._batch).model_copy(update=times))
+        return tasks
+
+    def _subset(self, reader, subset, tasks, among_worst):
+        rows, policy = ChosenRows(self._pull(reader, subset), self.time), self.spec.policy
+        stored = reader.read(subset, rows)
+        first = first_attempt(policy, stored)
+        while not isinstance(run := decide(policy, stored, first, among_worst and "refit" in tasks), Finish):
+            with _held(reader.lease(subset, rows)):
+                self._train(subset, stored, run)
+            tasks.append(run.task)
+            stored = reader.read(subset, rows)
+        return run
+
+    def _pull(self, reader, subset):
+        query, store = self.spec.need(subset).query, self.store
+        key, writer, digest = reader.snapshots.key(query), uuid.uuid4().hex, key_of(subset.id, self._rows)
+        with _held(pull_lease(store, key)):
+            file = store.upload(self.folder / "data" / "sales.csv", f"pulls/{key}/{writer}.parquet")
+            snapshot = Snapshot(digest=digest, rows=100 + self.played, memory=1000, file=file)
+            facts = {"checked": self.time, "stamp": self.spec.source.stamp(query), "watermark": None, "writer": writer}
+            store.create(f"pulls/{key}/{latest_pull(store, key)[0] + 1}.json", Pull(snapshot=snapshot, **facts))
+        with _held(prepared.prepared_lease(store, digest)):
+            manifest = prepared.Prepared(snapshot=digest, file=prepared.write(store, digest, 1))
+            store.replace(f"prepared/{digest}/manifest.json", manifest)
+        return snapshot
+
+    def _train(self, subset, stored, run):
+        """The last trial of a sweep is its best. A checkpoint says which rows and task made it."""
+        attempt, fleet, when = Attempt(self.store, run.attempt), self.spec.fleet, {"batch": self._batch}
+        goal = {"metric": fleet.metric, "mode": fleet.mode, "space": self.spec.space.describe()}
+        attempt.open(Opening(subset=subset.json, parts=dict(stored.parts), starts=[], time=self.time, **goal, **when))
+        (self.folder / "model" / "saved").write_text(f"{self._rows} {run.task}")
+        writer, count, level = AttemptWriter(attempt), fleet.trials if run.task == "sweep" else 1, self._noise.random()
+        for number in range(attempt.count_trials(), count):
+            point, score = {"x": 0.5 / (count - number)}, (1 + level) * (count - number)
+            trial = Trial(
+                **{"number": number, "point": point, "config": point, "origin": run.task, "reports": 1, **when},
+                node="node",
+                started=self.time,
+                ended=self.time + 1,
+                peak_memory=10**8,
+                score=score,
+                metrics={"loss": score, "bias": 0.25},
+                checkpoint=attempt.save_checkpoint(self.folder / "model") if number == count - 1 else None,
+            )
+            writer.record(trial)
+        facts = {"params": {"run_date": self.run_date.isoformat()}, "run_date": self.run_date, "time": self.time}
+        attempt.conclude(Conclusion(trials=attempt.trials(), ending="trials", patience=None, **facts, **when))
+
+    def _backdated(self):
+        real = Folder.writer
+
+        @contextmanager
+        def writer(folder, path, *, exclusive=False, durable=True):
+            with real(folder, path, exclusive=exclusive, durable=False) as file:
+                yield file
+            os.utime(self.store.locate(path), (self.time, self.time))
+
+        return attributes_set(Folder, writer=writer)
+
+
+@contextmanager
+def _held(lease):
+    assert lease.try_acquire()
+    try:
+        yield
+    finally:
+        lease.release()
