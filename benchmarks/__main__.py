@@ -4,7 +4,19 @@ import argparse
 import subprocess
 import sys
 
-NAMES = ("speed", "lane_use", "scale", "flights", "shared_memory", "pull", "reading", "admission", "chaos", "nights")
+NAMES = (
+    "speed",
+    "lane_use",
+    "scale",
+    "flights",
+    "shared_memory",
+    "pull",
+    "reading",
+    "admission",
+    "chaos",
+    "nights",
+    "year",
+)
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)}; by default all")
