@@ -1,5 +1,6 @@
 """A fleet's status, for people and as JSON."""
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
@@ -14,8 +15,7 @@ from sweepfleet.display.words import harmless, number, some_of, state_counts, st
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, STATES
 from sweepfleet.orchestrator.records.failures import Cause
-from sweepfleet.orchestrator.records.models import Failure, Night
-from sweepfleet.orchestrator.records.nights import worsening
+from sweepfleet.orchestrator.records.models import Failure, Night, badness
 from sweepfleet.orchestrator.records.status import BatchStatus, FleetStatus, Phase, SubsetStatus
 
 _CAUSES_SHOWN = 10
@@ -142,7 +142,9 @@ def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
 
 def _nights_view(status: FleetStatus) -> Iterator[RenderableType]:
     def worse_by(each: SubsetStatus) -> float:
-        return worsening(each.nights[:-1], each.winner.score, each.winner.mode) if each.winner else 0
+        *earlier, last = (badness(night.score, each.winner.mode) for night in each.nights if each.winner)
+        usual = statistics.median(earlier)
+        return (last - usual) / (abs(usual) or 1)
 
     trends = [each for each in status.subsets if each.listed and len(each.nights) > 1]
     shown = sorted(trends, key=worse_by, reverse=True)[:_TRENDS_SHOWN] if len(trends) > _TRENDS_SHOWN else trends
