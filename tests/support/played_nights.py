@@ -1,5 +1,6 @@
 """Plays a real fleet's nights with the product's own decisions, and made-up rows and trials in place of Ray."""
 
+import json
 import os
 import random
 import time
@@ -9,6 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from sweepfleet.base.overrides import attributes_set
+from sweepfleet.base.processes import Process
 from sweepfleet.base.values import key_of
 from sweepfleet.cache import prepared
 from sweepfleet.cache.backends import Folder
@@ -92,8 +94,8 @@ class PlayedNights:
         stored = reader.read(subset, rows)
         first = first_attempt(policy, stored)
         while not isinstance(run := decide(policy, stored, first, among_worst and "refit" in tasks), Finish):
-            with _held(reader.lease(subset, rows)):
-                self._train(subset, stored, run)
+            self._leave(reader.lease(subset, rows))
+            self._train(subset, stored, run)
             tasks.append(run.task)
             stored = reader.read(subset, rows)
         return run
@@ -101,14 +103,14 @@ class PlayedNights:
     def _pull(self, reader, subset):
         query, store = self.spec.need(subset).query, self.store
         key, writer, digest = reader.snapshots.key(query), uuid.uuid4().hex, key_of(subset.id, self._rows)
-        with _held(pull_lease(store, key)):
-            file = store.upload(self.folder / "data" / "sales.csv", f"pulls/{key}/{writer}.parquet")
-            snapshot = Snapshot(digest=digest, rows=100 + self.played, memory=1000, file=file)
-            facts = {"checked": self.time, "stamp": self.spec.source.stamp(query), "watermark": None, "writer": writer}
-            store.create(f"pulls/{key}/{latest_pull(store, key)[0] + 1}.json", Pull(snapshot=snapshot, **facts))
-        with _held(prepared.prepared_lease(store, digest)):
-            manifest = prepared.Prepared(snapshot=digest, file=prepared.write(store, digest, 1))
-            store.replace(f"prepared/{digest}/manifest.json", manifest)
+        self._leave(pull_lease(store, key))
+        file = store.upload(self.folder / "data" / "sales.csv", f"pulls/{key}/{writer}.parquet")
+        snapshot = Snapshot(digest=digest, rows=100 + self.played, memory=1000, file=file)
+        facts = {"checked": self.time, "stamp": self.spec.source.stamp(query), "watermark": None, "writer": writer}
+        store.create(f"pulls/{key}/{latest_pull(store, key)[0] + 1}.json", Pull(snapshot=snapshot, **facts))
+        self._leave(prepared.prepared_lease(store, digest))
+        manifest = prepared.Prepared(snapshot=digest, file=prepared.write(store, digest, 1))
+        store.replace(f"prepared/{digest}/manifest.json", manifest)
         return snapshot
 
     def _train(self, subset, stored, run):
@@ -118,7 +120,8 @@ class PlayedNights:
         attempt.open(Opening(subset=subset.json, parts=dict(stored.parts), starts=[], time=self.time, **goal, **when))
         (self.folder / "model" / "saved").write_text(f"{self._rows} {run.task}")
         writer, count, level = AttemptWriter(attempt), fleet.trials if run.task == "sweep" else 1, self._noise.random()
-        for number in range(attempt.count_trials(), count):
+        trials = []
+        for number in range(count):
             point, score = {"x": 0.5 / (count - number)}, (1 + level) * (count - number)
             trial = Trial(
                 **{"number": number, "point": point, "config": point, "origin": run.task, "reports": 1, **when},
@@ -131,8 +134,17 @@ class PlayedNights:
                 checkpoint=attempt.save_checkpoint(self.folder / "model") if number == count - 1 else None,
             )
             writer.record(trial)
+            trials.append(trial)
         facts = {"params": {"run_date": self.run_date.isoformat()}, "run_date": self.run_date, "time": self.time}
-        attempt.conclude(Conclusion(trials=attempt.trials(), ending="trials", patience=None, **facts, **when))
+        attempt.conclude(Conclusion(trials=trials, ending="trials", patience=None, **facts, **when))
+
+    def _leave(self, lease):
+        """Leave what a holder leaves. Holding it would take a thread, and most of a night's time."""
+        claim = {"token": uuid.uuid4().hex, "holder": Process.current().model_dump(), "stall": 30, "released": True}
+        earlier = max(self.store.numbers(lease.folder), default=0)
+        self.store.replace(f"{lease.folder}/{earlier + 1}.json", json.dumps(claim).encode())
+        if earlier:
+            self.store.delete(f"{lease.folder}/{earlier}.json")
 
     def _backdated(self):
         real = Folder.writer
@@ -144,12 +156,3 @@ class PlayedNights:
             os.utime(self.store.locate(path), (self.time, self.time))
 
         return attributes_set(Folder, writer=writer)
-
-
-@contextmanager
-def _held(lease):
-    assert lease.try_acquire()
-    try:
-        yield
-    finally:
-        lease.release()
