@@ -69,7 +69,7 @@ class FleetRecords:
         self, current: dict[str, SubsetOutcome], damaged: list[DamagedRecordError] | None = None
     ) -> dict[str, SubsetOutcome]:
         """Add the subsets that have a history, but no sound copy of its newest entry."""
-        others = (subset for subset in self.store.names(f"{self.folder}/history") if subset not in current)
+        others = (name for name in self.store.names(f"{self.folder}/history") if name.isalnum() and name not in current)
         found = {subset: outcome for subset in others if (outcome := self._last(subset)[1])}
         if damaged is not None:
             # A subset's first copy may have been written just now.

@@ -130,7 +130,7 @@ class _GarbageScan:
     def __init__(self, store: Store, older_than: float) -> None:
         self._store, self._now, self._found = store, time.time(), Findings()
         self._damaged: list[DamagedRecordError] = []
-        self._fleets = [FleetRecords(store, name) for name in store.names("fleets")]
+        self._fleets = [FleetRecords(store, name) for name in store.names("fleets") if not name.startswith(".")]
         self._files = {top: store.walk(top) for top in ("pulls", "prepared", "hints/pulls", "leases")}
         self._pins = [file for each in self._fleets for file in store.walk(f"{each.folder}/pins")]
         self._leases = _grouped(self._files["leases"], -1)

@@ -108,3 +108,11 @@ def test_gc_leaves_the_snapshots_that_a_damaged_pin_may_stand_for(root, command)
 
     assert pin.name in command("gc", "--older-than", "0s", "--json").json["warnings"][0]
     assert set(root.rglob("*.parquet")) == snapshots
+
+
+def test_a_file_that_a_file_browser_leaves_in_every_folder_is_no_damage(root, command):
+    for folder in [each for each in root.glob("fleets/**/") if "checkpoints" not in each.parts]:
+        (folder / ".DS_Store").touch()
+
+    for line in ("status demand", "best demand", "gc", "gc"):
+        assert command(*line.split(), "--json").json["warnings"] == []
