@@ -35,8 +35,8 @@ function drawNights(holder, subset) {
   };
   plot(holder, [scores], {
     height: 170,
-    margin: { l: 8, r: 8, t: 8, b: 8 },
-    xaxis: { automargin: true, title: { text: "night (a large dot is a sweep)", standoff: 6 }, showgrid: false, tickvals: named, ticktext: named.map((at) => nights[at].day) },
+    margin: { l: 56, r: 40, t: 8, b: 48 },
+    xaxis: { title: { text: "night (a large dot is a sweep)" }, showgrid: false, tickvals: named, ticktext: named.map((at) => nights[at].day) },
     yaxis: { automargin: true, title: { text: plain(subset.winner.metric, 32), standoff: 8 } },
   });
 }
