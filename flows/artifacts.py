@@ -2,9 +2,11 @@
 
 import re
 import shlex
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any, cast
 from uuid import UUID
 
@@ -25,13 +27,20 @@ class Artifacts:
         self._progress: UUID | None = None
         self._shown: tuple[float, str] | None = None
         self._due = 0.0
+        self._writing: threading.Thread | None = None
 
     def update(self, state: BatchState) -> None:
-        if time.monotonic() >= self._due:
-            self._show_progress(state)
+        """Return at once, since a silent server holds a request for minutes."""
+        if time.monotonic() >= self._due and not (self._writing and self._writing.is_alive()):
+            self._writing = threading.Thread(
+                target=copy_context().run, args=(self._show_progress, state), name="sweepfleet-progress", daemon=True
+            )
+            self._writing.start()
             self._due = time.monotonic() + _PROGRESS_SECONDS
 
     def finish(self, state: BatchState) -> None:
+        if self._writing:
+            self._writing.join()
         self._show_progress(state)
         failed_first = sorted(state.subsets, key=lambda subset: subset.state != "failed")
         rows: list[dict[str, Any]] = [

@@ -17,6 +17,7 @@ from prefect.states import Completed
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.flows.flow import FLOW_NAME, ended_by, run_name
 from sweepfleet.flows.mirror import mirror
+from sweepfleet.flows.server import Attendance
 from sweepfleet.flows.turns import turn
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import Project, load_project
@@ -70,7 +71,7 @@ def _run(project: Project, request: Request) -> State[Any]:
         batch = stack.enter_context(launched(project, request, batch_id))
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
             client.set_flow_run_name(UUID(flow_run.id), run_name(batch))
-        mirror(batch)
+        mirror(batch, Attendance())
     return Completed(message=", ".join(f"{count} {state}" for state, count in batch.state().counts().items()) + ".")
 
 

@@ -12,6 +12,7 @@ import prefect
 import pydantic
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate, DeploymentUpdate
+from prefect.client.schemas.objects import ConcurrencyLimitConfig, DeploymentSchedule
 from prefect.client.schemas.responses import DeploymentResponse
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
@@ -19,13 +20,16 @@ from prefect.exceptions import ObjectNotFound
 from prefect.types.entrypoint import EntrypointType
 from prefect.utilities.callables import parameter_schema
 
-from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import counted
 from sweepfleet.cache.store import is_url
 from sweepfleet.flows.deployed import BUNDLE_VARIABLE, run_fleet
 from sweepfleet.flows.flow import FLOW_NAME
+from sweepfleet.flows.pools import Pool, find_pool
 from sweepfleet.flows.server import require_server
 from sweepfleet.flows.turns import ensure_limit
 from sweepfleet.orchestrator.batch.spec import BatchSpec
+from sweepfleet.orchestrator.cluster.ray_session import refuse_ray_client
 from sweepfleet.orchestrator.fleet.bundle import IGNORE_FILE
 from sweepfleet.orchestrator.fleet.settings import Settings
 from sweepfleet.orchestrator.remote.jobs_api import is_jobs_api, require_no_login
@@ -39,6 +43,7 @@ class Deployed:
     name: str
     id: UUID
     changed: bool
+    image: str | None
     stored: StoredProject
     warnings: list[str]
 
@@ -59,29 +64,39 @@ def cron_schedule(cron: str | None, timezone: str | None) -> CronSchedule | None
         ) from None
 
 
-def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None) -> Deployed:
+def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None, image: str | None = None) -> Deployed:
     """Without a pool, the deployment waits for `serve`."""
     fleet, name = spec.fleet.name, f"{FLOW_NAME}/{spec.fleet.name}"
     require_no_login(spec.settings.cluster.address)
+    refuse_ray_client(spec.settings.cluster.address)
     with _client() as client:
-        warnings = [*spec.warnings, *(_check_pool(client, pool) if pool else ())]
-        stored = store_project(spec, spec.settings)
         try:
             existing = client.read_deployment_by_name(name)
         except ObjectNotFound:
             existing = None
-        changed = existing is None or not _is_current(existing, pool, schedule, stored.url)
+        variables = dict(existing.job_variables) if existing else {}
+        if found := find_pool(client, pool) if pool else None:
+            variables = found.with_image(variables, image)
+        stored = store_project(spec, spec.settings)
+        variables["env"] = {**variables.get("env", {}), BUNDLE_VARIABLE: stored.url}
         ensure_limit(client, fleet)
-        if existing is None or changed:
-            made = client.read_deployment(_write(client, fleet, existing, pool, schedule, stored.url))
+        if existing is None:
+            changed, made = True, _create(client, fleet, pool, schedule, variables)
         else:
-            made = existing
+            changed, made = _update(client, existing, pool, variables), existing.id
+            changed |= _reschedule(client, existing, schedule)
+        now = client.read_deployment(made)
+    warnings = [*spec.warnings, *(found.warnings() if found else ())]
     if existing and existing.schedules and not schedule:
         warnings.append("The deployment's schedule has been removed, since --cron was not given.")
-    if pool and schedule and (made.paused or not any(each.active for each in made.schedules)):
+    if schedule and (others := len(now.schedules) - 1):
+        warnings.append(f"The deployment also has {counted(others, 'schedule')} from Prefect. Remove any there.")
+    if pool and schedule and (now.paused or not any(each.active for each in now.schedules)):
         warnings.append("The schedule is paused in Prefect. Resume it there.")
-    warnings += [*_left_out(stored), *(_local_paths(spec.settings) if pool else ())]
-    return Deployed(name, made.id, changed, stored, warnings)
+    warnings += [*_left_out(stored, found), *(_local_paths(spec.settings, found) if found else ())]
+    return Deployed(
+        name, made, changed, variables.get("image") if found and found.takes_image else None, stored, warnings
+    )
 
 
 def serve(deployed: Deployed) -> None:
@@ -90,12 +105,19 @@ def serve(deployed: Deployed) -> None:
         made = client.read_deployment(deployed.id)
     # A served run has no job variables, and inherits this process's environment.
     os.environ[BUNDLE_VARIABLE] = deployed.stored.url
+    # Prefect writes the deployment again as it starts to serve, so it must be told all that is to be kept.
+    options = made.concurrency_options.model_dump(exclude_none=True) if made.concurrency_options else {}
+    limit = made.global_concurrency_limit
     served = RunnerDeployment.from_flow(
         run_fleet,
         made.name,
         entrypoint_type=EntrypointType.MODULE_PATH,
-        schedules=[each.schedule for each in made.schedules],
-        **made.model_dump(include={"description", "parameters", "tags", "version"}),
+        schedules=[
+            DeploymentScheduleCreate(schedule=each.schedule, active=True, parameters=each.parameters, slug=each.slug)
+            for each in made.schedules
+        ],
+        concurrency_limit=ConcurrencyLimitConfig(limit=limit.limit, **options) if limit else None,
+        **made.model_dump(include={"description", "enforce_parameter_schema", "parameters", "tags", "version"}),
     )
     prefect.serve(served, print_starting_message=False)
 
@@ -114,80 +136,87 @@ def _client() -> Iterator[SyncPrefectClient]:
         raise SweepfleetError(f"The Prefect server went away ({type(error).__name__}). Deploy again.") from None
 
 
-def _check_pool(client: SyncPrefectClient, pool: str) -> list[str]:
-    pools = {each.name: each for each in client.read_work_pools()}
-    try:
-        found = pools.get(pool) or client.read_work_pool(pool)
-    except ObjectNotFound:
-        raise SweepfleetError(
-            f'Prefect has no work pool "{pool}".{did_you_mean(pool, pools)} '
-            f"To make it: prefect work-pool create --type process {pool}"
-        ) from None
-    if found.status and found.status.value == "READY":
-        return []
-    return [f'No Prefect worker is taking runs from "{pool}". Start one: prefect worker start --pool {pool}']
+def _ours(variables: dict[str, Any]) -> dict[str, Any]:
+    """The fields that `deploy` sets. All others belong to whoever sets them in Prefect."""
+    return {
+        "version": variables["env"][BUNDLE_VARIABLE].rpartition("/")[2][:12],
+        "description": (run_fleet.description or "").partition("\n")[0],
+        "entrypoint": ENTRYPOINT,
+        "job_variables": variables,
+        "parameter_openapi_schema": parameter_schema(run_fleet).model_dump(exclude_unset=True),
+        "pull_steps": [],
+    }
 
 
-def _is_current(existing: DeploymentResponse, pool: str | None, schedule: CronSchedule | None, bundle: str) -> bool:
-    return (
-        existing.work_pool_name == pool
-        and existing.entrypoint == ENTRYPOINT
-        and existing.job_variables.get("env", {}).get(BUNDLE_VARIABLE) == bundle
-        and [each.schedule for each in existing.schedules] == ([schedule] if schedule else [])
-    )
-
-
-def _write(
-    client: SyncPrefectClient,
-    fleet: str,
-    existing: DeploymentResponse | None,
-    pool: str | None,
-    schedule: CronSchedule | None,
-    bundle: str,
+def _create(
+    client: SyncPrefectClient, fleet: str, pool: str | None, schedule: CronSchedule | None, variables: dict[str, Any]
 ) -> UUID:
-    """What has been set in Prefect's UI is kept: tags, defaults, other job variables, a queue, a pause."""
-    kept: dict[str, Any] = {"paused": False}
-    if existing:
-        kept |= {"tags": existing.tags, "parameters": existing.parameters}
-        if existing.work_pool_name and not pool:
-            client.update_deployment(existing.id, DeploymentUpdate(work_pool_name=None, work_queue_name=None))
-        if pool and existing.work_pool_name == pool:
-            kept |= {"work_queue_name": existing.work_queue_name, "paused": existing.paused}
-    variables = existing.job_variables if existing else {}
-    active = not existing or all(each.active for each in existing.schedules)
     return client.create_deployment(
         flow_id=client.create_flow_from_name(FLOW_NAME),
         name=fleet,
-        version=bundle.rpartition("/")[2][:12],
-        description=run_fleet.description.partition("\n")[0] if run_fleet.description else None,
-        entrypoint=ENTRYPOINT,
         work_pool_name=pool,
-        schedules=[DeploymentScheduleCreate(schedule=schedule, active=active)] if schedule else [],
-        job_variables={**variables, "env": {**variables.get("env", {}), BUNDLE_VARIABLE: bundle}},
-        parameter_openapi_schema=parameter_schema(run_fleet).model_dump(exclude_unset=True),
-        pull_steps=[],
-        **kept,
+        schedules=[DeploymentScheduleCreate(schedule=schedule, active=True)] if schedule else [],
+        paused=False,
+        **_ours(variables),
     )
 
 
-def _left_out(stored: StoredProject) -> Iterator[str]:
+def _update(
+    client: SyncPrefectClient, existing: DeploymentResponse, pool: str | None, variables: dict[str, Any]
+) -> bool:
+    """Say whether anything had to change. An update makes Prefect drop the upcoming runs, and schedule new ones."""
+    fields = _ours(variables)
+    if existing.work_pool_name != pool:
+        fields |= {"work_pool_name": pool, "work_queue_name": None, "paused": False}
+    elif (existing.entrypoint, existing.job_variables, _parameters(existing.parameter_openapi_schema)) == (
+        ENTRYPOINT,
+        variables,
+        _parameters(fields["parameter_openapi_schema"]),
+    ):
+        return False
+    client.update_deployment(existing.id, DeploymentUpdate(**fields))
+    return True
+
+
+def _parameters(schema: dict[str, Any] | None) -> set[str]:
+    return set((schema or {}).get("properties", ()))
+
+
+def _reschedule(client: SyncPrefectClient, existing: DeploymentResponse, schedule: CronSchedule | None) -> bool:
+    """Say whether anything had to change. The oldest schedule is ours, and keeps its parameters and its pause."""
+    if schedule is None:
+        for each in existing.schedules:
+            client.delete_deployment_schedule(existing.id, each.id)
+        return bool(existing.schedules)
+    if any(each.schedule == schedule for each in existing.schedules):
+        return False
+    if existing.schedules:
+        oldest: DeploymentSchedule = min(existing.schedules, key=lambda each: str(each.created))
+        client.update_deployment_schedule(existing.id, oldest.id, schedule=schedule)
+    else:
+        client.create_deployment_schedules(existing.id, [(schedule, True)])
+    return True
+
+
+def _left_out(stored: StoredProject, pool: Pool | None) -> Iterator[str]:
     if stored.withheld:
         yield (
             f"Left out of the bundle, as they look like secrets: {', '.join(stored.withheld)}. "
             f"For one that is not, add a line such as !{stored.withheld[0]} to {IGNORE_FILE}."
         )
     if stored.secret_variables:
+        where = "each run's container" if pool and pool.takes_image else "the process that starts the runs"
         yield (
             f"Not stored, as they look like secrets: {', '.join(stored.secret_variables)} in cluster.runtime_env. "
-            "Set them in the environment of the process that starts the runs."
+            f"Set them in the environment of {where}."
         )
 
 
-def _local_paths(settings: Settings) -> Iterator[str]:
-    remote = is_jobs_api(settings.cluster.address)
+def _local_paths(settings: Settings, pool: Pool) -> Iterator[str]:
+    runner = "run's container" if pool.takes_image else "Prefect worker"
     if not is_url(settings.store):
         nodes = " and every node" if settings.cluster.address else ""
-        yield f"The store is the folder {settings.store}. The Prefect worker{nodes} must see it at that path."
+        yield f"The store is the folder {settings.store}. The {runner}{nodes} must see it at that path."
     if settings.source.files:
-        reader = "cluster's head" if remote else "Prefect worker"
+        reader = "cluster's head" if is_jobs_api(settings.cluster.address) else runner
         yield f"The source is the folder {settings.source.files}. The {reader} must see it at that path."

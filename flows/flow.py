@@ -7,18 +7,22 @@ from typing import Any
 
 import httpx
 from prefect import State, flow, get_run_logger
-from prefect.exceptions import Abort
+from prefect.exceptions import Abort, TerminationSignal
 from prefect.runtime import flow_run
 from prefect.states import Cancelled, Failed
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.flows.mirror import mirror
-from sweepfleet.flows.server import impatient, prefect_api, without_console_logs
+from sweepfleet.flows.prefect_internals import drop_queued
+from sweepfleet.flows.server import Attendance, impatient, prefect_api, without_console_logs
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.launch import BatchCancelledError
 from sweepfleet.orchestrator.records.summary import BatchResult
 
 FLOW_NAME = "sweepfleet"
+
+# Someone waits for a batch that was started by hand, so a server that is away gets less time than otherwise.
+_PATIENCE_SECONDS = 12
 
 logger = logging.getLogger(__name__)
 
@@ -42,19 +46,26 @@ def ended_by(error: SweepfleetError) -> State[Any]:
 def follow(batch: RunningBatch) -> BatchResult:
     """Follow a batch in a flow run of its own. Inside the user's flow, that is a subflow."""
     outcome: Future[BatchResult] = Future()
+    is_subflow = in_flow_run()
+    server = Attendance() if is_subflow else Attendance(_PATIENCE_SECONDS)
 
     @flow(name=FLOW_NAME, flow_run_name=run_name(batch), persist_result=False, retries=0)
     def run() -> BatchResult | State[Any]:
         try:
-            outcome.set_result(mirror(batch))
+            outcome.set_result(mirror(batch, server))
         except Exception as error:
             outcome.set_exception(error)
-            if isinstance(error, SweepfleetError):
-                return ended_by(error)
-        return outcome.result()
+        except (KeyboardInterrupt, TerminationSignal):
+            if is_subflow or not server.given_up:
+                raise
+            outcome.set_exception(KeyboardInterrupt())
+        if server.given_up:
+            # This is the one ending of which Prefect does not try to tell its server.
+            raise Abort
+        return ended_by(fault) if isinstance(fault := outcome.exception(), SweepfleetError) else outcome.result()
 
     with ExitStack() as stack:
-        if not in_flow_run():
+        if not is_subflow:
             stack.enter_context(without_console_logs())
             stack.enter_context(prefect_api())
             stack.enter_context(impatient())
@@ -63,8 +74,10 @@ def follow(batch: RunningBatch) -> BatchResult:
         except (httpx.HTTPError, Abort) as error:
             if not outcome.done():
                 raise SweepfleetError(f"Prefect's server did not start the flow run: {error}") from None
-            if not isinstance(error, Abort):
+            if server.given_up or not isinstance(error, Abort):
                 logger.warning("Prefect's server could not be told that the batch has ended. The store has it all.")
+                if not is_subflow:
+                    drop_queued()
         if not outcome.done():
             raise SweepfleetError(f"Prefect did not start the flow run: {ended.message}")
         return outcome.result()

@@ -14,15 +14,21 @@ from urllib.parse import urlsplit
 
 import httpx
 from prefect import get_client
-from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogHandler
-from prefect.settings import PREFECT_API_URL, PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_URL,
+    PREFECT_CLIENT_MAX_RETRIES,
+    get_current_settings,
+    temporary_settings,
+)
 
 from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.overrides import attributes_set
 from sweepfleet.cache.node_cache import locked
+from sweepfleet.flows.prefect_internals import send_queued
 
 _START_SECONDS = 180
 _RESTART_SECONDS = 60
+_ANSWER_SECONDS = 5
 _SERVER_SETTINGS = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -44,8 +50,7 @@ def prefect_api() -> Iterator[None]:
             yield
         finally:
             # Left alone, these would try the stopped server again when this process exits.
-            EventsWorker.drain_all(timeout=5)
-            APILogHandler().flush()
+            send_queued(5)
 
 
 def require_server() -> None:
@@ -69,12 +74,23 @@ def impatient() -> AbstractContextManager[object]:
     return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 2})
 
 
-def await_server() -> None:
-    """Give a server that is restarting the time to come back."""
-    deadline = time.monotonic() + _RESTART_SECONDS
-    with get_client(sync_client=True) as client:
-        while client.api_healthcheck() and time.monotonic() < deadline:
-            time.sleep(1)
+class Attendance:
+    """Whether the server is there to hear how a batch ends. One that is restarting has `patience` seconds."""
+
+    def __init__(self, patience: float = _RESTART_SECONDS) -> None:
+        self._patience = patience
+        self.given_up = False
+
+    def answers(self, *, wait: bool = True) -> bool:
+        deadline = time.monotonic() + (self._patience if wait else 0)
+        with (
+            temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+            get_client({"timeout": _ANSWER_SECONDS}, sync_client=True) as client,
+        ):
+            while not self.given_up and client.api_healthcheck():
+                self.given_up = time.monotonic() >= deadline
+                time.sleep(0 if self.given_up else 1)
+        return not self.given_up
 
 
 @contextmanager
@@ -82,14 +98,16 @@ def without_console_logs() -> Iterator[None]:
     """Keep Prefect's lines off the terminal. They still go to its API."""
 
     def is_not_prefects(record: logging.LogRecord) -> bool:
-        return not record.name.startswith("prefect")
+        return not record.name.startswith(("prefect", "EventsWorker", "websockets"))
 
     loggers = [logging.getLogger(name) for name in ("", "prefect", "prefect.flow_runs", "prefect.task_runs")]
     consoles = {each for logger in loggers for each in logger.handlers if isinstance(each, logging.StreamHandler)}
     for console in consoles:
         console.addFilter(is_not_prefects)
     try:
-        yield
+        # Otherwise Prefect prints a line whenever its server is not there to take the logs.
+        with attributes_set(logging, raiseExceptions=False):
+            yield
     finally:
         for console in consoles:
             console.removeFilter(is_not_prefects)

@@ -108,7 +108,7 @@ def test_commands_and_flags():
         "try": "--subset --param --pdb --json",
         "plan": BATCH_FLAGS,
         "run": BATCH_FLAGS,
-        "deploy": "--pool --serve --cron --timezone --json",
+        "deploy": "--pool --serve --cron --timezone --image --json",
         "status": "--watch --store --json",
         "best": "--subset --history --download --out --store --json",
         "report": "--out --store",

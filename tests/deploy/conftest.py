@@ -10,6 +10,7 @@ from tests.support.warehouse import warehouse as start_warehouse
 from tests.support.workspace import Printed
 
 POOL = "fleets"
+LIMIT = {"concurrency_limit": 3, "concurrency_options": {"collision_strategy": "CANCEL_NEW"}}
 SECRET = "hunter2-in-the-worker"
 
 

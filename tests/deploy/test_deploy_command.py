@@ -1,8 +1,14 @@
+import json
+from importlib.resources import files
+
+import httpx
 import pytest
 
+from tests.deploy.conftest import LIMIT
 from tests.support.waiting import free_port, wait_until
 from tests.support.workspace import Workspace
 
+POOL_TEMPLATES = "server/api/collections_data/views/aggregate-worker-metadata.json"
 NIGHTLY = ("--cron", "0 2 * * *", "--timezone", "Europe/Paris")
 
 
@@ -38,17 +44,71 @@ def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command
 
     by_hand = {"env": {"OWNER": "ana", **made["job_variables"]["env"]}}
     server.ask("PATCH", f"deployments/{made['id']}", tags=["ml"], parameters={"priority": 2}, job_variables=by_hand)
-    server.ask("PATCH", f"deployments/{made['id']}/schedules/{schedule['id']}", active=False)
+    server.ask("PATCH", f"deployments/{made['id']}", **LIMIT)
+    server.ask(
+        "PATCH", f"deployments/{made['id']}/schedules/{schedule['id']}", active=False, parameters={"force": True}
+    )
     workspace.write_fleet(name="twice", trials=3)
     second, updated = deploy(*NIGHTLY), server.deployment("twice")
     assert (second["id"], second["changed"]) == (first["id"], True)
     assert updated["job_variables"] == {"env": {"OWNER": "ana", "SWEEPFLEET_BUNDLE": second["bundle"]}}
     assert (updated["tags"], updated["parameters"]) == (["ml"], {"priority": 2})
-    assert [each["active"] for each in updated["schedules"]] == [False]
+    assert [(each["active"], each["parameters"]) for each in updated["schedules"]] == [(False, {"force": True})]
+    assert updated["global_concurrency_limit"]["limit"] == 3
+    assert updated["concurrency_options"]["collision_strategy"] == "CANCEL_NEW"
     assert any("paused" in warning for warning in second["warnings"])
+
+    weekly = {"schedule": {"cron": "0 4 * * 0"}, "parameters": {"refresh": True}}
+    httpx.post(f"{server.url}/deployments/{made['id']}/schedules", json=[weekly], trust_env=False).raise_for_status()
+    assert any("also has 1 schedule" in warning for warning in deploy("--cron", "0 3 * * *")["warnings"])
+    kept = {
+        each["schedule"]["cron"]: (each["active"], each["parameters"])
+        for each in server.deployment("twice")["schedules"]
+    }
+    assert kept == {"0 3 * * *": (False, {"force": True}), "0 4 * * 0": (True, {"refresh": True})}
 
     assert any("schedule has been removed" in warning for warning in deploy()["warnings"])
     assert server.deployment("twice")["schedules"] == []
+
+
+@pytest.mark.parametrize("kind", ["docker", "kubernetes", "ecs", "cloud-run-v2"])
+def test_a_pool_of_containers_needs_an_image_and_the_deployment_keeps_it(tmp_path, server, command, kind):
+    workspace = Workspace(tmp_path)
+    workspace.write_fleet(name=kind)
+    kinds = json.loads(files("prefect").joinpath(POOL_TEMPLATES).read_text()).values()
+    [template] = [each[kind]["default_base_job_configuration"] for each in kinds if kind in each]
+    template["variables"].pop("required", None)
+    server.ask("POST", "work_pools/", name=kind, type=kind, base_job_template=template)
+    deploy = (workspace, "deploy", "fleet.py", "--pool", kind, "--json")
+
+    assert "lacks sweepfleet. Add --image IMAGE" in command(*deploy, status=2).err
+    assert not (tmp_path / ".sweepfleet").exists()
+    command(*deploy, "--image", "team/fleets:1")
+    again = command(*deploy).json
+
+    assert (again["changed"], again["image"]) == (False, "team/fleets:1")
+    assert server.deployment(kind)["job_variables"]["image"] == "team/fleets:1"
+    assert command(*deploy, "--image", "team/fleets:2").json["changed"]
+
+
+def test_a_pool_with_an_image_of_its_own_needs_no_flag(tmp_path, server, command):
+    workspace = Workspace(tmp_path)
+    workspace.write_fleet(name="own-image")
+    image = {"image": {"type": "string", "default": "team/fleets"}}
+    template = {"job_configuration": {"image": "{{ image }}"}, "variables": {"properties": image}}
+    server.ask("POST", "work_pools/", name="ready", type="docker", base_job_template=template)
+
+    assert command(workspace, "deploy", "fleet.py", "--pool", "ready", "--json").json["changed"]
+
+
+@pytest.mark.parametrize("arguments", [["run"], ["deploy", "--serve"]])
+def test_a_ray_client_address_is_refused_with_the_jobs_address(tmp_path, command, arguments):
+    workspace = Workspace(tmp_path, cluster={"address": f"ray://127.0.0.1:{free_port()}"})
+    workspace.write_fleet(name="refused")
+
+    [line] = command(workspace, *arguments, "fleet.py", status=2).err.splitlines()
+
+    assert 'cluster.address = "http://127.0.0.1:8265"' in line
 
 
 @pytest.mark.parametrize(
@@ -56,6 +116,8 @@ def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command
     [
         ([], "Give one of --pool POOL"),
         (["--pool", "idle", "--serve"], "Give one of --pool POOL"),
+        (["--pool", "idle", "--image", "team/fleets"], 'The process pool "idle" takes no image'),
+        (["--serve", "--image", "team/fleets"], "--image is for a Docker or Kubernetes pool"),
         (["--pool", "idel"], 'no work pool "idel". Did you mean "idle"?'),
         (["--pool", "idle", "--cron", "nightly"], '"nightly" is not a cron expression'),
         (["--pool", "idle", "--cron", "0 25 * * *"], '"0 25 * * *" is not a cron expression'),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.deploy.conftest import POOL, SECRET
+from tests.deploy.conftest import LIMIT, POOL, SECRET
 from tests.support.daemons import BIN, daemon, is_gone
 from tests.support.waiting import wait_until
 from tests.support.workspace import Workspace
@@ -103,6 +103,7 @@ def test_cancelled_run_gives_all_back_and_the_next_fails_only_after_doing_what_i
     states, artifacts = server.task_states(run, 2), server.artifacts(run)
     assert (states["region=emea"]["type"], states["region=oops"]["type"]) == ("COMPLETED", "FAILED")
     assert "too few rows" in states["region=oops"]["message"]
+    assert not server.holds("NoneType: None")
     assert artifacts["progress"]["data"] == 100
     winners = {row["subset"]: row for row in json.loads(artifacts["table"]["data"])}
     best = workspace.results("cancelled").best({"region": "emea"})
@@ -118,7 +119,10 @@ def test_cancelled_run_gives_all_back_and_the_next_fails_only_after_doing_what_i
 def test_served_deployment_runs_without_a_pool(tmp_path, server, worker, command):
     workspace = Workspace(tmp_path)
     workspace.write_fleet(name="served")
-    command(workspace, "deploy", "fleet.py", "--pool", POOL)
+    made = command(workspace, "deploy", "fleet.py", "--pool", POOL, "--cron", "0 2 * * *", "--json").json["id"]
+    [schedule] = server.deployment("served")["schedules"]
+    server.ask("PATCH", f"deployments/{made}/schedules/{schedule['id']}", parameters={"force": True})
+    server.ask("PATCH", f"deployments/{made}", **LIMIT)
     serve = ["sweepfleet", "deploy", "fleet.py", "--serve", "--cron", "0 2 * * *"]
 
     with daemon(serve, tmp_path / "serve.log", server.env | {"PREFECT_RUNNER_POLL_FREQUENCY": "1"}) as process:
@@ -129,7 +133,10 @@ def test_served_deployment_runs_without_a_pool(tmp_path, server, worker, command
         assert process.wait(60) == 0
 
     assert server.task_states(run, 1)["region=nowhere"]["name"] == "Empty"
-    assert server.deployment("served")["paused"]
+    left = server.deployment("served")
+    assert (left["paused"], left["global_concurrency_limit"]["limit"]) == (True, 3)
+    assert left["concurrency_options"]["collision_strategy"] == "CANCEL_NEW"
+    assert [each["parameters"] for each in left["schedules"]] == [{"force": True}]
     command(workspace, "deploy", "fleet.py", "--pool", POOL)
     assert not server.deployment("served")["paused"]
 

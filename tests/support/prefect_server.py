@@ -23,13 +23,14 @@ class PrefectServer:
         settings = {
             "PREFECT_SERVER_UI_ENABLED": str(self._ui),
             "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+            "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3",
         }
         command = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", self._port]
-        process = self._process.enter_context(daemon(command, self.folder / "server.log", self.env | settings))
+        self.process = self._process.enter_context(daemon(command, self.folder / "server.log", self.env | settings))
 
         def is_up():
-            assert process.poll() is None, (self.folder / "server.log").read_text()
+            assert self.process.poll() is None, (self.folder / "server.log").read_text()
             with suppress(httpx.TransportError):
                 return self._http.get("health").is_success
 

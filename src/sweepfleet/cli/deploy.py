@@ -18,6 +18,9 @@ def deploy(
     serve: Annotated[bool, Parameter(help="Start the runs from this process instead, until Ctrl-C.")] = False,
     cron: Annotated[str | None, Parameter(help='The schedule, such as "0 2 * * *". By default, none.')] = None,
     timezone: Annotated[str | None, Parameter(help="The schedule's time zone. By default, UTC.")] = None,
+    image: Annotated[
+        str | None, Parameter(help="For a Docker or Kubernetes pool: an image that has sweepfleet.")
+    ] = None,
     json: Json = False,
 ) -> None:
     """Make or update the Prefect deployment `sweepfleet/NAME`, where NAME is the fleet's."""
@@ -25,19 +28,23 @@ def deploy(
 
     if bool(pool) == serve:
         raise SweepfleetError("Give one of --pool POOL, for a Prefect work pool, and --serve, to start runs from here.")
+    if image and serve:
+        raise SweepfleetError("--image is for a Docker or Kubernetes pool. Leave it out, or give --pool for --serve.")
     project = load_project(fleet)
 
     from sweepfleet.flows import deployment
     from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 
     schedule = deployment.cron_schedule(cron, timezone)
-    deployed = deployment.deploy(BatchSpec(project, Request()), pool or None, schedule)
+    deployed = deployment.deploy(BatchSpec(project, Request()), pool or None, schedule, image)
     stored = deployed.stored
     for warning in deployed.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     where = f'on the work pool "{pool}"' if pool else "to be served from here"
     print(f"Deployed {deployed.name} {where}." if deployed.changed else f"{deployed.name} is up to date.")
     print(f"  Schedule  {f'{schedule.cron} ({schedule.timezone})' if schedule else 'none'}")
+    if deployed.image:
+        print(f"  Image     {deployed.image}")
     print(f"  Bundle    {stored.url} ({counted(stored.files, 'file')}, {format_size(stored.size)})")
     print(f"  Run now   prefect deployment run {deployed.name}", flush=True)
     Output.json(
@@ -47,6 +54,7 @@ def deploy(
             "id": str(deployed.id),
             "changed": deployed.changed,
             "pool": pool,
+            "image": deployed.image,
             "cron": schedule and schedule.cron,
             "timezone": schedule and schedule.timezone,
             "bundle": stored.url,

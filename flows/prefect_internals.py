@@ -1,0 +1,28 @@
+"""All that sweepfleet asks of Prefect beyond its public API: the queues in which events and logs wait to be sent."""
+
+import logging
+from contextlib import suppress
+
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogHandler, APILogWorker
+
+
+def send_queued(seconds: float) -> None:
+    EventsWorker.drain_all(timeout=seconds)
+    APILogHandler().flush()
+
+
+def drop_queued() -> None:
+    """Prefect would try each event for several seconds, and keep this process from exiting until it had tried all."""
+    logging.getLogger("prefect._internal.concurrency").addFilter(_is_no_count_of_the_dropped)
+    for service in {*EventsWorker._instances.values(), *APILogWorker._instances.values()}:
+        loop, task, done = service._loop, service._task, service._done_event
+        if loop and task and done:
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(task.cancel)
+                # Closing a connection to a silent server takes its own time, which nobody need wait for.
+                loop.call_soon_threadsafe(done.set)
+
+
+def _is_no_count_of_the_dropped(record: logging.LogRecord) -> bool:
+    return "pending items" not in str(record.msg)
