@@ -1,16 +1,27 @@
-# Needs only Python 3.11 and make. Each target sets up what it needs in .venv.
+# Needs only Python 3.11 and make. Each target sets up what it needs in .venv, or in an environment of its own.
 PYTHON ?= python3.11
+OLDEST_PYTHON ?= python3.11
+NEWEST_PYTHON ?= python3.13
+OLDEST_RAY := 2.55.0
 JOBS ?= 2
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
+PYTEST := -m pytest --numprocesses $(JOBS)
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest test-newest test-oldest-adapter lint bench
 
 demo: .venv/has-demo
 	$(BIN)/sweepfleet demo demo
 
 test: .venv/has-dev .venv-fakesnow/has-server
-	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+test-oldest test-newest: test-%: .venv-%/has-dev .venv-fakesnow/has-server
+	.venv-$*/bin/python $(PYTEST) $(ARGS)
+
+# The cheap part of test-oldest: the oldest Ray alone, ahead of the one in .venv.
+test-oldest-adapter: .venv/has-dev .venv-oldest-ray/has-$(OLDEST_RAY)
+	PYTHONPATH="$(CURDIR)/.venv-oldest-ray" $(BIN)/python -m pytest tests/batch/test_tune_adapter.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -21,13 +32,31 @@ lint: .venv/has-dev
 bench: .venv/has-dev .venv-fakesnow/has-server
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# Takes the extras and the constraints. pip would compile on one core, and a few libraries hold files that do not compile.
+define install
+	$(@D)/bin/python $(PIP_INSTALL) --constraint $(2) --editable '.[$(1)]'
+	@$(@D)/bin/python -W ignore -m compileall -qq -j 0 $(@D)/lib || true
+	touch $@
+endef
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[$*]'
-	@# pip would compile on one core. A few libraries hold files that are not meant to compile.
-	@$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	$(call install,$*,constraints.txt)
+
+.venv-oldest/has-dev: pyproject.toml constraints.txt
+	$(OLDEST_PYTHON) -m venv $(@D)
+	sed 's/^ray==.*/ray==$(OLDEST_RAY)/' constraints.txt > $(@D)/constraints.txt
+	$(call install,dev,$(@D)/constraints.txt)
+
+.venv-newest/has-dev: pyproject.toml constraints.txt
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(call install,dev,constraints.txt)
+
+.venv-oldest-ray/has-$(OLDEST_RAY): | $(BIN)/python
+	rm -rf $(@D)
+	$(BIN)/python $(PIP_INSTALL) --no-deps --target $(@D) ray==$(OLDEST_RAY)
 	touch $@
 
 .venv-fakesnow/has-server: tests/support/fakesnow-requirements.txt

@@ -1,16 +1,19 @@
 """All that sweepfleet asks of Ray's core beyond its public API. What it asks of Tune is in lanes/tune_adapter/."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 from ray._private import ray_constants, services, worker
+from ray._private.client_mode_hook import client_mode_should_convert
 from ray._private.node import Node
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._private.state import state
+from ray._raylet import GcsClient
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated import autoscaler_pb2
 
@@ -69,6 +72,20 @@ def draining_nodes() -> frozenset[str]:
     return frozenset(state.get_draining_nodes())
 
 
+def drain_this_node(head: str, reason: str, deadline: float) -> bool:
+    """Tell the cluster at `head` that this machine will be taken away. Say whether it is one of its nodes."""
+    gcs, address = GcsClient(address=head), services.get_node_ip_address(head)
+    preemption = autoscaler_pb2.DRAIN_NODE_REASON_PREEMPTION  # type: ignore[attr-defined]
+    here = [
+        node
+        for node in get_cluster_resource_state(gcs).node_states
+        if node.node_ip_address == address and node.status != _STATUS.DEAD and HEAD_RESOURCE not in node.total_resources
+    ]
+    for node in here:
+        gcs.drain_node(node.node_id.hex(), preemption, reason, int(deadline * 1000))
+    return bool(here)
+
+
 def detect_resources() -> Amount:
     """What `ray.init()` would find on this machine."""
     # The address only names a resource. Left out, Ray would open a socket to learn it.
@@ -76,8 +93,17 @@ def detect_resources() -> Amount:
 
 
 @contextmanager
-def on_loopback() -> Iterator[None]:
-    """Make a Ray that is started in this block listen on loopback, and connect to nothing else."""
+def on_loopback(**variables: str) -> Iterator[None]:
+    """Make a Ray that is started in this block listen on loopback, and connect to nothing else.
+
+    Its processes get `variables`. Those that other threads start meanwhile do not.
+    """
+    popen = services.ConsolePopen
+
+    def start_process(*arguments: Any, env: Mapping[str, str], **options: Any) -> Any:
+        # Prefect cancels by a SIGTERM to the whole process group, and the batch needs Ray in order to stop.
+        return popen(*arguments, env={**env, **variables}, process_group=0, **options)
+
     with (
         environment_set(**{ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
         # Ray reads that variable once, on import, and that has happened by now.
@@ -86,11 +112,20 @@ def on_loopback() -> Iterator[None]:
         attributes_set(services, start_api_server=lambda *_, **__: ("", None)),
         # One machine has nothing to scale, and trials' output is kept in the store.
         attributes_set(Node, start_monitor=_do_nothing, start_log_monitor=_do_nothing),
-        # Prefect cancels by a SIGTERM to the whole process group, and the batch needs Ray in order to stop.
-        # Ray's processes still die with this one.
-        attributes_set(services, ConsolePopen=partial(services.ConsolePopen, process_group=0)),
+        attributes_set(services, ConsolePopen=start_process),
     ):
         yield
+
+
+def without_uv() -> AbstractContextManager[object]:
+    """Under `uv run`, Ray would copy the current folder and build an environment in it for each of its processes."""
+    asked_for = "RAY_ENABLE_UV_RUN_RUNTIME_ENV" in os.environ and ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV
+    return attributes_set(ray_constants, RAY_ENABLE_UV_RUN_RUNTIME_ENV=asked_for)
+
+
+def is_ray_client() -> bool:
+    """Whether this process has joined a cluster by a ray:// address."""
+    return bool(client_mode_should_convert())
 
 
 def without_notices() -> AbstractContextManager[object]:

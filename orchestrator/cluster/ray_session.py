@@ -2,22 +2,29 @@
 
 import logging
 import os
+import re
 import secrets
-import shutil
-import tempfile
 import threading
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from urllib.parse import urlsplit
 
-import psutil
 import ray
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.overrides import environment_set
 from sweepfleet.orchestrator.capacity import this_machine
-from sweepfleet.orchestrator.capacity.ray_internals import on_loopback, without_crash_handler, without_notices
+from sweepfleet.orchestrator.capacity.ray_internals import (
+    is_ray_client,
+    on_loopback,
+    without_crash_handler,
+    without_notices,
+    without_uv,
+)
+from sweepfleet.orchestrator.cluster import janitor
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 
 # Rows reach trials through files, so the object store carries only small messages.
@@ -38,8 +45,23 @@ def is_embedded(settings: ClusterSettings) -> bool:
     return settings.address is None and (_Shared.users > 0 or not ray.is_initialized())
 
 
+def refuse_ray_client(address: str | None, named_in: str = "cluster.address") -> None:
+    """Over Ray Client, a batch could neither read the nodes' use nor outlast a dropped connection."""
+    if address and address.lower().startswith("ray://"):
+        host = re.sub(r".*@|:\d*$", "", urlsplit(address).netloc)
+        raise SweepfleetError(
+            f"{named_in} is a ray:// address, and sweepfleet does not run over Ray Client. "
+            f'Use the Jobs API: cluster.address = "http://{host}:8265".'
+        )
+
+
 @contextmanager
 def connected(settings: ClusterSettings) -> Iterator[None]:
+    refuse_ray_client(settings.address)
+    if settings.address == "auto":
+        refuse_ray_client(os.environ.get("RAY_ADDRESS"), "RAY_ADDRESS")
+    if is_ray_client():
+        refuse_ray_client("ray://HEAD", "What this program gave to ray.init")
     with _Shared.lock:
         ours = _Shared.users > 0 or not ray.is_initialized()
         if _Shared.users and _Shared.settings and _Shared.settings.address != settings.address:
@@ -59,9 +81,12 @@ def connected(settings: ClusterSettings) -> Iterator[None]:
 
 @contextmanager
 def _connection(settings: ClusterSettings) -> Iterator[None]:
+    # Older releases announce a change of default on every start.
+    warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)
     # Ray's processes die with the thread that started them. Off the main thread, Ray also leaves signals alone.
     with ThreadPoolExecutor(1, "sweepfleet-ray") as thread, without_notices(), ExitStack() as cleanup:
         cleanup.enter_context(without_crash_handler())
+        cleanup.enter_context(without_uv())
         joining: Future[None] = thread.submit(_join if settings.address else _start, settings, cleanup)
         try:
             joining.result()
@@ -76,7 +101,10 @@ def _join(settings: ClusterSettings, _: ExitStack) -> None:
     except Exception as error:
         detail = str(error).strip() or type(error).__name__
         if "token" in detail.lower() or "authenticat" in type(error).__name__.lower():
-            detail = "it refused the token. Set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH, to the cluster's."
+            detail = (
+                "it refused the token. Set RAY_AUTH_TOKEN, or RAY_AUTH_TOKEN_PATH, to the cluster's, "
+                "and RAY_AUTH_MODE=token."
+            )
         raise SweepfleetError(
             f'The Ray cluster at cluster.address = "{settings.address}" cannot be joined: {detail}'
         ) from None
@@ -87,32 +115,25 @@ def _start(_: ClusterSettings, cleanup: ExitStack) -> None:
     if not (os.environ.get("RAY_AUTH_TOKEN_PATH") or Path("~/.ray/auth_token").expanduser().exists()):
         # Ray would write one into the home folder, and announce that. It remembers the token, so this one stays set.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-    # Ray puts sockets in here, and their paths may have about a hundred characters.
-    folder = tempfile.mkdtemp(prefix="sf-", dir="/tmp")
-    cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
-    cleanup.callback(_end_stragglers, folder)
+    folder = cleanup.enter_context(janitor.tended_folder())
     machine = this_machine()
     # Each lane's processes have an environment of their own, so any that Ray started in advance would go unused.
-    with on_loopback(), environment_set(RAY_enable_worker_prestart="0"):
-        ray.init(
-            "local",
-            num_cpus=int(machine.cpu),
-            num_gpus=int(machine.gpu),
-            object_store_memory=_OBJECT_STORE_BYTES,
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.CRITICAL,
-            _memory=machine.memory,
-            _temp_dir=folder,
-        )
-
-
-def _end_stragglers(folder: str) -> None:
-    """Ray's agents outlive `ray.shutdown()` by some seconds. Their command lines name this Ray's own folder."""
-    stragglers = []
-    for process in psutil.process_iter(["cmdline"]):
-        if any(f"{folder}/" in argument for argument in process.info["cmdline"] or ()):
-            with suppress(psutil.Error):
-                process.kill()
-                stragglers.append(process)
-    psutil.wait_procs(stragglers, timeout=1)
+    with on_loopback(**{janitor.MARK: folder}), environment_set(RAY_enable_worker_prestart="0"):
+        try:
+            ray.init(
+                "local",
+                num_cpus=int(machine.cpu),
+                num_gpus=int(machine.gpu),
+                object_store_memory=_OBJECT_STORE_BYTES,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.CRITICAL,
+                _memory=machine.memory,
+                _temp_dir=folder,
+            )
+        except Exception as error:
+            said = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".") or type(error).__name__
+            raise SweepfleetError(
+                f"Ray did not start on this machine: {said}. That happens when the machine is very busy, "
+                "or short of memory or of room in /tmp. Run the same command again."
+            ) from None

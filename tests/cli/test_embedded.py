@@ -4,6 +4,7 @@ import os
 import pty
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import uuid
@@ -12,7 +13,12 @@ from pathlib import Path
 
 import psutil
 import pytest
+import ray
 
+import tests.support
+from sweepfleet import SweepfleetError
+from tests.support.daemons import BIN
+from tests.support.waiting import wait_until
 from tests.support.workspace import COMMAND, finish_command
 
 CODE = """
@@ -33,8 +39,11 @@ def environment(tmp_path):
     mark = uuid.uuid4().hex
     plain = {name: value for name, value in os.environ.items() if not name.startswith(SWITCHES)}
     yield plain | {"HOME": str(tmp_path), "MARK": mark, "SPT_NOENV": "1"}
-    marked = [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("MARK") == mark]
-    assert [each.cmdline() for each in marked] == []
+    assert [each.cmdline() for each in marked(mark)] == []
+
+
+def marked(mark):
+    return [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("MARK") == mark]
 
 
 def start(command, environment, **streams):
@@ -74,6 +83,53 @@ def test_a_terminal_shows_the_lanes_and_then_the_winners_and_failures(workspace,
     assert re.search(r"lane \d +node \w+ +region=emea +\d of 4 trials", text)
     assert re.search(r"region=emea +done +4 +0\.\d+ +x=0\.\d+", text)
     assert re.search(r"Failed: region=amer.*no \[bold\]model\[/bold\] for amer.*Its output: ", text, re.DOTALL)
+
+
+def test_a_batch_runs_under_uv_and_when_it_is_killed_nothing_stays(workspace, environment):
+    code = """
+    import subprocess
+
+    def train(config, data):
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        note(data, folder=ray._private.worker._global_node.get_temp_dir_path(), batch=BATCH)
+        wait_for_file("never")
+
+    BATCH = os.getpid()
+    """
+    workspace.write_fleet(code, subsets='[{"region": "emea"}]', trials=1)
+    workspace.write("pyproject.toml", '[project]\nname = "shop"\nversion = "1"\ndependencies = ["not-to-be-had"]')
+    uv = [BIN / "uv", "run", "--no-sync", "python", Path(tests.support.__file__).with_name("bare_batch.py"), "fleet.py"]
+    process = start(uv, environment | {"UV_PROJECT_ENVIRONMENT": sys.prefix, "UV_OFFLINE": "1"})
+    try:
+        [trial] = workspace.journal.wait_for()
+        assert [each.pid for each in marked(environment["MARK"]) if each.name() == "uv"] == [process.pid]
+        os.kill(trial["batch"], signal.SIGKILL)
+        wait_until(lambda: not marked(environment["MARK"]), timeout=60)
+    finally:
+        for each in marked(environment["MARK"]):
+            each.kill()
+        process.communicate()
+
+    assert not Path(trial["folder"]).exists()
+
+
+def test_a_ray_that_does_not_start_in_time_gives_one_line(workspace, monkeypatch):
+    def time_out(*_, _temp_dir, **__):
+        folders.append(Path(_temp_dir))
+        raise Exception("The current node timed out during startup. This could happen because...")
+
+    folders = []
+    monkeypatch.setattr(ray, "init", time_out)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    workspace.write_fleet()
+
+    with pytest.raises(
+        SweepfleetError, match=r"^Ray did not start on this machine: .* during startup\. That .* again\.$"
+    ):
+        workspace.run()
+
+    assert [folder.exists() for folder in folders] == [False]
 
 
 def test_run_works_twice_in_one_process_and_with_ray_already_started(workspace):
