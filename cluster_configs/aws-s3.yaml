@@ -1,5 +1,5 @@
 # A Ray cluster on AWS, with the store on S3. Start it from this folder with `ray up cluster.yaml`.
-# First fill in the REPLACE values, here and in sweepfleet.toml, and put sweepfleet's wheel here (docs/clusters.md).
+# First fill in the REPLACE values, here and in sweepfleet.toml, and put sweepfleet's wheel in node/ (docs/clusters.md).
 cluster_name: my-project
 max_workers: 11
 upscaling_speed: 10
@@ -52,32 +52,29 @@ available_node_types:
       InstanceMarketOptions: {MarketType: spot}
 
 file_mounts:
-  # To install from a git URL, drop the wheel here and put the URL in its place below.
-  ~/sweepfleet-0.1.0-py3-none-any.whl: ./sweepfleet-0.1.0-py3-none-any.whl
+  ~/node: ./node
   ~/.ray/auth_token: ~/.ray/auth_token
   # ~/.snowflake: ~/.snowflake
+  # ~/.sweepfleet.env: ~/.sweepfleet.env  # lines of NAME=value, for Ray and Prefect on the nodes
 
 initialization_commands:
-  - sudo apt-get -o DPkg::Lock::Timeout=600 update
-  - sudo apt-get -o DPkg::Lock::Timeout=600 install -y pipx
+  - bash ~/node/node.sh packages python3-venv
 
-# Python, Ray and sweepfleet must match on every node. Add the libraries that your fleets import.
-setup_commands:
-  - test -d ~/venv || pipx run uv venv --python 3.11 ~/venv
+setup_commands: []
+# Add the libraries that your fleets import to this command. Every other node gets the versions that the head has.
+# To install sweepfleet from a git URL, put that in place of the wheel's.
+head_setup_commands:
   - >-
-    pipx run uv pip install --python ~/venv --compile-bytecode --reinstall-package sweepfleet
-    "ray[default,train,tune]==2.61.0" torch==2.13.0 boto3
-    "sweepfleet[s3] @ file://$HOME/sweepfleet-0.1.0-py3-none-any.whl"
-  - grep -q venv/bin ~/.bashrc || echo 'export PATH="$HOME/venv/bin:$PATH" RAY_AUTH_MODE=token' >> ~/.bashrc
-head_setup_commands: []
-worker_setup_commands: []
+    bash ~/node/node.sh install-head PYTHON_VERSION boto3
+    "sweepfleet[s3] @ file://$HOME/node/sweepfleet-SWEEPFLEET_VERSION-py3-none-any.whl"
+worker_setup_commands:
+  - bash ~/node/node.sh install-like-head
 
 # The dashboard runs any code that it is sent. Reach it through `ray dashboard cluster.yaml`, an SSH tunnel.
 head_start_ray_commands:
-  - ray stop
   - >-
-    ulimit -n 65536; RAY_AUTH_MODE=token ray start --head --port=6379 --object-manager-port=8076
+    bash ~/node/node.sh keep ray start --head --port=6379 --object-manager-port=8076
     --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
-  - ray stop
-  - ulimit -n 65536; RAY_AUTH_MODE=token ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
+  - bash ~/node/node.sh keep ray start --address=$RAY_HEAD_IP:6379 --object-manager-port=8076
+  - bash ~/node/node.sh watch-spot http://169.254.169.254 $RAY_HEAD_IP:6379

@@ -1,4 +1,4 @@
-# A Ray cluster on Kubernetes, for the KubeRay operator. Start it with `kubectl apply -f cluster.yaml`.
+# A Ray cluster on Kubernetes, for the KubeRay operator 1.4 or later. Start it with `kubectl apply -f cluster.yaml`.
 # First fill in the REPLACE values, and create the Secret that holds the token (docs/clusters.md).
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -16,7 +16,7 @@ kind: RayCluster
 metadata:
   name: my-project
 spec:
-  rayVersion: "2.61.0"
+  rayVersion: "RAY_VERSION"
   enableInTreeAutoscaling: true
   autoscalerOptions:
     version: v2
@@ -41,7 +41,7 @@ spec:
         containers:
           - &container
             name: ray
-            image: REPLACE  # Ray 2.61.0 on Python 3.11, with sweepfleet and your libraries
+            image: REPLACE  # Ray RAY_VERSION on Python PYTHON_VERSION, with sweepfleet and your libraries
             env: *token
             volumeMounts:
               - {name: store, mountPath: /mnt/store}
@@ -62,7 +62,9 @@ spec:
       replicas: 0
       minReplicas: 0
       maxReplicas: 10
-      rayStartParams: {}
+      # KubeRay would offer trials the pod's whole memory limit, and the pod would be killed before they had it.
+      # In bytes: 48 GiB for trials and 4 for the object store, which leaves 4 for Ray's own processes.
+      rayStartParams: {memory: "51539607552", object-store-memory: "4294967296"}
       template:
         spec:
           <<: *pod

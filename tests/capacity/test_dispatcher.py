@@ -2,15 +2,14 @@
 
 import subprocess
 import sys
-import tempfile
 from collections import Counter
 
 import pytest
 import ray
-from ray.cluster_utils import Cluster
 from ray.core.generated import autoscaler_pb2
 from ray.util.placement_group import placement_group, remove_placement_group
 
+from sweepfleet.cluster_configs import spot_notice
 from sweepfleet.orchestrator.capacity import (
     Amount,
     DispatcherClient,
@@ -27,28 +26,15 @@ from sweepfleet.orchestrator.capacity.ray_internals import node_reports
 from sweepfleet.orchestrator.fleet.resources import Resources
 from tests.capacity.helpers import GB, shape
 from tests.capacity.lanes import BareBatch
-from tests.support.cluster import open_groups
+from tests.support.cluster import open_groups, ray_cluster
+from tests.support.instance_metadata import instance_metadata
 from tests.support.waiting import wait_until
-
-SMALL_STORE = {"object_store_memory": 100_000_000}
 
 
 @pytest.fixture(scope="module")
 def workers():
-    with (
-        tempfile.TemporaryDirectory(prefix="sf", dir="/tmp", ignore_cleanup_errors=True) as folder,
-        pytest.MonkeyPatch.context() as patch,
-    ):
-        patch.setenv("RAY_TMPDIR", folder)
-        cluster = Cluster()
-        try:
-            cluster.add_node(num_cpus=0, include_dashboard=False, resources={"pull": 1}, **SMALL_STORE)
-            nodes = [cluster.add_node(num_cpus=8, num_gpus=2, memory=64 * GB, **SMALL_STORE) for _ in range(2)]
-            ray.init(address=cluster.address, log_to_driver=False)
-            yield sorted(node.node_id for node in nodes)
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
+    with ray_cluster(*[{"cpu": 8, "gpu": 2}] * 2, on_head={"pull": 1}) as nodes:
+        yield nodes.ids()
 
 
 @pytest.fixture
@@ -267,3 +253,14 @@ def test_a_draining_node_gives_its_lanes_back_and_gets_no_more(start, workers):
     wait_until(lambda: draining_nodes() == {workers[0]})
     assert not wait_until(lambda: (grant := batch.finish()).give_back and grant).open
     assert batch.nodes() == [workers[1]]
+
+
+def test_a_spot_notice_drains_the_nodes_of_this_machine_but_not_the_head(workers, monkeypatch):
+    answers, head = [404, 500, "2100-01-01T00:02:00Z"], ray.get_runtime_context().gcs_address
+    monkeypatch.setattr(spot_notice, "_POLL_SECONDS", 0)
+
+    with instance_metadata(answers) as url:
+        assert spot_notice.main([url, head]) == 0
+
+    assert answers == []
+    wait_until(lambda: draining_nodes() == set(workers))

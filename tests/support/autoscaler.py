@@ -39,6 +39,6 @@ def autoscaling_cluster(node_types=None, *, max_workers=None, idle_seconds=3, en
         path.write_text(yaml.safe_dump(config))
         # Fixed ports would clash with another cluster on this machine.
         ports = ("--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0")
-        quick = {"AUTOSCALER_UPDATE_INTERVAL_S": "1", **(env or {})}
+        quick = {"AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enable_worker_prestart": "0", **(env or {})}
         with running(path, "--include-dashboard=false", *ports, env=quick) as cluster:
             yield cluster

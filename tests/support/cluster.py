@@ -36,7 +36,7 @@ class Nodes:
 
 
 @contextmanager
-def ray_cluster(*nodes, join=True):
+def ray_cluster(*nodes, join=True, on_head=None):
     """A head that runs no trials, and a node for each dict of `Nodes.add`'s arguments."""
     with (
         tempfile.TemporaryDirectory(prefix="sf", dir="/tmp", ignore_cleanup_errors=True) as folder,
@@ -48,6 +48,7 @@ def ray_cluster(*nodes, join=True):
         try:
             cluster.add_node(
                 num_cpus=0,
+                resources=on_head,
                 include_dashboard=False,
                 object_store_memory=100_000_000,
                 _system_config=_NOTICE_DEAD_NODES_SOON,
