@@ -194,7 +194,7 @@ def _reschedule(client: SyncPrefectClient, existing: DeploymentResponse, schedul
         oldest: DeploymentSchedule = min(existing.schedules, key=lambda each: str(each.created))
         client.update_deployment_schedule(existing.id, oldest.id, schedule=schedule)
     else:
-        client.create_deployment_schedules(existing.id, [(schedule, True)])
+        client.create_deployment_schedules(existing.id, [DeploymentScheduleCreate(schedule=schedule, active=True)])
     return True
 
 

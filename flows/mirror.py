@@ -41,7 +41,7 @@ def mirror(batch: RunningBatch, server: Attendance) -> BatchResult:
     with ExitStack() as ending, cancellation() as cancelled:
         # Prefect cancels by a signal that raises here, and leaves the task runs' threads running.
         # Each of these steps is taken, from the last up, even if a second signal cuts one short.
-        ending.callback(lambda: server.answers(wait=False) and artifacts.finish(batch.state()))
+        ending.callback(lambda: artifacts.finish(batch.state()) if server.answers(wait=False) else None)
         ending.callback(lambda: task_runs.close(batch.state()))
         ending.callback(batch.stop)
         while not cancelled.is_set():

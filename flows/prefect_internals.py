@@ -2,9 +2,12 @@
 
 import logging
 from contextlib import suppress
+from typing import Any
 
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogHandler, APILogWorker
+
+INTERNAL_LOGGER = "prefect._internal"
 
 
 def send_queued(seconds: float) -> None:
@@ -14,8 +17,9 @@ def send_queued(seconds: float) -> None:
 
 def drop_queued() -> None:
     """Prefect would try each event for several seconds, and keep this process from exiting until it had tried all."""
-    logging.getLogger("prefect._internal.concurrency").addFilter(_is_no_count_of_the_dropped)
-    for service in {*EventsWorker._instances.values(), *APILogWorker._instances.values()}:
+    logging.getLogger(f"{INTERNAL_LOGGER}.concurrency").addFilter(_is_no_count_of_the_dropped)
+    kinds: tuple[Any, ...] = (EventsWorker, APILogWorker)
+    for service in {service for kind in kinds for service in list(kind._instances.values())}:
         loop, task, done = service._loop, service._task, service._done_event
         if loop and task and done:
             with suppress(RuntimeError):

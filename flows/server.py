@@ -24,7 +24,7 @@ from prefect.settings import (
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.overrides import attributes_set
 from sweepfleet.cache.node_cache import locked
-from sweepfleet.flows.prefect_internals import send_queued
+from sweepfleet.flows.prefect_internals import INTERNAL_LOGGER, send_queued
 
 _START_SECONDS = 180
 _RESTART_SECONDS = 60
@@ -101,6 +101,7 @@ def without_console_logs() -> Iterator[None]:
         return not record.name.startswith(("prefect", "EventsWorker", "websockets"))
 
     loggers = [logging.getLogger(name) for name in ("", "prefect", "prefect.flow_runs", "prefect.task_runs")]
+    loggers.append(logging.getLogger(INTERNAL_LOGGER))
     consoles = {each for logger in loggers for each in logger.handlers if isinstance(each, logging.StreamHandler)}
     for console in consoles:
         console.addFilter(is_not_prefects)

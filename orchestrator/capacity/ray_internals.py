@@ -13,7 +13,7 @@ from ray._private.client_mode_hook import client_mode_should_convert
 from ray._private.node import Node
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._private.state import state
-from ray._raylet import GcsClient
+from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated import autoscaler_pb2
 
@@ -98,7 +98,7 @@ def on_loopback(**variables: str) -> Iterator[None]:
 
     Its processes get `variables`. Those that other threads start meanwhile do not.
     """
-    popen = services.ConsolePopen
+    popen: Any = services.ConsolePopen
 
     def start_process(*arguments: Any, env: Mapping[str, str], **options: Any) -> Any:
         # Prefect cancels by a SIGTERM to the whole process group, and the batch needs Ray in order to stop.

@@ -255,7 +255,10 @@ def test_a_draining_node_gives_its_lanes_back_and_gets_no_more(start, workers):
     assert batch.nodes() == [workers[1]]
 
 
-def test_a_spot_notice_drains_the_nodes_of_this_machine_but_not_the_head(workers, monkeypatch):
+def test_a_spot_notice_drains_the_nodes_of_this_machine_but_not_the_head(start, monkeypatch):
+    # A node without a lane would end at once.
+    batch = start("a", shape(), 1)
+    batch.get(1)
     answers, head = [404, 500, "2100-01-01T00:02:00Z"], ray.get_runtime_context().gcs_address
     monkeypatch.setattr(spot_notice, "_POLL_SECONDS", 0)
 
@@ -263,4 +266,4 @@ def test_a_spot_notice_drains_the_nodes_of_this_machine_but_not_the_head(workers
         assert spot_notice.main([url, head]) == 0
 
     assert answers == []
-    wait_until(lambda: draining_nodes() == set(workers))
+    wait_until(lambda: draining_nodes() == set(batch.nodes()), timeout=30)

@@ -1,9 +1,12 @@
 """Every use of Tune's internals: in a driver, in a host, and in `try`. Here is what all three need to read a result."""
 
+import importlib
 from typing import Any
 
 from ray.tune.result import AUTO_RESULT_KEYS, RESULT_DUPLICATE, SHOULD_CHECKPOINT
 from ray.tune.utils import flatten_dict
+
+from sweepfleet.orchestrator.lanes.tune_adapter import releases
 
 
 def lookup(result: dict[str, Any], metric: str) -> Any:
@@ -25,3 +28,11 @@ def is_echo(result: dict[str, Any]) -> bool:
 def with_checkpoint(result: dict[str, Any]) -> dict[str, Any]:
     """Mark a result so that Tune tells the user's callbacks of its checkpoint."""
     return {**result, SHOULD_CHECKPOINT: True}
+
+
+if not releases.is_tested():
+    try:
+        for _part in ("controller", "session", "trainable"):
+            importlib.import_module(f"{__name__}.{_part}")
+    except ImportError as _error:
+        raise releases.unfit(str(_error)) from None

@@ -3,8 +3,6 @@
 Tune's controller keeps its own loop, searcher, scheduler, stop rules and callbacks. Only its actor manager is replaced.
 """
 
-import inspect
-import re
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,7 +12,6 @@ from types import SimpleNamespace
 from typing import Any, Protocol
 
 import ray
-import ray.train._internal.storage
 import ray.tune.tune
 from ray import tune
 from ray.air.execution._internal.tracked_actor import TrackedActor
@@ -25,43 +22,18 @@ from ray.tune.result import TRIAL_INFO
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.overrides import attributes_set
-
-# What the controller asks of its actor manager, apart from actor reuse and trial export, which are switched off.
-_MANAGER_MEMBERS = {
-    "_actor_task_events",
-    "_live_actors_to_ray_actors_resources",
-    "add_actor",
-    "cleanup",
-    "clear_actor_task_futures",
-    "get_live_actors_resources",
-    "is_actor_failed",
-    "is_actor_started",
-    "next",
-    "num_actor_tasks",
-    "num_live_actors",
-    "num_pending_actors",
-    "num_total_actors",
-    "remove_actor",
-    "schedule_actor_task",
-}
+from sweepfleet.orchestrator.lanes.tune_adapter import releases
 
 
 def check() -> list[str]:
-    """Refuse a Ray whose internals differ from those that this file was written for. Returns any warnings."""
-    controller = inspect.getsource(TuneController)
-    holds = (
-        set(re.findall(r"\._actor_manager\.(\w+)", controller)) == _MANAGER_MEMBERS
-        and "self._class_cache.get(" in controller
-        and all(hasattr(TuneController, name) for name in ("step", "checkpoint", "_update_trial_queue"))
-        and all(hasattr(ray.tune.tune, name) for name in ("TuneController", "ExperimentAnalysis"))
-        and hasattr(ray.train._internal.storage, "_get_ray_train_session_dir")
-    )
-    if not holds:
-        raise SweepfleetError(
-            f"sweepfleet's lanes do not work with Ray {ray.__version__}, whose Tune controller has changed. "
-            "Install the Ray version that sweepfleet requires, here and on the cluster."
-        )
-    return []
+    """On a Ray that we have not tested, run a self-test, and refuse a Ray that fails it. Returns any warnings."""
+    if releases.is_tested():
+        return []
+    from sweepfleet.orchestrator.lanes.tune_adapter import self_test
+
+    if fault := self_test.fault():
+        raise releases.unfit(fault)
+    return [releases.untested()]
 
 
 class LeasedTrial(Protocol):
