@@ -112,6 +112,7 @@ def serve(deployed: Deployed) -> None:
         run_fleet,
         made.name,
         entrypoint_type=EntrypointType.MODULE_PATH,
+        paused=False,
         schedules=[
             DeploymentScheduleCreate(schedule=each.schedule, active=True, parameters=each.parameters, slug=each.slug)
             for each in made.schedules
@@ -144,6 +145,7 @@ def _ours(variables: dict[str, Any]) -> dict[str, Any]:
         "entrypoint": ENTRYPOINT,
         "job_variables": variables,
         "parameter_openapi_schema": parameter_schema(run_fleet).model_dump(exclude_unset=True),
+        "path": None,
         "pull_steps": [],
     }
 

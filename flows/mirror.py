@@ -38,10 +38,11 @@ _MAX_WITHOUT_WORK = 100
 def mirror(batch: RunningBatch, server: Attendance) -> BatchResult:
     """Follow a batch to its end, from inside a flow run. Raises if a subset failed, once the others have finished."""
     artifacts, task_runs = Artifacts(batch.records), _TaskRuns(batch)
+    ended = False
     with ExitStack() as ending, cancellation() as cancelled:
         # Prefect cancels by a signal that raises here, and leaves the task runs' threads running.
         # Each of these steps is taken, from the last up, even if a second signal cuts one short.
-        ending.callback(lambda: artifacts.finish(batch.state()) if server.answers(wait=False) else None)
+        ending.callback(lambda: artifacts.finish(batch.state()) if server.answers(wait=ended) else None)
         ending.callback(lambda: task_runs.close(batch.state()))
         ending.callback(batch.stop)
         while not cancelled.is_set():

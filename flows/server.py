@@ -87,10 +87,15 @@ class Attendance:
             temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
             get_client({"timeout": _ANSWER_SECONDS}, sync_client=True) as client,
         ):
-            while not self.given_up and client.api_healthcheck():
+            while not self.given_up and _is_absence(client.api_healthcheck()):
                 self.given_up = time.monotonic() >= deadline
                 time.sleep(0 if self.given_up else 1)
         return not self.given_up
+
+
+def _is_absence(error: Exception | None) -> bool:
+    """A server that asks for a slower pace is there. A proxy answers 502 or 503 for one that is not."""
+    return error.response.is_server_error if isinstance(error, httpx.HTTPStatusError) else error is not None
 
 
 @contextmanager

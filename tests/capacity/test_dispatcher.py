@@ -210,8 +210,10 @@ def test_of_many_lanes_that_await_a_node_one_gets_it_and_the_rest_move_on_togeth
     wait_until(lambda: not any(report.groups for report in node_reports()))
     permits = (LanePermit(str(n), shape(gpu=1), None, node_type=kind, avoid=frozenset(workers[1:])) for n in range(30))
     lanes = [Reservation(permit) for permit in permits]
+    # Were the lanes to look before one has landed, the last test's group might still seem to hold the node.
+    wait_until(lambda: any(group["state"] == "CREATED" for group in open_groups()), timeout=60)
 
-    placed = wait_until(lambda: [node for lane in lanes if (node := lane.node())])
+    placed = wait_until(lambda: [node for lane in lanes if (node := lane.node())], timeout=60)
     wait_until(
         lambda: [lane.node() for lane in lanes] and not any(group["name"].endswith("/1") for group in open_groups())
     )

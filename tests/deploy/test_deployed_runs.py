@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import time
 from pathlib import Path
 
 import yaml
@@ -39,15 +38,13 @@ def test_schedule_trains_beside_a_backfill_skips_a_turn_and_outlives_the_server(
     listed = '''"select distinct region from sales where region != 'apac'"'''
     workspace.write_fleet(HELD, name="nightly", subsets=listed)
     workspace.set_sales({"emea": [1, 2, 3], "apac": [4]})
-    soon = time.gmtime(time.time() + 8)
-    # The sixth field is the second. If that one is missed, the next comes two minutes later.
-    cron = f"{soon.tm_min % 2}-59/2 * * * * {soon.tm_sec}"
-    command(workspace, "deploy", "fleet.py", "--pool", POOL, "--cron", cron)
+    command(workspace, "deploy", "fleet.py", "--pool", POOL, "--cron", "0 2 * * 0")
     workspace.set_sales({"emea": [1, 2, 3], "apac": [4], "new": [5]})
     workspace.write("fleet.py", "raise SystemExit('Runs must not read this file.')")
 
+    first, second, *_ = wait_until(lambda: len(runs := server.runs_of("nightly")) > 1 and runs)
+    server.bring_forward(first)
     workspace.journal.wait_for(2, timeout=300, region="emea")
-    first, second, *_ = server.runs_of("nightly")
     assert first["auto_scheduled"]
     server.bring_forward(second)
     backfill = ["deployment", "run", "sweepfleet/nightly", "-p", 'subsets=[{"region": "apac"}]']

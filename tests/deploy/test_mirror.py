@@ -16,7 +16,8 @@ from tests.support.waiting import wait_until
 from tests.support.workspace import finish_command
 
 
-def test_of_300_unchanged_subsets_100_get_a_task_run_and_so_does_each_that_trained(tmp_path, server):
+def test_of_300_unchanged_subsets_only_the_first_get_a_task_run(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(mirror, "_MAX_WITHOUT_WORK", 10)
     batch = finished_batch.FinishedBatch(tmp_path, "quiet", unchanged=300, done=2)
     batch.ended.set()
 
@@ -25,8 +26,8 @@ def test_of_300_unchanged_subsets_100_get_a_task_run_and_so_does_each_that_train
         send_queued(60)
 
     [run] = server.runs_named("quiet-")
-    states = [state["name"] for state in server.task_states(run, 102).values()]
-    assert (len(result.subsets), states.count("Unchanged"), states.count("Completed")) == (302, 100, 2)
+    states = [state["name"] for state in server.task_states(run, 12).values()]
+    assert (len(result.subsets), states.count("Unchanged"), states.count("Completed")) == (302, 10, 2)
     assert server.artifacts(run)["progress"]["description"] == "2 done, 300 unchanged"
 
 
@@ -53,7 +54,7 @@ def test_a_run_whose_server_has_fallen_silent_exits_with_its_result_and_one_warn
     finally:
         server.process.send_signal(signal.SIGCONT)
 
-    assert printed.out == "60\n"
+    assert printed.out == "10\n"
     assert (
         printed.err == "Warning: Prefect's server could not be told that the batch has ended. The store has it all.\n"
     )

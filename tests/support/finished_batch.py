@@ -40,6 +40,6 @@ if __name__ == "__main__":
 
     _show_only_our_warnings()
     flow._PATIENCE_SECONDS = float(sys.argv[2])
-    batch = FinishedBatch(".", sys.argv[1], done=60)
+    batch = FinishedBatch(".", sys.argv[1], done=10)
     threading.Thread(target=lambda: (sys.stdin.read(), batch.ended.set()), daemon=True).start()
     print(len(flow.follow(batch).subsets))
