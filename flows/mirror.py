@@ -95,7 +95,7 @@ class _TaskRuns:
                 self._start(self._threads, subset, position)
             elif subset.state not in FINAL_STATES:
                 unseen.append(position)
-            elif subset.state not in ("unchanged", "empty", "not_run"):
+            elif subset.state not in ("unchanged", "empty", "skipped", "not_run"):
                 self._start(self._catching_up, subset, position)
             elif not (subset.state == "not_run" and (state.cancelled or state.error)):
                 self._without_work += 1
@@ -141,6 +141,8 @@ class _TaskRuns:
             return Failed(message=error.summary)
         if subset.state == "empty":
             return Completed(name="Empty", message="The query gave no rows.")
+        if subset.state == "skipped":
+            return Completed(name="Skipped", message=subset.reason)
         if subset.score is None:
             return Cancelled(name="NotRun", message="The batch stopped before this subset had finished.")
         message = f"Score {subset.score:.6g} after {subset.trials} trials."
