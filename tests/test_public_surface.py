@@ -107,6 +107,7 @@ def test_commands_and_flags():
         "init": "--cluster",
         "try": "--subset --param --pdb --json",
         "plan": BATCH_FLAGS,
+        "check": "--nodes --pool --subset --param --json",
         "run": BATCH_FLAGS,
         "deploy": "--pool --serve --cron --timezone --image --json",
         "status": "--watch --store --json",

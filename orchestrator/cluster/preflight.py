@@ -2,7 +2,8 @@
 
 import importlib.metadata
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -12,6 +13,28 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.cache.store import Store, is_url
 from sweepfleet.orchestrator.cluster.runtime_secrets import redacted
+
+
+@dataclass(frozen=True)
+class NodeSurvey:
+    """What one node answered. `version` is that of its sweepfleet."""
+
+    node: str
+    store: str
+    version: str | None
+    sees_store: bool
+    store_fault: str | None
+
+    def require_same_version(self) -> None:
+        if self.version != (own := importlib.metadata.version("sweepfleet")):
+            raise SweepfleetError(
+                f"sweepfleet is {own} here, and {self.version or 'not installed'} on {node_name(self.node)}. "
+                "Install the same version on every node."
+            )
+
+    def require_store(self) -> None:
+        if not self.sees_store:
+            raise unshared(self.store, node_name(self.node), self.store_fault)
 
 
 class Preflight:
@@ -25,7 +48,14 @@ class Preflight:
         self.check(node["NodeID"] for node in ray.nodes() if node["Alive"])
 
     def check(self, nodes: Iterable[str]) -> None:
-        url, witness = self._store.url, self._witness
+        for survey in self.survey(set(nodes) - self._passed):
+            survey.require_same_version()
+            survey.require_store()
+            self._passed.add(survey.node)
+
+    def survey(self, nodes: Iterable[str], *, write: bool = False) -> Iterator[NodeSurvey]:
+        """Ask the nodes, leaving out any that has died. With `write`, each also writes over the witness."""
+        url, witness, patience = self._store.url, self._witness, min(self._store.patience, 10)
 
         # Nested, so that it travels by value and runs on a node that lacks sweepfleet.
         def probe() -> tuple[str | None, bool, str | None]:
@@ -37,14 +67,17 @@ class Preflight:
             except ImportError:
                 return None, False, None
             try:
-                return version, Store(url, patience=10).exists(witness), None
+                store = Store(url, patience=patience)
+                if (found := store.exists(witness)) and write:
+                    store.replace(witness, b"1")
             except StoreError as error:
                 return version, False, str(error)
+            return version, found, None
 
         task = ray.remote(num_cpus=0, max_retries=0, runtime_env=self._runtime_env)(probe)
         answers = {
             node: task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote()
-            for node in set(nodes) - self._passed
+            for node in nodes
         }
         for node, answer in answers.items():
             # Installing a runtime environment can take minutes.
@@ -52,23 +85,16 @@ class Preflight:
                 if self._cancel.is_set():
                     raise CancelledError
             try:
-                self._judge(node, *ray.get(answer))
+                version, sees_store, store_fault = ray.get(answer)
             except (RuntimeEnvSetupError, RayTaskError) as error:
                 said = redacted(str(error), self._runtime_env)
-                raise SweepfleetError(f"cluster.runtime_env, or the image, fails on {_name(node)}: {said}") from None
+                raise SweepfleetError(
+                    f"cluster.runtime_env, or the image, fails on {node_name(node)}: {said}"
+                ) from None
             except RayError:
                 # The node has died, and gets no work anyway.
                 continue
-            self._passed.add(node)
-
-    def _judge(self, node: str, version: str | None, sees_store: bool, store_fault: str | None) -> None:
-        if version != (own := importlib.metadata.version("sweepfleet")):
-            raise SweepfleetError(
-                f"sweepfleet is {own} here, and {version or 'not installed'} on {_name(node)}. "
-                "Install the same version on every node."
-            )
-        if not sees_store:
-            raise unshared(self._store.url, _name(node), store_fault)
+            yield NodeSurvey(node, url, version, sees_store, store_fault)
 
 
 def unshared(store: str, machine: str, fault: str | None) -> SweepfleetError:
@@ -85,6 +111,6 @@ def unshared(store: str, machine: str, fault: str | None) -> SweepfleetError:
     )
 
 
-def _name(node: str) -> str:
+def node_name(node: str) -> str:
     address = next((each["NodeManagerAddress"] for each in ray.nodes() if each["NodeID"] == node), "gone")
     return f"node {node[:8]} ({address})"

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Parameter
 
 from sweepfleet.base.errors import BAD_INPUT, INTERRUPTED, SweepfleetError
-from sweepfleet.cli import best, deploy, gc, plan, project, report, run, status, trial
+from sweepfleet.cli import best, check, deploy, gc, plan, project, report, run, status, trial
 from sweepfleet.cli.common import Output
 
 app = App(
@@ -25,6 +25,7 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "init": project.init,
     "try": trial.try_,
     "plan": plan.plan,
+    "check": check.check,
     "run": run.run,
     "deploy": deploy.deploy,
     "status": status.status,

@@ -1,0 +1,1 @@
+"""`sweepfleet check`: tries each real part that a batch needs. `fleet.py` is the place to start reading."""
