@@ -1,6 +1,7 @@
 """The bundle: a project's code and small configuration files, as a zip that goes to other machines."""
 
 import io
+import itertools
 import os
 import re
 import zipfile
@@ -12,6 +13,7 @@ import pathspec
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
+from sweepfleet.orchestrator.fleet.identity import identify
 from sweepfleet.orchestrator.fleet.project import Project
 from sweepfleet.orchestrator.fleet.settings import SETTINGS_FILE
 
@@ -39,7 +41,7 @@ class Contents:
 
 
 def collect(project: Project) -> Contents:
-    asked_for = dict(_candidates(project))
+    asked_for = dict(_candidates(project, _files_read(project)))
     _check_size(project.root, {file: file.stat().st_size for file in asked_for})
     files, withheld = {}, []
     for file in sorted(asked_for):
@@ -89,7 +91,16 @@ def _looks_secret(file: Path, content: bytes) -> bool:
     return bool(_SECRET_NAME.search(file.name) or _SECRET_CONTENT.search(content))
 
 
-def _candidates(project: Project) -> Iterator[tuple[Path, bool]]:
+def _files_read(project: Project) -> set[Path]:
+    """Give the small files that the fleet's code reads. A large one is left to a shared disk, or to a "!" line."""
+    identity = identify(project.fleet, {}, project.root, project.import_paths)
+    files = {project.root / name for names in identity.files.values() for name in names}
+    sizes = sorted((file.stat().st_size, file) for file in files)
+    totals = itertools.accumulate(size for size, _ in sizes)
+    return {file for (_, file), total in zip(sizes, totals, strict=True) if total <= MAX_BUNDLE_BYTES // 2}
+
+
+def _candidates(project: Project, read: set[Path]) -> Iterator[tuple[Path, bool]]:
     """Give each file that may go, and whether a "!" line in the ignore file asks for it."""
     root, settings = project.root, project.settings
     own, ignored = _patterns(root / IGNORE_FILE), _patterns(root / ".gitignore", root / IGNORE_FILE)
@@ -111,7 +122,7 @@ def _candidates(project: Project) -> Iterator[tuple[Path, bool]]:
         )
         for file in (folder / name for name in names if name != SETTINGS_FILE):
             asked_for = own.check_file(file.relative_to(root).as_posix()).include is False
-            usual = file.suffix in _CODE or (file.suffix in _CONFIGURATION and not among_data)
+            usual = file in read or file.suffix in _CODE or (file.suffix in _CONFIGURATION and not among_data)
             if (usual or asked_for) and wanted(file) and file.is_file():
                 yield file, asked_for
 

@@ -3,19 +3,23 @@
 import importlib
 import importlib.util
 import os
+import re
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.orchestrator.fleet.definition import Fleet, module_of
-from sweepfleet.orchestrator.fleet.identity import is_installed
+from sweepfleet.orchestrator.fleet.origins import is_installed
 from sweepfleet.orchestrator.fleet.settings import Settings, find_settings, load_settings
 
 Reference = str | os.PathLike[str]
+
+_MODULE = re.compile(r"(?!.*\.py(:|$))(?P<module>\w+(\.\w+)*)(:(?P<name>[\w.-]+))?")
 
 _loading = threading.RLock()
 _loaded_modules: dict[str, ModuleType] = {}
@@ -44,13 +48,14 @@ class Project:
 
 
 def load_project(fleet: Fleet | Reference, *, settings: Settings | None = None, root: Path | None = None) -> Project:
-    """Load "demand.py" or "demand.py:name", or find the project around a Fleet."""
+    """Load "demand.py", "demand.py:name" or "shop.demand:name", or find the project around a Fleet."""
     with _loading:
         if isinstance(fleet, Fleet):
             module = sys.modules.get(module_of(fleet))
         elif isinstance(fleet, str | os.PathLike):
             file, name = _split(os.fspath(fleet))
-            module = _import(file, root or _root_of(file))
+            is_library = is_installed(file) and _MODULE.fullmatch(os.fspath(fleet))
+            module = importlib.import_module(_name_of(file)) if is_library else _import(file, root or _root_of(file))
             fleet = _choose(module, file, name)
         else:
             raise SweepfleetError(f'A fleet is an sf.Fleet or a file such as "demand.py", not {fleet!r:.80}.')
@@ -82,12 +87,36 @@ def user_traceback(error: BaseException) -> str:
 
 
 def _split(reference: str) -> tuple[Path, str | None]:
+    if (named := _MODULE.fullmatch(reference)) and (found := _find_module(named["module"])):
+        return found.resolve(), named["name"]
+    if named and named["name"]:
+        raise SweepfleetError(
+            f"There is no module {named['module']} in this folder, in its src/ or among the installed packages. "
+            "Run the command in your project's folder, or give the fleet's file."
+        )
     path, _, name = reference.rpartition(":") if ".py:" in reference else (reference, "", "")
     file = Path(path).expanduser()
     if not file.is_file() or file.suffix != ".py":
         hint = did_you_mean(file.name, (other.name for other in file.parent.glob("*.py")))
         raise SweepfleetError(f"There is no Python file {path}. Give the file that defines your fleet.{hint}")
     return file.resolve(), name or None
+
+
+def _find_module(module: str) -> Path | None:
+    """Find a module's file without running its package."""
+    package, *parts = module.split(".")
+    folders = [Path.cwd() / package, Path.cwd() / "src" / package]
+    with suppress(ValueError):
+        if spec := importlib.util.find_spec(package):
+            folders += map(Path, spec.submodule_search_locations or [(spec.origin or package).removesuffix(".py")])
+    stems = (folder.joinpath(*parts) for folder in folders)
+    return next(
+        (file for stem in stems for file in (stem / "__init__.py", stem.with_suffix(".py")) if file.is_file()), None
+    )
+
+
+def _name_of(file: Path) -> str:
+    return ".".join(file.relative_to(_package_root(file)).with_suffix("").parts).removesuffix(".__init__")
 
 
 def _file_of(module: ModuleType | None) -> Path | None:
@@ -104,7 +133,16 @@ def _package_root(file: Path) -> Path:
 
 def _root_of(file: Path) -> Path:
     settings = find_settings(file.parent)
-    return min(_package_root(file), (settings or file).parent, key=lambda folder: len(folder.parts))
+    candidates = (_package_root(file), (settings or file).parent, *_folders_with_src(file))
+    return min(candidates, key=lambda folder: len(folder.parts))
+
+
+def _folders_with_src(file: Path) -> list[Path]:
+    """Give the nearest folder whose src/ has a package that the file imports, if the file is not in that src/."""
+    text = file.read_text("utf-8", errors="replace") if file.is_file() else ""
+    packages = set(re.findall(r"^\s*(?:from|import)\s+(\w+)", text, re.MULTILINE)) - {"sweepfleet"}
+    folders = (folder for folder in file.parents if not file.is_relative_to(folder / "src"))
+    return [folder for folder in folders if any((folder / "src" / name).is_dir() for name in packages)][:1]
 
 
 def _import(file: Path, root: Path) -> ModuleType:
@@ -114,11 +152,12 @@ def _import(file: Path, root: Path) -> ModuleType:
             del sys.modules[name]
     _loaded_modules.clear()
     sys.path[:] = [entry for entry in sys.path if not any(entry is ours for ours in _loaded_paths)]
-    _loaded_paths[:] = map(str, dict.fromkeys((_package_root(file), root)))
+    src = [root / "src"] if (root / "src").is_dir() and not (root / "src" / "__init__.py").exists() else []
+    _loaded_paths[:] = map(str, dict.fromkeys((_package_root(file), root, *src)))
     sys.path[:0] = _loaded_paths
     importlib.invalidate_caches()
 
-    name = ".".join(file.relative_to(_package_root(file)).with_suffix("").parts)
+    name = _name_of(file)
     if name in sys.modules or name in sys.stdlib_module_names or not file.stem.isidentifier():
         name = name.removesuffix(file.stem) + "sweepfleet_" + "".join(filter(str.isalnum, file.stem))
     spec = importlib.util.spec_from_file_location(name, file)

@@ -2,9 +2,18 @@
 
 import ast
 import dis
+import importlib.util
+import os
+import re
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import TypeGuard
+
+from sweepfleet.orchestrator.fleet.origins import is_installed
+from sweepfleet.orchestrator.fleet.unparsing import unparse
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda
 
@@ -12,61 +21,119 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
+@dataclass(frozen=True)
+class Reach:
+    """A definition, the statements of its file that bind the names which it uses, and the files that they import."""
+
+    file: Path
+    definition: Definition
+    statements: Sequence[ast.stmt]
+    names: frozenset[str]
+    modules: frozenset[Path]
+
+
 class Sources:
     """Parses each file once, and keeps the text that it parsed."""
 
     def __init__(self, import_paths: Sequence[Path]) -> None:
         self._import_paths = import_paths
-        self._trees: dict[Path, ast.Module] = {}
         self.texts: dict[Path, bytes] = {}
+        self.tree = cache(self._parse)
+        self.top_level = cache(lambda file: list(_top_level(self.tree(file))))
+        self._imports = cache(lambda file, node: list(self._files_imported(file, node)))
+        self._compiled = cache(self._compile)
 
-    def tree(self, file: Path) -> ast.Module:
-        if file not in self._trees:
-            self.texts[file] = file.read_bytes()
-            self._trees[file] = _WithoutProse().visit(ast.parse(self.texts[file], str(file)))
-        return self._trees[file]
-
-    def reach(self, file: Path, definition: Definition, *, enclosed: Sequence[str] = ()) -> list[str]:
-        """Give the syntax of a definition and of all that it reaches. `enclosed` names come from a closure."""
-        statements = list(_top_level(self.tree(file)))
-        reached: dict[int, ast.AST] = {}
-        pending, seen = (_globals_used(definition) | {"*"}) - set(enclosed), set(enclosed)
+    def reach(self, file: Path, definition: Definition, *, enclosed: Sequence[str] = ()) -> Reach:
+        """`enclosed` names come from a closure."""
+        statements = self.top_level(file)
+        reached: dict[int, ast.stmt] = {}
+        pending, seen = {"*", *globals_used(definition)} - set(enclosed), set(enclosed)
         while pending:
             name = pending.pop()
             seen.add(name)
             for position, (statement, defines) in enumerate(statements):
                 if name in defines and position not in reached:
                     reached[position] = statement
-                    pending |= _globals_used(statement) - seen
-        nodes = [definition, *(reached[position] for position in sorted(reached))]
-        imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-        own = [ast.unparse(node) for node in nodes if node not in imports]
-        return [*own, *sorted(map(ast.unparse, imports)), *self._imported(file, nodes)]
+                    pending |= globals_used(statement) - seen
+        nodes = [reached[position] for position in sorted(reached)]
+        modules = self.imported(file, [definition, *nodes])
+        return Reach(file, definition, nodes, frozenset(seen - set(enclosed)), modules)
 
-    def _imported(self, file: Path, nodes: Sequence[ast.AST]) -> list[str]:
-        """Give the whole syntax of each project file that the nodes import, directly or not."""
-        texts, seen = [], {file}
-        pending = [found for node in nodes for found in self._files_imported(file, node)]
+    def syntax(self, reach: Reach) -> list[str]:
+        nodes = [reach.definition, *reach.statements]
+        imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+        own = [unparse(node) for node in nodes if node not in imports]
+        return [*own, *sorted(map(unparse, imports)), *self.whole(reach.modules)]
+
+    def whole(self, files: Iterable[Path]) -> list[str]:
+        return sorted(f"{file.stem}\n{unparse(self.tree(file))}" for file in files)
+
+    def imported(self, file: Path, nodes: Sequence[ast.AST]) -> frozenset[Path]:
+        """Give each other file of the user's that the nodes import, directly or not."""
+        seen = {file}
+        pending = [found for node in nodes for found in self._imports(file, node)]
         while pending:
             if (module := pending.pop()) not in seen:
                 seen.add(module)
-                tree = self.tree(module)
-                texts.append(f"{module.stem}\n{ast.unparse(tree)}")
-                pending.extend(self._files_imported(module, tree))
-        return sorted(texts)
+                pending.extend(self._imports(module, self.tree(module)))
+        return frozenset(seen - {file})
+
+    def is_current(self, file: Path, code: types.CodeType) -> bool:
+        """Say whether the file still compiles to this code. It may have been edited since it was imported."""
+        return _essence(code) in self._compiled(file)
+
+    def _parse(self, file: Path) -> ast.Module:
+        self.texts[file] = file.read_bytes()
+        try:
+            tree: ast.Module = _WithoutProse().visit(ast.parse(self.texts[file], str(file)))
+        except SyntaxError:
+            # It cannot be imported either, so none of it runs until it is mended.
+            return ast.Module([], [])
+        return tree
+
+    def _compile(self, file: Path) -> list[object]:
+        if not self.tree(file).body:
+            return []
+        return list(map(_essence, nested_code(compile(self.texts[file], file, "exec", dont_inherit=True))))
 
     def _files_imported(self, file: Path, node: ast.AST) -> Iterator[Path]:
         for child in ast.walk(node):
-            if isinstance(child, ast.Import):
-                bases, modules = self._import_paths, [alias.name for alias in child.names]
-            elif isinstance(child, ast.ImportFrom):
-                bases = file.parents[child.level - 1 : child.level] if child.level else self._import_paths
-                modules = [f"{child.module or ''}.{alias.name}" for alias in child.names]
-            else:
-                continue
-            for base in bases:
-                for module in modules:
+            match child:
+                case ast.Import():
+                    modules = [alias.name for alias in child.names]
+                case ast.ImportFrom():
+                    modules = [f"{child.module or ''}.{alias.name}" for alias in child.names]
+                case ast.Call(args=[name, *_]) if last_name(child.func) in ("import_module", "__import__"):
+                    yield from self._files_named(file, name)
+                    continue
+                case _:
+                    continue
+            level = getattr(child, "level", 0)
+            for module in modules:
+                for base in file.parents[level - 1 : level] if level else self._bases(module):
                     yield from _files_of(base, module)
+
+    def _files_named(self, file: Path, name: ast.expr) -> Iterator[Path]:
+        """Give every file that a name which is worked out at run time may stand for."""
+        pattern = as_pattern(name)
+        known = pattern.rpartition(".")[0] if "*" in pattern else pattern
+        known = known.partition("*")[0]
+        for base in [file.parent] if pattern.startswith(".") else self._bases(known):
+            yield from _files_of(base, known)
+            if "*" in pattern:
+                yield from _files_under(base.joinpath(*known.split(".")))
+
+    def _bases(self, module: str) -> Sequence[Path]:
+        """A package outside the project is the user's too, unless it is installed."""
+        package = module.partition(".")[0]
+        if package in ("", "sweepfleet", "__main__") or any(any(_files_of(b, module)) for b in self._import_paths):
+            return self._import_paths
+        try:
+            spec = importlib.util.find_spec(package)
+        except ValueError:
+            spec = None
+        places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
+        return [path.parent for place in places if (path := Path(place)).is_absolute() and not is_installed(path)]
 
 
 def find_definitions(tree: ast.Module, name: str, line: int | None) -> list[Definition]:
@@ -106,14 +173,19 @@ def _top_level(tree: ast.Module) -> Iterator[tuple[ast.stmt, set[str]]]:
             for alias in statement.names:
                 single = type(statement)(**{**vars(statement), "names": [alias]})
                 if (module or alias.name).partition(".")[0] == "sweepfleet":
-                    ours |= _defined(single)
+                    ours |= defined(single)
                 elif module != "__future__":
-                    yield single, _defined(single)
-        elif not (isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"):
-            yield statement, _defined(statement) - ours
+                    yield single, defined(single)
+        elif not is_main_block(statement):
+            yield statement, defined(statement) - ours
 
 
-def _defined(node: ast.AST) -> set[str]:
+def is_main_block(statement: ast.stmt) -> TypeGuard[ast.If]:
+    return isinstance(statement, ast.If) and ast.unparse(statement.test) == "__name__ == '__main__'"
+
+
+def defined(node: ast.AST) -> set[str]:
+    """Give the names that a statement binds, or alters in plain sight."""
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return {node.name}
@@ -127,7 +199,7 @@ def _defined(node: ast.AST) -> set[str]:
             return _root(method)
     if isinstance(node, (ast.Lambda, *_COMPREHENSIONS)):
         return set()
-    return {name for child in ast.iter_child_nodes(node) for name in _defined(child)}
+    return {name for child in ast.iter_child_nodes(node) for name in defined(child)}
 
 
 def _root(node: ast.expr) -> set[str]:
@@ -136,18 +208,59 @@ def _root(node: ast.expr) -> set[str]:
     return {node.id} if isinstance(node, ast.Name) else set()
 
 
-def _globals_used(node: ast.AST) -> set[str]:
+@lru_cache(maxsize=4096)
+def globals_used(node: ast.AST) -> frozenset[str]:
     """Ask the compiler, which knows that a parameter or a local variable hides a global of the same name."""
     try:
-        return global_names(compile(ast.unparse(node), "<reach>", "exec", dont_inherit=True))
+        return frozenset(global_names(compile(ast.unparse(node), "<reach>", "exec", dont_inherit=True)))
     except SyntaxError:
         # A nested function with `nonlocal` does not compile by itself.
-        return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
+        return frozenset(child.id for child in ast.walk(node) if isinstance(child, ast.Name))
 
 
 def global_names(code: types.CodeType) -> set[str]:
-    names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    return names.union(*(global_names(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
+    return operands(code, "LOAD_GLOBAL", "LOAD_NAME")
+
+
+def operands(code: types.CodeType, *operations: str) -> set[str]:
+    steps = (step for each in nested_code(code) for step in dis.get_instructions(each))
+    return {step.argval for step in steps if step.opname in operations and isinstance(step.argval, str)}
+
+
+def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from nested_code(constant)
+
+
+def _essence(code: types.CodeType) -> object:
+    constants = [_essence(each) if isinstance(each, types.CodeType) else each for each in code.co_consts]
+    return code.co_name, code.co_code, code.co_names, constants
+
+
+def last_name(node: ast.AST) -> str:
+    """Give "load" for `load` and for `torch.load`."""
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def as_pattern(node: ast.AST) -> str:
+    """Give the text that an expression makes, with * for what is known only at run time."""
+    match node:
+        case ast.Constant(value=str(text)):
+            return re.sub(r"\{\w*\}|%[sd]", "*", text)
+        case ast.JoinedStr():
+            return "".join(map(as_pattern, node.values))
+        case ast.BinOp(op=ast.Add()):
+            return as_pattern(node.left) + as_pattern(node.right)
+    return "*"
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        is_environment = "pyvenv.cfg" in names or "conda-meta" in folders
+        folders[:] = [] if is_environment else [name for name in folders if name.isidentifier()]
+        yield from (Path(parent, name) for name in names if name.endswith(".py"))
 
 
 def _files_of(base: Path, module: str) -> Iterator[Path]:

@@ -13,10 +13,11 @@ from typing import Any
 import numpy as np
 
 from sweepfleet.base.values import Scalar
-from sweepfleet.orchestrator.fleet.identity import compiled, library_of, steady_repr
+from sweepfleet.orchestrator.fleet.fingerprint import compiled, steady_repr
+from sweepfleet.orchestrator.fleet.origins import library_of
 
 _LONGEST = 120
-_DEEPEST = 8
+_DEEPEST = 20
 
 
 def plain(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A search space, and the way between its configurations and the points that the store keeps."""
 
 import copy
+import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
@@ -155,12 +156,19 @@ class Space:
         """Have Tune sample the drawn parameters, which may depend on the others."""
         try:
             with _seeded_globals(seed):
-                _, config = next(generate_variants(self.config(point), random_state=np.random.default_rng(seed)))
+                variants = generate_variants(self.config(point), random_state=np.random.default_rng(seed))
+                first, *others = (dict(self._entries(config, "")) for _, config in itertools.islice(variants, 2))
         except Exception as error:
             cause = error.__context__ or error
             names = ", ".join(f'"{name}"' for name in self.drawn)
             raise SweepfleetError(f"Drawing {names} from the space raised {cause!r}. Mend its function.") from error
-        return {name: value for name, value in self._entries(config, "") if name in self.drawn}
+        if others:
+            name = next((name for name in self.drawn if label(first[name]) != label(others[0][name])), self.drawn[0])
+            raise SweepfleetError(
+                f'The function of "{name}" returns a grid_search, but a trial takes one value from it. '
+                "Return tune.choice([...]) there, or put the grid_search in the space itself."
+            )
+        return {name: value for name, value in first.items() if name in self.drawn}
 
 
 def generator(*entropy: int) -> np.random.Generator:

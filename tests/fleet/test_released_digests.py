@@ -1,5 +1,6 @@
 """The digests and labels that the first release stored. If one changes, an upgrade trains every subset again."""
 
+import ast
 import sys
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from sweepfleet.base.values import key_of
 from sweepfleet.orchestrator.fleet.identity import identify
 from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.fleet.unparsing import unparse
 from sweepfleet.orchestrator.search import Space
 
 HEAD = """
@@ -44,6 +46,41 @@ class Steps(tune.Trainable):
     def step(self):
         return {"loss": self.settings.depth}
 """
+BUSY = """
+import argparse, json, logging, os, sys
+sys.path.insert(0, str(Path(__file__).parent))
+HERE, GRID, REGIONS, WEIGHTS = Path(__file__).parent, list(range(3)), ["a"], np.ones(3)
+NAMES = {"a": ["x"]}
+OTHER = np.arange(3)
+QUERY = (HERE / "helpers.py").read_text()
+log = logging.getLogger("busy")
+
+class Net:
+    depth = 2
+
+    def __init__(self):
+        self.width = len(NAMES)
+
+def busy(config, data):
+    log.info(os.getpid())
+    if (HERE / "stop").exists():
+        np.savetxt(HERE / "out.txt", WEIGHTS * GRID[0] * Net().width)
+
+def predict():
+    return Net(), json.dumps(NAMES)
+
+def main():
+    argparse.ArgumentParser().parse_args()
+    log.setLevel("INFO")
+    print(sf.run(fleet), predict())
+
+if __name__ == "__main__":
+    logging.basicConfig()
+    log.info("starting")
+    for name in NAMES:
+        os.makedirs(name.upper())
+    main()
+"""
 TAIL = """
 fleet = sf.Fleet("demand", query="select 1", subsets=[{{"k": 1}}], metric="loss", {})
 if __name__ == "__main__":
@@ -61,6 +98,7 @@ FLEETS = {
     "partial": f"train=functools.partial(train, extra=(Settings(), np.ones(2), Path('a'), scaled(3))), {NUMBERS}",
     "factories": f"train=train, stop=lambda trial, result: RATE, scheduler=tune.schedulers.ASHAScheduler, {NUMBERS}",
     "version": f"train=train, version=3, {NUMBERS}",
+    "busy": "train=busy, params={'n': len(GRID)}, space={'g': tune.choice(GRID)}",
     "functions": f"train=train, {FUNCTIONS}",
 }
 DIGESTS = {
@@ -69,6 +107,7 @@ DIGESTS = {
     "partial": "22dbdc2a6bf227094c8c1069fe28c467",
     "factories": "db5bc1333f911b188dee655fceb54dab",
     "version": "583e3d2ce3698eb2c9a6a5a062a329fa",
+    "busy": "229e61d5a0f50e04b7830d1fcb87665b",
     "functions": "3ea545b36c55526c5473870e3cb7aa73",
     "notebook": "dd88dae63e6620f770c74c190254f3a9",
 }
@@ -87,7 +126,7 @@ bytecode_of_the_release = pytest.mark.skipif(sys.version_info[:2] != (3, 11), re
 
 def load(folder, name):
     (folder / "helpers.py").write_text("def double(x):\n    return 2 * x\n")
-    (folder / "fleet.py").write_text(HEAD + TAIL.format(FLEETS[name]))
+    (folder / "fleet.py").write_text(HEAD + (BUSY if name == "busy" else "") + TAIL.format(FLEETS[name]))
     return load_project(folder / "fleet.py")
 
 
@@ -118,3 +157,8 @@ def test_stored_labels_lead_to_their_functions(tmp_path):
     found = [Space(fleet.space).config({"f": label, "s": 0.5})["f"] for label in LABELS]
 
     assert found == fleet.space["f"].categories
+
+
+@pytest.mark.parametrize("text", ['''f"{a['k']!r:>{width}}\\n"''', """f'''say "{a}" {b['k']}.'''""", "f'{{{a}}}'"])
+def test_every_python_spells_an_f_string_as_the_release_did(text):
+    assert unparse(ast.parse(text)) == text

@@ -197,6 +197,13 @@ def test_malformed_space_is_refused(space, message):
         Space(space)
 
 
+def test_grid_from_a_function_is_refused_by_name():
+    space = Space({"a": tune.randn(), "b": tune.sample_from(lambda: tune.grid_search([1, 2, 3]))})
+    with pytest.raises(SweepfleetError, match='"b" returns a grid_search'):
+        space.sample(0)
+    assert set(values(tune.sample_from(lambda: tune.choice([1, 2, 3])), 40)) == {1, 2, 3}
+
+
 def test_plain_config_is_strict_json():
     config = {"a": {1: np.float32(0.5)}, "b": (math.nan, np.arange(2)), "c": Opaque(3), "d": Colour.RED, "e": math.sin}
     assert stored(plain(config)) == {
