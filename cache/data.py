@@ -77,7 +77,7 @@ class Data:
     def table(self) -> pa.Table:
         """The snapshot as a memory-mapped Arrow table, whose rows are in order only if the query has ORDER BY."""
         arrow = self._staged.cache.derived(self.path, ".arrow", self._staged.memory, self._write_arrow)
-        return pa.ipc.open_stream(pa.memory_map(str(arrow))).read_all()
+        return pa.ipc.open_stream(pa.py_buffer(mapped.private_view(arrow))).read_all()
 
     @cached_property
     def prepared(self) -> Any:

@@ -33,10 +33,14 @@ def dump(value: object, file: BinaryIO) -> None:
     file.write(_OFFSET.pack(offset))
 
 
-def load(path: Path) -> Any:
+def private_view(path: Path) -> memoryview:
+    """Map a file copy-on-write: its arrays are writable, and what one trial writes, no other sees."""
     with path.open("rb") as file:
-        # Copy-on-write: arrays are writable, and what one trial writes, no other sees.
-        mapped = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+
+
+def load(path: Path) -> Any:
+    mapped = private_view(path)
     (offset,) = _OFFSET.unpack(mapped[-_OFFSET.size :])
     places, skeleton = pickle.loads(mapped[offset:])
     return pickle.loads(skeleton, buffers=[mapped[start : start + size] for start, size in places])

@@ -217,15 +217,15 @@ def _hidden_state(value: Any, *, has_attributes: bool) -> Any:
     if not has_attributes and not re.search(r" at 0x|\.\.\.|^<", repr(value)) and not is_own(type(value)):
         return None
     try:
-        reduced = value.__reduce_ex__(4)
+        reduced: str | tuple[Any, ...] = value.__reduce_ex__(4)
     except TypeError:
         return None
     if isinstance(reduced, str):
         return None
-    make, arguments, state, *items = (*reduced, None)
+    make, arguments, state, *items = [*reduced, None]
     if make is copyreg.__newobj__ and len(arguments) == 1 and isinstance(state, dict | None) and not any(items):  # type: ignore[attr-defined]
         return None
-    return arguments, state, [list(each) for each in items[:2] if each is not None]
+    return arguments, state, [list(each or ()) for each in items[:2]]
 
 
 def _enclosed(code: Any) -> dict[str, Any]:

@@ -3,14 +3,13 @@
 import hashlib
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from sweepfleet.base.values import key_of
 from sweepfleet.orchestrator.fleet.definition import Fleet, module_of
 from sweepfleet.orchestrator.fleet.fingerprint import Fingerprinter
-from sweepfleet.orchestrator.fleet.origins import is_installed as is_installed
 from sweepfleet.orchestrator.fleet.side_effects import SideEffects
 from sweepfleet.orchestrator.fleet.syntax import Sources
 
@@ -26,7 +25,7 @@ class Identity:
 
     parts: Mapping[str, str]
     sources: Mapping[Path, bytes]
-    files: Mapping[str, Sequence[str]]
+    files: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def code(self) -> str:
@@ -43,7 +42,7 @@ class Identity:
         return key_of(subset, snapshot, self.parts["prepare"], *self._files_of("prepare"))
 
     def _files_of(self, reader: str) -> list[tuple[str, str]]:
-        return [(name, self.parts[name]) for name in self.files[reader]]
+        return [(name, self.parts[name]) for name in self.files.get(reader, ())]
 
 
 def identify(fleet: Fleet, space: Mapping[str, Any], root: Path, import_paths: Sequence[Path]) -> Identity:

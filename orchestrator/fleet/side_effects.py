@@ -337,7 +337,7 @@ def _is_ours(value: Any) -> bool:
 
 def _is_constant(value: Any) -> bool:
     """What a library hashes by its contents cannot change. A tensor is hashed by its address."""
-    kind = type(value)
+    kind: Any = type(value)
     if isinstance(value, tuple | frozenset) or inspect.isroutine(value) or is_own(kind):
         return False
     is_hashed = kind.__hash__ not in (None, object.__hash__) and not hasattr(kind, "__setitem__")
@@ -381,6 +381,7 @@ def _members(cls: type) -> Iterator[tuple[str, Any]]:
 
 
 def _subclasses(cls: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(cls):
+    direct: list[type] = type.__subclasses__(cls)
+    for subclass in direct:
         yield subclass
         yield from _subclasses(subclass)

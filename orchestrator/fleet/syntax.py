@@ -6,7 +6,7 @@ import importlib.util
 import os
 import re
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -33,11 +33,12 @@ class Reach:
 
 
 class Sources:
-    """Parses each file once, and keeps the text that it parsed."""
+    """Parses each file once. `texts` keeps, as it was parsed, each file whose syntax has been asked for."""
 
     def __init__(self, import_paths: Sequence[Path]) -> None:
         self._import_paths = import_paths
         self.texts: dict[Path, bytes] = {}
+        self._text = cache(Path.read_bytes)
         self.tree = cache(self._parse)
         self.top_level = cache(lambda file: list(_top_level(self.tree(file))))
         self._imports = cache(lambda file, node: list(self._files_imported(file, node)))
@@ -60,12 +61,14 @@ class Sources:
         return Reach(file, definition, nodes, frozenset(seen - set(enclosed)), modules)
 
     def syntax(self, reach: Reach) -> list[str]:
+        self.texts[reach.file] = self._text(reach.file)
         nodes = [reach.definition, *reach.statements]
         imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
         own = [unparse(node) for node in nodes if node not in imports]
         return [*own, *sorted(map(unparse, imports)), *self.whole(reach.modules)]
 
-    def whole(self, files: Iterable[Path]) -> list[str]:
+    def whole(self, files: Collection[Path]) -> list[str]:
+        self.texts |= {file: self._text(file) for file in files}
         return sorted(f"{file.stem}\n{unparse(self.tree(file))}" for file in files)
 
     def imported(self, file: Path, nodes: Sequence[ast.AST]) -> frozenset[Path]:
@@ -83,9 +86,8 @@ class Sources:
         return _essence(code) in self._compiled(file)
 
     def _parse(self, file: Path) -> ast.Module:
-        self.texts[file] = file.read_bytes()
         try:
-            tree: ast.Module = _WithoutProse().visit(ast.parse(self.texts[file], str(file)))
+            tree: ast.Module = _WithoutProse().visit(ast.parse(self._text(file), str(file)))
         except SyntaxError:
             # It cannot be imported either, so none of it runs until it is mended.
             return ast.Module([], [])
@@ -94,7 +96,7 @@ class Sources:
     def _compile(self, file: Path) -> list[object]:
         if not self.tree(file).body:
             return []
-        return list(map(_essence, nested_code(compile(self.texts[file], file, "exec", dont_inherit=True))))
+        return list(map(_essence, nested_code(compile(self._text(file), file, "exec", dont_inherit=True))))
 
     def _files_imported(self, file: Path, node: ast.AST) -> Iterator[Path]:
         for child in ast.walk(node):

@@ -13,6 +13,8 @@ DRIVER_ENVIRONMENT = {
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
     "TUNE_MAX_PENDING_TRIALS_PG": "1",
     "TUNE_RESULT_BUFFER_LENGTH": "1",
+    # Otherwise a process that has asked for no GPU sees all those of its node.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
     **dict.fromkeys(_THREAD_VARIABLES, "1"),
 }
 

@@ -10,6 +10,7 @@ from typing import Literal
 from sweepfleet.base.errors import Skip
 from sweepfleet.cache.decimals import decimal_hint
 from sweepfleet.orchestrator.fleet.project import user_traceback
+from sweepfleet.orchestrator.lanes.gpus import is_out_of_gpu_memory
 from sweepfleet.orchestrator.records.models import Failure
 
 Shortage = Literal["memory", "gpu", "disk"]
@@ -50,7 +51,7 @@ def classify(error: BaseException) -> Failure:
         return InfrastructureFault.of("Disk full", message, failure.traceback, shortage="disk")
     if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate memory" in str(error):
         return InfrastructureFault(**dict(failure), shortage="memory")
-    if "CUDA out of memory" in str(error):
+    if is_out_of_gpu_memory(str(error)):
         return InfrastructureFault(**dict(failure), shortage="gpu")
     return failure
 

@@ -1,13 +1,10 @@
-"""Tells when a long-lived process should be replaced: its memory has grown, or its GPU state is spoilt."""
+"""Tells when a long-lived process should be replaced because its memory has grown."""
 
 import ctypes
 import gc
-import sys
 from contextlib import suppress
 
 import psutil
-
-_MAX_GPU_LEFTOVER = 256 * 2**20
 
 
 def private_memory(pid: int | None = None) -> int:
@@ -26,26 +23,9 @@ class Health:
         self._ceiling = private_memory() + allowed_growth
 
     def is_sound(self) -> bool:
-        return not self._has_grown() and _gpu_is_clean()
-
-    def _has_grown(self) -> bool:
         if private_memory() <= self._ceiling:
-            return False
+            return True
         gc.collect()
         with suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
-        return private_memory() > self._ceiling
-
-
-def _gpu_is_clean() -> bool:
-    torch = sys.modules.get("torch")
-    if torch is None or not torch.cuda.is_initialized():
-        return True
-    gc.collect()
-    try:
-        # After a device-side assert, every CUDA call of this process raises.
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-        return bool(torch.cuda.memory_allocated() <= _MAX_GPU_LEFTOVER)
-    except RuntimeError:
-        return False
+        return private_memory() <= self._ceiling

@@ -12,9 +12,11 @@ from typing import Any, TypeAlias
 
 import ray
 
-from sweepfleet.base.importing import lasting_imports
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.lanes.faults import classify, failure_of
+from sweepfleet.orchestrator.lanes.fresh_start import FreshStart
+from sweepfleet.orchestrator.lanes.gpus import HostGpu
 from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, HostedTrial, TrialStep
 from sweepfleet.orchestrator.lanes.output import captured
@@ -44,23 +46,22 @@ class Host:
         self._code = code
         self._trial: HostedTrial | None = None
         self._surroundings = ExitStack()
+        self._trial_is_well = False
         keep_staging_in(staging)
+        # By default it lies in the temporary folder, which is a trial's own. The staging folder's parent is the lane's.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(staging.with_name("inductor")))
 
-    @lasting_imports()
     def load(self, payload: bytes, memory: int) -> int | Failure:
         """Import the user's code and warm up. Returns this process's id."""
         self._code.install()
         try:
-            self._functions: UserCode = self._code.load(payload, lend_classes=True)
+            self._fresh: FreshStart[UserCode] = FreshStart(
+                lambda: self._code.load(payload, lend_classes=True), self._warm_up
+            )
+        except SweepfleetError as error:
+            return Failure.of("", str(error))
         except Exception as error:
             return failure_of(error)
-        if torch := sys.modules.get("torch"):
-            # Torch imports its compiler, for a second or two, when the first optimizer is made.
-            torch.optim.SGD([torch.zeros(1, requires_grad=True)])
-            if ray.get_gpu_ids() and torch.cuda.is_available():
-                torch.zeros(1, device="cuda")
-        # This folder is made once per process, so it must not be made inside a trial's.
-        multiprocessing.util.get_temp_dir()
         self._health = Health(max(_MIN_ALLOWED_GROWTH, memory // 2))
         return os.getpid()
 
@@ -68,7 +69,7 @@ class Host:
         """Give what the function returns or, if it raises, a Failure."""
         self._surroundings.enter_context(_inside(folder))
         try:
-            return function(self._functions)
+            return function(self._fresh.code)
         except StoreError:
             raise
         except (Exception, SystemExit) as error:
@@ -79,10 +80,13 @@ class Host:
         try:
             if assignment:
                 self._surroundings.enter_context(_inside(assignment.folder))
-                self._trial = HostedTrial(self._functions["train"], assignment)
+                self._gpu.begin_task()
+                self._trial = HostedTrial(self._fresh.code["train"], assignment)
             assert self._trial is not None
+            self._trial_is_well = True
             return self._trial.step(save=save)
         except (Exception, SystemExit) as error:
+            self._trial_is_well = False
             return classify(error)
 
     def finish(self) -> HostReport:
@@ -93,8 +97,18 @@ class Host:
             except Exception as error:
                 print(failure_of(error).traceback, file=sys.stderr)
                 stopped = False
+        warnings = self._gpu.warnings() if trial and self._trial_is_well else []
         del trial
-        return HostReport(stopped and self._health.is_sound())
+        sound = stopped and self._health.is_sound() and self._fresh.renew() and self._gpu.is_clean()
+        return HostReport(sound, tuple(warnings))
+
+    def _warm_up(self) -> None:
+        if torch := sys.modules.get("torch"):
+            # Torch imports its compiler, for a second or two, when the first optimizer is made.
+            torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+        self._gpu = HostGpu(held=bool(ray.get_gpu_ids()))
+        # This folder is made once per process, so it must not be made inside a trial's.
+        multiprocessing.util.get_temp_dir()
 
 
 @contextmanager

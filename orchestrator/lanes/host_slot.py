@@ -24,6 +24,8 @@ class UnloadableError(SweepfleetError):
 
     @classmethod
     def of(cls, failure: Failure) -> "UnloadableError":
+        if not failure.traceback:
+            return cls(failure.summary)
         return cls(
             f"The fleet's code cannot be loaded on the node: {failure.summary}. A library must be in the "
             "nodes' image or in cluster.runtime_env, and a project file under the project's folder.\n"

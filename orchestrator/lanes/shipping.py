@@ -22,10 +22,11 @@ from ray import cloudpickle
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.fleet import bundle
-from sweepfleet.orchestrator.fleet.identity import is_installed
+from sweepfleet.orchestrator.fleet.origins import is_installed, is_own
 from sweepfleet.orchestrator.fleet.project import Project
 
 _registering = threading.Lock()
+_lent: list[tuple[ModuleType, str]] = []
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Code:
             return Delivered(self.root, self.root, self.import_paths, self.sources)
         bundle.unpack(self.bundle, folder)
         paths = tuple(folder / path.relative_to(self.root) for path in self.import_paths)
-        return Delivered(self.root, folder, paths, {})
+        return Delivered(self.root, folder, paths, {file.resolve(): file.read_bytes() for file in folder.rglob("*.py")})
 
 
 @dataclass(frozen=True)
@@ -75,15 +76,31 @@ class Delivered:
         sys.meta_path.insert(0, _AsTheyWere(self.sources))
 
     def load(self, payload: bytes, *, lend_classes: bool = False) -> Any:
-        """Unpickle what `dump` made. With `lend_classes`, plain pickle and torch.save find the fleet file's classes."""
+        """Make a new copy of what `dump` was given.
+
+        With `lend_classes`, plain pickle and torch.save find the classes of the fleet's file.
+        """
+        _forget_classes()
         unpickler = _Unpickler(payload, self.origin, self.origin if self.origin.is_dir() else self.root)
         value, classes = unpickler.load(), unpickler.load()
         for cls in classes if lend_classes else ():
             module = sys.modules.setdefault(cls.__module__, ModuleType(cls.__module__))
-            vars(module).setdefault(cls.__name__, cls)
+            if vars(module).setdefault(cls.__name__, cls) is cls:
+                _lent.append((module, cls.__name__))
             # A trial's own actors have no such module, so Ray must go on sending the classes themselves.
             cloudpickle.register_pickle_by_value(module)
         return value
+
+
+def _forget_classes() -> None:
+    """cloudpickle would give the classes of the last copy again, with whatever a trial has set on them."""
+    while _lent:
+        module, name = _lent.pop()
+        vars(module).pop(name, None)
+    for library in ("ray.cloudpickle.cloudpickle", "cloudpickle.cloudpickle"):
+        known = importlib.import_module(library)._DYNAMIC_CLASS_TRACKER_BY_ID
+        for key in [key for key, cls in known.items() if is_own(cls)]:
+            del known[key]
 
 
 def dump(value: object, project: Project, what: str) -> bytes:
@@ -142,6 +159,7 @@ class _AsTheyWere(importlib.abc.MetaPathFinder):
 
     def __init__(self, sources: Mapping[Path, bytes]) -> None:
         self._sources = sources
+        self._compiled: dict[Path, CodeType] = {}
         self._names = {file.parent.name if file.stem == "__init__" else file.stem for file in sources}
 
     def find_spec(
@@ -150,11 +168,13 @@ class _AsTheyWere(importlib.abc.MetaPathFinder):
         spec = fullname.rpartition(".")[2] in self._names and importlib.machinery.PathFinder.find_spec(fullname, path)
         if not spec or not spec.origin or (file := Path(spec.origin).resolve()) not in self._sources:
             return None
-        source = self._sources[file]
+        if file not in self._compiled:
+            self._compiled[file] = compile(self._sources[file], spec.origin, "exec", dont_inherit=True)
+        code = self._compiled[file]
 
         class Loader(importlib.machinery.SourceFileLoader):
             def get_code(self, fullname: str) -> CodeType:
-                return self.source_to_code(source, self.path)
+                return code
 
         spec.loader = Loader(fullname, spec.origin)
         return spec

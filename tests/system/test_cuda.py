@@ -12,7 +12,7 @@ def train(config, data):
     if len(notes(data)) == 1:
         # A device-side assert, after which every CUDA call of this process fails.
         numbers[torch.tensor([9], device="cuda")].item()
-    return {"loss": numbers.sum().item()}
+    return {"loss": (numbers @ numbers).item()}
 """
 
 
