@@ -168,6 +168,12 @@ class FleetRecords:
 
     def save_batch(self, state: BatchState) -> None:
         self.store.replace(self.batch_path(state.id), state, durable=state.ended is not None)
+        # With this mark, `status` finds a long batch without looking at the age of every batch that there has been.
+        mark = f"{self.folder}/running/{state.id}.json"
+        if state.ended is None:
+            self.store.replace(mark, b"{}", durable=False)
+        else:
+            self.store.delete(mark)
 
     def batch(self, batch: str) -> BatchState | None:
         return self.store.read(self.batch_path(batch), BatchState)

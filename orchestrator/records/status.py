@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
+from pathlib import PurePosixPath
 from typing import Literal
 
 from sweepfleet.base.values import Scalar
@@ -159,10 +160,12 @@ class StatusReader:
         return FleetStatus(records.fleet, batches, subsets, [damage_warning(records.store, each) for each in damaged])
 
     def _read_batches(self, damaged: list[DamagedRecordError]) -> list[BatchState]:
-        files = sorted(self._listed("batches"), key=lambda file: file.path, reverse=True)
-        recent = [file.path for file in files[:RECENT_BATCHES]]
+        folder = f"{self._records.folder}/batches"
+        names = [name for name in self._records.store.names(folder) if name.endswith(".json")]
+        recent = [f"{folder}/{name}" for name in reversed(names[-RECENT_BATCHES:])]
         # A long batch may still run when many short ones have come and gone.
-        lively = [file.path for file in files[RECENT_BATCHES:] if file.modified > time.time() - 2 * SILENCE_SECONDS]
+        marks = (file for file in self._listed("running") if file.modified > time.time() - 2 * SILENCE_SECONDS)
+        lively = sorted({f"{folder}/{PurePosixPath(file.path).name}" for file in marks} - set(recent), reverse=True)
         unread = [path for path in recent + lively if path not in self._ended]
         found = self._ended | self._records.store.read_all(unread, BatchState, damaged)
         states = {path: found[path] for path in recent + lively if path in found}

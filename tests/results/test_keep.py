@@ -196,8 +196,8 @@ def test_commands_ask_no_more_of_the_store_as_the_nights_go_by(fleet, command, m
         def operation(*arguments, **options):
             answer = real(*arguments, **options)
             asked[name] += 1
-            # A batch's state is the one file a night that is still listed.
-            asked["walked files"] += len(answer) if name == "walk" and not arguments[1].endswith("/batches") else 0
+            if name == "walk":
+                asked["walked batches" if arguments[1].endswith("/batches") else "walked files"] += len(answer)
             return answer
 
         return operation
@@ -216,6 +216,9 @@ def test_commands_ask_no_more_of_the_store_as_the_nights_go_by(fleet, command, m
         for line in (plan, "status demand", "best demand", "gc --dry-run", "gc --older-than 60h"):
             asked.clear()
             command(*line.split())
+            if line.startswith("gc"):
+                # It must be sure that no batch runs, so it looks at the age of each one's state.
+                del asked["walked batches"]
             found[line] = dict(asked)
         tops = [nights.folder / ".sweepfleet" / top for top in ("pulls", "prepared", "leases", "hints")]
         return found, len(stored_models(nights)), [len(list(top.rglob("*"))) for top in tops]
