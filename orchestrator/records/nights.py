@@ -26,11 +26,17 @@ def worsening(nights: Sequence[Night], score: float, mode: Mode, limit: float) -
     """Say by what fraction a subset has got worse, if tonight's refit should be followed by a sweep for that.
 
     A sweep that left the score worse than it used to be chose its config on rows that were changing. Another one would
-    do no better tomorrow, so it waits until the rows have settled. That one is judged by the new level of scores.
+    do no better tomorrow, so it waits until the rows have settled, and is spared if the score has recovered by then.
     """
     swept = max((at for at, night in enumerate(nights) if night.work == "sweep"), default=0)
-    if swept and (unmended := _worse_than_usual(nights[:swept], nights[swept].score, mode)) > limit:
-        return unmended if len(nights) - swept >= _NIGHTS_TO_SETTLE else None
+    if swept and _worse_than_usual(nights[:swept], nights[swept].score, mode) > limit:
+        if (waited := len(nights) - swept) < _NIGHTS_TO_SETTLE:
+            return None
+        if waited < 2 * _NIGHTS_TO_SETTLE:
+            nights = nights[:swept]
+    # A subset that has had such nights before, and has recovered, is likely to recover again.
+    if any(_worse_than(night.score, score, mode) <= limit / 2 for night in nights[:-_NIGHTS_COMPARED]):
+        return None
     return worse if (worse := _worse_than_usual(nights, score, mode)) > limit else None
 
 
@@ -49,6 +55,9 @@ def nights_after(nights: Sequence[Night], earlier: WinnerRecord | None, winner: 
 
 
 def _worse_than_usual(nights: Sequence[Night], score: float, mode: Mode) -> float:
-    usual = statistics.median(night.score for night in nights[-_NIGHTS_COMPARED:])
-    gap = badness(score, mode) - badness(usual, mode)
-    return gap / abs(usual) if usual else float("inf") if gap > 0 else 0
+    return _worse_than(statistics.median(night.score for night in nights[-_NIGHTS_COMPARED:]), score, mode)
+
+
+def _worse_than(earlier: float, score: float, mode: Mode) -> float:
+    gap = badness(score, mode) - badness(earlier, mode)
+    return gap / abs(earlier) if earlier else float("inf") if gap > 0 else 0

@@ -30,12 +30,12 @@ REFIT_THEN_SWEEP = [*REFIT, ("sweep", "its refit got worse")]
 
 
 class OneSubset:
-    """A subset that was swept on its first night, with a score of 1. Each later batch runs a day later."""
+    """A subset that was swept on its first night. Each later batch runs a day later."""
 
-    def __init__(self, name="a", **settings):
+    def __init__(self, name="a", score=1, **settings):
         self.id, self.settings, self.day = key_of(name), {"retune": "never", **settings}, TODAY
         self.outcome, self.attempts, self.parts = None, {}, {"rows": "", "code": ""}
-        self.first_night = self.night()
+        self.first_night = self.night(score)
 
     def night(self, score=1, *, days=1, **more):
         self.day += timedelta(days)
@@ -198,9 +198,8 @@ def test_sweeps_are_never_more_than_the_period_apart_whenever_the_last_one_was()
     [("min", 1, 1.25, 1.26), ("max", 1, 0.75, 0.74), ("max", -2, -2.5, -2.6), ("min", 0, 0, 0.1)],
 )
 def test_a_refit_that_is_worse_by_more_than_the_fraction_is_followed_by_a_sweep(mode, usual, within, beyond):
-    subset = OneSubset(retune_if_worse=0.25, mode=mode)
-    for _ in range(7):
-        subset.night(usual, among_worst=False)
+    subset = OneSubset(score=usual, retune_if_worse=0.25, mode=mode)
+    subset.nights_swept([usual] * 9)
 
     assert subset.night(within) == REFIT
     assert subset.night(beyond) == REFIT_THEN_SWEEP
@@ -225,6 +224,15 @@ def test_a_spared_subset_keeps_its_refit_and_has_its_turn_the_next_night():
 
 def test_a_level_that_shifts_for_good_costs_one_sweep_and_another_a_week_later():
     assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 9 + [2] * 60) == [10, 17]
+
+
+def test_a_bad_spell_that_passes_costs_one_sweep():
+    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 9 + [2] * 5 + [1] * 30) == [10]
+
+
+@pytest.mark.parametrize(("calm", "score", "swept"), [(14, 2.2, [10]), (14, 2.3, [10, 25]), (28, 2, [10, 39])])
+def test_a_bad_night_like_one_of_the_last_four_weeks_causes_no_sweep(calm, score, swept):
+    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 9 + [2] + [1] * calm + [score]) == swept
 
 
 def test_a_sweep_that_mends_the_score_needs_no_second_one():
