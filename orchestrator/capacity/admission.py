@@ -5,8 +5,9 @@ first. Only the asking batch's part of that is acted on; the others' parts keep 
 """
 
 import heapq
+import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
 from sweepfleet.base.units import counted
 from sweepfleet.orchestrator.capacity.cluster_view import ClusterView, LiveNode, PendingNode
@@ -24,33 +25,45 @@ def decide(batch: str, queue: Sequence[QueuedRequest], nodes: Sequence[Node], id
     return _Allocation(batch, queue, nodes, ids).grant()
 
 
-@dataclass(eq=False)
 class _Contender:
-    """One batch during an allocation."""
+    """One batch during an allocation. Only the asker's lanes can be idle: the others' count as busy."""
 
-    queued: QueuedRequest
-    wants: dict[LaneShape, int]
-    load: Load
-    """Its busy lanes, and those allotted to it so far."""
-    idle: list[HeldLane] = field(default_factory=list)
-    """Lanes between sweeps that have been neither kept nor taken."""
-    awaited: int = 0
-    """Lanes allotted to it on nodes that are still to come."""
-    reason: str = ""
+    def __init__(self, queued: QueuedRequest, cluster: Load, *, asks: bool) -> None:
+        self._queued, self._cluster = queued, cluster
+        self.request, self.name = queued.request, queued.request.batch
+        wants = Counter({shape: count for shape, count in self.request.wanted if count > 0})
+        # A lane that awaits a node has begun no sweep, and takes room on a live node if there is any.
+        wants.update(lane.shape for lane in self.request.held if lane.node is None)
+        self.wants = dict(sorted(wants.items(), key=lambda want: -want[0].footprint.memory))
+        """Largest first."""
+        self.load = Load().plus_all(lane for lane in self.request.held if lane.node and (lane.busy or not asks))
+        """Its busy lanes, and those allotted to it so far."""
+        self.idle: list[HeldLane] = []
+        """Lanes between sweeps that have been neither kept nor taken."""
+        self.awaited = 0
+        """Lanes allotted to it on nodes that are still to come."""
+        self.reason = ""
 
-    @property
-    def name(self) -> str:
-        return self.queued.request.batch
+    def rank(self, load: Load) -> Rank:
+        return rank_of(self._queued, load, self._cluster)
 
     def load_with_idle(self) -> Load:
-        load = self.load
-        for lane in self.idle:
-            load = load.plus(lane.shape)
-        return load
+        return self.load.plus_all(self.idle)
+
+    def spare_lanes(self) -> int:
+        """How many more lanes its limit allows."""
+        return sys.maxsize if self.request.max_lanes is None else max(0, self.request.max_lanes - self.load.lanes)
 
     def idle_lane_for(self, shape: LaneShape) -> HeldLane | None:
         fitting = (lane for lane in self.idle if lane.shape.holds(shape))
         return min(fitting, key=lambda lane: lane.shape.footprint.memory, default=None)
+
+    def next_turn(self, last: Rank | None = None) -> tuple[Rank, bool, str]:
+        shape = next(iter(self.wants))
+        warm = self.idle_lane_for(shape)
+        rank = self.rank(self.load.plus(warm.shape if warm else shape))
+        # A warm lane wins a tie, so that equals do not trade lanes back and forth.
+        return max(rank, last or rank), warm is None, self.name
 
 
 class _Allocation:
@@ -59,58 +72,37 @@ class _Allocation:
     def __init__(self, batch: str, queue: Sequence[QueuedRequest], nodes: Sequence[Node], ids: Iterator[str]) -> None:
         self.view = ClusterView([queued.request for queued in queue], nodes)
         self.ids = ids
-        self.contenders = {queued.request.batch: self._contender(queued, batch) for queued in queue}
+        cluster = size_of_cluster(queue, nodes)
+        contenders = [_Contender(queued, cluster, asks=queued.request.batch == batch) for queued in queue]
+        self.contenders = {contender.name: contender for contender in contenders}
         self.asker = self.contenders[batch]
+        self.others = [contender for contender in contenders if contender is not self.asker]
         self.opened: list[LanePermit] = []
-        self.new_pending: set[PendingNode] = set()
         self.emptying_for: _Contender | None = None
-        self.cluster = size_of_cluster(queue, nodes)
 
         usable = (held for live in self.view.live_nodes.values() if not live.closed for held in live.lanes)
         self.asker.idle = [lane for owner, lane in usable if owner == batch and not lane.busy]
-        idle = {lane.id for lane in self.asker.queued.request.held if lane.node and not lane.busy}
+        idle = {lane.id for lane in self.asker.request.held if lane.node and not lane.busy}
         self.given_back = idle - {lane.id for lane in self.asker.idle}
 
     def grant(self) -> Grant:
-        turns = [self._next_turn(contender, None) for contender in self.contenders.values() if contender.wants]
+        turns = [contender.next_turn() for contender in self.contenders.values() if contender.wants]
         heapq.heapify(turns)
         while turns:
             rank, _, name = heapq.heappop(turns)
             contender = self.contenders[name]
             self._serve(contender)
             if contender.wants:
-                heapq.heappush(turns, self._next_turn(contender, rank))
+                heapq.heappush(turns, contender.next_turn(rank))
         self._trim()
-        others = (contender.queued.request for contender in self.contenders.values() if contender is not self.asker)
-        in_line = bool(self.asker.reason) and any(lane.node for request in others for lane in request.held)
+        in_line = bool(self.asker.reason) and any(lane.node for other in self.others for lane in other.request.held)
         return Grant(tuple(self.opened), frozenset(self.given_back), self.asker.reason, in_line)
-
-    def _contender(self, queued: QueuedRequest, asker: str) -> _Contender:
-        request = queued.request
-        wants = {shape: count for shape, count in request.wanted if count > 0}
-        # A lane that awaits a node has begun no sweep, and takes room on a live node if there is any.
-        for lane in request.held:
-            if lane.node is None:
-                wants[lane.shape] = wants.get(lane.shape, 0) + 1
-        largest_first = dict(sorted(wants.items(), key=lambda want: -want[0].footprint.memory))
-        busy = (lane.shape for lane in request.held if lane.node and (lane.busy or request.batch != asker))
-        return _Contender(queued, largest_first, Load.of(busy))
-
-    def _rank(self, contender: _Contender, load: Load) -> Rank:
-        return rank_of(contender.queued, load, self.cluster)
-
-    def _next_turn(self, contender: _Contender, last: Rank | None) -> tuple[Rank, bool, str]:
-        shape = next(iter(contender.wants))
-        warm = contender.idle_lane_for(shape)
-        rank = self._rank(contender, contender.load.plus(warm.shape if warm else shape))
-        # A warm lane wins a tie, so that equals do not trade lanes back and forth.
-        return max(rank, last or rank), warm is None, contender.name
 
     def _serve(self, contender: _Contender) -> None:
         shape = next(iter(contender.wants))
-        limit = contender.queued.request.max_lanes
-        if limit is not None and contender.load.lanes >= limit:
-            contender.reason = contender.reason or f"limits.sweeps allows {counted(limit, 'sweep')} at once"
+        if not contender.spare_lanes():
+            allowed = counted(contender.request.max_lanes or 0, "sweep")
+            contender.reason = contender.reason or f"limits.sweeps allows {allowed} at once"
             contender.wants.clear()
             return
         allotted = (
@@ -138,10 +130,9 @@ class _Allocation:
 
     def _use_free_room(self, contender: _Contender, shape: LaneShape) -> LaneShape | None:
         # A live node is better than a promised one, so a batch may trade one that it awaits for it.
-        trade = None
-        if self.view.spare_nodes() == 0:
-            trade = next((c for c in self.view.pending if c.batch == contender.name and not c.needed), None)
-        live = self.view.free_live(shape, may_add=self.view.spare_nodes() > 0 or trade is not None)
+        unneeded = (pending for pending in self.view.pending if pending.batch == contender.name and not pending.needed)
+        trade = next(unneeded, None) if self.view.spare_nodes() == 0 else None
+        live = self.view.node_with_room(shape, may_add=self.view.spare_nodes() > 0 or trade is not None)
         if live is None:
             return None
         if trade and live not in self.view.held:
@@ -151,15 +142,14 @@ class _Allocation:
         return self._open(contender, shape, live)
 
     def _take_idle_lanes(self, contender: _Contender, shape: LaneShape) -> LaneShape | None:
-        """Make room from the asker's idle lanes. It has not kept them yet, so its title to them is the weaker."""
-        by_live: dict[LiveNode, list[HeldLane]] = {}
+        """Make room from the asker's idle lanes. It has not kept them yet, so whoever is served now comes first."""
+        by_node: dict[LiveNode, list[HeldLane]] = {}
         for lane in self.asker.idle:
-            by_live.setdefault(self._live_of(lane), []).append(lane)
-        options = [(live, live.to_clear(shape, lanes)) for live, lanes in by_live.items()]
-        possible = [(live, gone) for live, gone in options if gone is not None]
-        if not possible:
+            by_node.setdefault(self._node_of(lane), []).append(lane)
+        options = {live: gone for live, lanes in by_node.items() if (gone := live.to_clear(shape, lanes)) is not None}
+        if not options:
             return None
-        live, gone = min(possible, key=lambda option: len(option[1]))
+        live, gone = min(options.items(), key=lambda option: len(option[1]))
         for lane in gone:
             self._give_back(lane)
         self.view.freed.append(live)
@@ -177,19 +167,14 @@ class _Allocation:
     def _start_node(self, contender: _Contender, shape: LaneShape) -> PendingNode | None:
         if self.view.spare_nodes() <= 0:
             return None
-        request = contender.queued.request
-        count = contender.wants[shape]
-        if request.max_lanes is not None:
-            count = min(count, request.max_lanes - contender.load.lanes)
-        kind = self.view.type_to_start(shape, count, request.types)
+        count = min(contender.wants[shape], contender.spare_lanes())
+        kind = self.view.type_to_start(shape, count, contender.request.types)
         if kind is None:
             return None
-        pending = PendingNode(
-            kind, self.view.empty_room(kind), contender.name, next(self.ids) if contender is self.asker else ""
-        )
+        pending = PendingNode(kind, self.view.empty_room(kind), contender.name)
         self.view.pending.append(pending)
-        self.new_pending.add(pending)
         if contender is self.asker:
+            pending.lane = next(self.ids)
             devices = pending.room.find(shape.footprint) or ()
             self.opened.append(LanePermit(pending.lane, shape, None, devices, kind, frozenset(self.view.live_nodes)))
         return pending
@@ -204,16 +189,16 @@ class _Allocation:
         return shape
 
     def _empty_a_node(self, contender: _Contender, shape: LaneShape) -> None:
-        """Close the node where the fewest sweeps must end before `shape` fits, lest small lanes refill it for ever."""
-        rank = self._rank(contender, contender.load_with_idle().plus(shape))
-        rivals = {other.name for other in self.contenders.values() if self._rank(other, other.load_with_idle()) > rank}
+        """Close the node where the fewest sweeps must end before `shape` fits, or small lanes would keep it full."""
+        rank = contender.rank(contender.load_with_idle().plus(shape))
+        rivals = {other.name for other in self.contenders.values() if other.rank(other.load_with_idle()) > rank}
         rivals.discard(contender.name)
-        if not any(lane.shape.holds(shape) for lane in contender.queued.request.held):
+        if not any(lane.shape.holds(shape) for lane in contender.request.held):
             rivals.add(contender.name)
         if not rivals:
             return
         # Under the cap, a node that the lane could never use still stands in its way.
-        elsewhere = self.view.spare_nodes() == 0 and self.view.has_other_node_for(shape, contender.queued.request.types)
+        elsewhere = self.view.spare_nodes() == 0 and self.view.has_other_node_for(shape, contender.request.types)
         options = []
         for live in self.view.held:
             if live.closed or not any(owner in rivals for owner, _ in live.lanes):
@@ -241,42 +226,38 @@ class _Allocation:
                 continue
             load = left.get(owner) or self.contenders[owner].load_with_idle()
             # A batch yields small lanes to a larger one of its own, but not its last.
-            if load.lanes > 1 if owner == waiter.name else self._rank(self.contenders[owner], load) > rank:
+            if load.lanes > 1 if owner == waiter.name else self.contenders[owner].rank(load) > rank:
                 left[owner] = load.plus(lane.shape, -1)
                 yield lane
 
     def _give_back(self, lane: HeldLane) -> None:
-        live = self._live_of(lane)
+        live = self._node_of(lane)
         live.room.give(lane.shape.footprint, lane.devices)
         live.lanes.remove((self.asker.name, lane))
         self.asker.idle.remove(lane)
         self.given_back.add(lane.id)
 
-    def _live_of(self, lane: HeldLane) -> LiveNode:
+    def _node_of(self, lane: HeldLane) -> LiveNode:
         return self.view.live_nodes[lane.node or ""]
 
     def _trim(self) -> None:
         """Give back the asker's lanes that await a node to no purpose, or that exceed its limit."""
-        asker, request = self.asker, self.asker.queued.request
-        own = [pending for pending in self.view.pending if pending.batch == asker.name]
-        own.sort(key=lambda pending: (pending not in self.new_pending, not pending.needed))
-        surplus = own[min(asker.awaited, sum(pending.needed for pending in own)) :]
+        new = {permit.id for permit in self.opened}
+        own = [pending for pending in self.view.pending if pending.batch == self.asker.name]
+        own.sort(key=lambda pending: (pending.lane not in new, not pending.needed))
+        surplus = own[min(self.asker.awaited, sum(pending.needed for pending in own)) :]
         self.given_back.update(pending.lane for pending in surplus)
-        if request.max_lanes is not None:
-            spare = max(0, request.max_lanes - asker.load.lanes)
-            self.given_back.update(lane.id for lane in asker.idle[spare:])
+        self.given_back.update(lane.id for lane in self.asker.idle[self.asker.spare_lanes() :])
 
     def _why_not(self, shape: LaneShape) -> str:
-        view, request = self.view, self.asker.queued.request
+        view, request = self.view, self.asker.request
         if view.spare_nodes() <= 0 and view.has_other_node_for(shape, request.types):
             causes = [f"limits.nodes allows {counted(view.cap or 0, 'node')} for all batches together"]
         else:
             article = "another" if self.asker.load.lanes else "a"
             causes = [f"the cluster has no room for {article} lane of {describe(shape.total)}"]
-        others = [
-            contender for contender in self.contenders.values() if contender is not self.asker and contender.load.lanes
-        ]
-        if any(contender.queued.request.priority > request.priority for contender in others):
+        others = [other for other in self.others if other.load.lanes]
+        if any(other.request.priority > request.priority for other in others):
             causes.append("a batch of higher priority goes first")
         elif others:
             causes.append(f"{len(others) + 1} batches share the room")

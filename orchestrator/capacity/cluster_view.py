@@ -22,15 +22,15 @@ class LiveNode:
     promised: bool = False
     """Whether this decision has put a lane here."""
 
-    def find(self, shape: LaneShape) -> Devices | None:
-        return None if self.closed or self.refuses(shape) else self.room.find(shape.footprint)
+    def admits(self, shape: LaneShape) -> bool:
+        return not self.closed and not (self.node.refuses and shape in self.node.refuses)
 
-    def refuses(self, shape: LaneShape) -> bool:
-        return bool(self.node.refuses) and shape in self.node.refuses
+    def has_room(self, shape: LaneShape) -> bool:
+        return self.admits(shape) and self.room.find(shape.footprint) is not None
 
     def to_clear(self, shape: LaneShape, lanes: Iterable[HeldLane]) -> list[HeldLane] | None:
-        """Give the first of `lanes` whose going makes room for `shape`, or None if all of them would not."""
-        if self.closed or self.refuses(shape):
+        """Give the first few of `lanes` that must go to make room for `shape`, or None if all are not enough."""
+        if not self.admits(shape):
             return None
         room, gone, candidates = self.room.copy(), [], iter(lanes)
         while room.find(shape.footprint) is None:
@@ -48,7 +48,7 @@ class PendingNode:
     kind: NodeType
     room: Room
     batch: str
-    lane: str
+    lane: str = ""
     needed: bool = False
 
 
@@ -92,17 +92,17 @@ class ClusterView:
         """How many more nodes the cap allows."""
         return float("inf") if self.cap is None else self.cap - len(self.held) - len(self.pending)
 
-    def free_live(self, shape: LaneShape, *, may_add: bool) -> LiveNode | None:
+    def node_with_room(self, shape: LaneShape, *, may_add: bool) -> LiveNode | None:
         """Find room for `shape`, on the fullest node that has it."""
         if shape not in self._fitting:
-            live_nodes = [live for live in self.live_nodes.values() if live.find(shape) is not None]
+            live_nodes = [live for live in self.live_nodes.values() if live.has_room(shape)]
             self._fitting[shape] = deque(sorted(live_nodes, key=lambda live: self._waste(live, shape)))
         # Except on freed nodes room only shrinks, so a node that has filled up need not be tried again.
         fitting = self._fitting[shape]
-        while fitting and fitting[0].find(shape) is None:
+        while fitting and not fitting[0].has_room(shape):
             fitting.popleft()
         allowed = (live for live in chain(self.freed, fitting) if may_add or live in self.held)
-        return next((live for live in allowed if live.find(shape) is not None), None)
+        return next((live for live in allowed if live.has_room(shape)), None)
 
     def pending_with_room(self, shape: LaneShape, batch: str) -> PendingNode | None:
         """Find room for `shape` on a node that is on its way: one already counted on, or else one of `batch`'s own."""
@@ -112,7 +112,7 @@ class ClusterView:
             self._passed[shape] += 1
         if self.cap is not None and len(self.held) + len(self._needed) >= self.cap:
             return None
-        unused = sorted((pending for pending in self.pending if not pending.needed), key=lambda c: c.batch != batch)
+        unused = sorted((pending for pending in self.pending if not pending.needed), key=lambda it: it.batch != batch)
         return next((pending for pending in unused if pending.room.find(shape.footprint) is not None), None)
 
     def expect(self, pending: PendingNode, shape: LaneShape) -> None:
@@ -123,7 +123,7 @@ class ClusterView:
 
     def has_other_node_for(self, shape: LaneShape, types: Sequence[NodeType]) -> bool:
         """Whether, but for the cap, `shape` could have a node that no lane is on."""
-        return bool(self.free_live(shape, may_add=True) or self.type_to_start(shape, 1, types))
+        return bool(self.node_with_room(shape, may_add=True) or self.type_to_start(shape, 1, types))
 
     def type_to_start(self, shape: LaneShape, count: int, types: Sequence[NodeType]) -> NodeType | None:
         """Choose the smallest type that holds `count` lanes, or else the one that holds the most."""
@@ -148,8 +148,8 @@ class ClusterView:
         started = sum(not node.head for node in self.nodes) + len(self.pending)
         if kind.cluster_maximum is not None and started >= kind.cluster_maximum:
             return False
-        pending = sum(pending.kind.name == kind.name for pending in self.pending)
-        return pending + sum(node.is_of(kind) for node in self.nodes) < kind.maximum
+        coming = sum(pending.kind.name == kind.name for pending in self.pending)
+        return coming + sum(node.is_of(kind) for node in self.nodes) < kind.maximum
 
     def _pending_for(self, request: LaneRequest, lane: HeldLane) -> PendingNode:
         total = lane.shape.total

@@ -11,7 +11,7 @@ from sweepfleet.orchestrator.capacity.requests import Grant, HeldLane, LaneReque
 from sweepfleet.orchestrator.capacity.shapes import Amount, LaneShape
 
 QUIET = 5.0
-"""Seconds of silence after which no room is kept for a batch's wants."""
+"""Seconds of silence after which no room is kept for the lanes that a batch wants."""
 GONE = 20.0
 """Seconds of silence after which a batch is forgotten. Any group that it still holds then counts as outside use."""
 LAG = 4.0
@@ -41,7 +41,7 @@ class DispatcherState:
         self._reports = reports
         self._first_seen = {report.id: self._first_seen.get(report.id, now) for report in reports}
         for batch in [batch for batch, heard in self._heard.items() if now - heard > GONE]:
-            self._forget(batch)
+            del self._queue[batch], self._heard[batch]
         self._released = [(when, lane) for when, lane in self._released if now - when < LAG]
         self._shunned = {pair: when for pair, when in self._shunned.items() if now - when < SHUNNED}
         self._reconcile(now)
@@ -71,8 +71,8 @@ class DispatcherState:
         return grant
 
     def leave(self, batch: str, now: float) -> None:
-        if queued := self._queue.get(batch):
-            self._forget(batch)
+        if queued := self._queue.pop(batch, None):
+            del self._heard[batch]
             self._release(queued.request.held, (), now)
 
     def has_seen(self, nodes: Iterable[str]) -> bool:
@@ -88,9 +88,6 @@ class DispatcherState:
         # Waits are compared among batches, so each is brought up to this instant.
         return replace(queued, waited=queued.waited + silence)
 
-    def _forget(self, batch: str) -> None:
-        del self._queue[batch], self._heard[batch]
-
     def _release(self, before: Sequence[HeldLane], after: Sequence[HeldLane], now: float) -> list[HeldLane]:
         """Note the lanes that have gone, since Ray will go on reporting their groups for a moment."""
         still_held = {lane.id for lane in after}
@@ -105,9 +102,6 @@ class DispatcherState:
         lanes: dict[str | None, list[HeldLane]] = defaultdict(list)
         for lane in (*held, *(lane for _, lane in self._released)):
             lanes[lane.node].append(lane)
-        shunned: dict[str, set[LaneShape]] = defaultdict(set)
-        for node, shape in self._shunned:
-            shunned[node].add(shape)
 
         self._nodes = []
         for report in self._reports:
@@ -117,7 +111,7 @@ class DispatcherState:
             # A node that has just joined most likely belongs to a lane that has yet to notice it.
             if lanes[None] and not lanes[report.id] and now - self._first_seen[report.id] < LAG:
                 outside = report.size
-            refuses = frozenset(shunned[report.id])
+            refuses = frozenset(shape for node, shape in self._shunned if node == report.id)
             self._nodes.append(
                 Node(report.id, report.size, report.type_name, report.head, report.draining, outside, refuses)
             )

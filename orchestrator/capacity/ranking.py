@@ -1,4 +1,4 @@
-"""Which batch has the better title to a lane."""
+"""Which batch gets the next lane."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from enum import IntEnum
 from functools import reduce
 from typing import NamedTuple
 
-from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
+from sweepfleet.orchestrator.capacity.requests import HeldLane, Node, QueuedRequest
 from sweepfleet.orchestrator.capacity.room import ticks
 from sweepfleet.orchestrator.capacity.shapes import UNKNOWN_MEMORY, LaneShape
 
@@ -24,15 +24,14 @@ class Load(NamedTuple):
     gpu: int = 0
     memory: int = 0
 
-    @staticmethod
-    def of(shapes: Iterable[LaneShape]) -> "Load":
-        return reduce(Load.plus, shapes, Load())
-
     def plus(self, shape: LaneShape, count: int = 1) -> "Load":
         cpu, shares, memory = shape.footprint
         return Load(
             self.lanes + count, self.cpu + count * cpu, self.gpu + count * sum(shares), self.memory + count * memory
         )
+
+    def plus_all(self, lanes: Iterable[HeldLane]) -> "Load":
+        return reduce(Load.plus, (lane.shape for lane in lanes), self)
 
 
 class Tier(IntEnum):
@@ -45,7 +44,7 @@ class Tier(IntEnum):
 
 
 class Rank(NamedTuple):
-    """A batch's title to one lane. The lowest goes first."""
+    """A batch's place in line for one lane. The lowest goes first."""
 
     can_wait: bool
     priority: int
@@ -71,7 +70,7 @@ def rank_of(queued: QueuedRequest, load: Load, cluster: Load) -> Rank:
 
 
 def size_of_cluster(queue: Sequence[QueuedRequest], nodes: Sequence[Node]) -> Load:
-    """What shares are shares of. One node of each type is added, so that they have a meaning on a cluster at zero."""
+    """The whole of which a batch has a share. One node of each type is added, since the cluster may have none yet."""
     types = {kind for queued in queue for kind in queued.request.types if kind.autoscaled and kind.known}
     sizes = [node.size for node in nodes] + [kind.size for kind in types]
     return Load(

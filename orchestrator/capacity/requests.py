@@ -1,5 +1,6 @@
 """What batches and the dispatcher tell each other."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 
 from sweepfleet.orchestrator.capacity.room import Devices
@@ -66,24 +67,15 @@ class LaneRequest:
 
     def after(self, grant: Grant) -> "LaneRequest":
         """This request once the batch has acted on `grant`, and has put its idle lanes to work."""
-        wanted = dict(self.wanted)
-        held = []
-        for lane in self.held:
-            if lane.id not in grant.give_back:
-                held.append(lane)
-            elif lane.busy:
-                wanted[lane.shape] = wanted.get(lane.shape, 0) + 1
+        wanted = Counter(dict(self.wanted))
+        wanted.update(lane.shape for lane in self.held if lane.busy and lane.id in grant.give_back)
+        kept = [lane for lane in self.held if lane.id not in grant.give_back]
         opened = [permit.as_held() for permit in grant.open]
-        for lane in (*opened, *(lane for lane in held if not lane.busy)):
-            for shape, count in wanted.items():
-                if count and lane.shape.holds(shape):
-                    wanted[shape] -= 1
-                    break
-        return replace(
-            self,
-            held=(*(lane if lane.busy else replace(lane, busy=True) for lane in held), *opened),
-            wanted=tuple((shape, count) for shape, count in wanted.items() if count),
-        )
+        for lane in (*opened, *(lane for lane in kept if not lane.busy)):
+            if taken := next((shape for shape, count in wanted.items() if count and lane.shape.holds(shape)), None):
+                wanted[taken] -= 1
+        held = (*(lane if lane.busy else replace(lane, busy=True) for lane in kept), *opened)
+        return replace(self, held=held, wanted=tuple((shape, count) for shape, count in wanted.items() if count))
 
 
 @dataclass(frozen=True)
@@ -94,7 +86,7 @@ class QueuedRequest:
     waited: float = 0
     """Seconds for which the batch has wanted a lane and had none on a node."""
     newcomer: bool = False
-    """Whether it has yet to have its first."""
+    """Whether it has never had a lane."""
     served: bool = True
     """Whether it has put a lane to work since it last had none."""
 

@@ -44,7 +44,7 @@ def lane_for(
             "Add one to the cluster's config, with max_workers above 0."
         )
     bare = _fill_in(resources, types)
-    fitting = [kind for kind in types if kind.room().find(bare.footprint._replace(memory=0)) is not None]
+    fitting = [kind for kind in types if _has_processors(kind, bare)]
     if not fitting:
         raise NeverFitsError(_refuse_processors(bare, types))
     roomiest = max(fitting, key=lambda kind: kind.memory)
@@ -55,7 +55,7 @@ def lane_for(
     if spare < 0:
         raise NeverFitsError(_refuse_memory(bare, floor, roomiest, ran_out=at_least > stated))
 
-    if stated >= at_least and stated:
+    if stated and stated >= at_least:
         trial = stated
     else:
         estimate = 0 if stated else _estimate(bare, data_bytes, peak)
@@ -66,6 +66,10 @@ def lane_for(
     shared = min(shared, max(spare - bare.copies * (trial - floor), min(_DRIVER, spare // 2)))
     trial = min(trial, floor + (spare - shared) // bare.copies)
     return replace(bare, trial=replace(bare.trial, memory=trial), shared_memory=shared)
+
+
+def _has_processors(kind: NodeType, shape: LaneShape) -> bool:
+    return kind.room().find(shape.footprint._replace(memory=0)) is not None
 
 
 def _estimate(shape: LaneShape, data_bytes: int, peak: int | None) -> int:
@@ -199,22 +203,18 @@ def _product(shape: LaneShape, name: str) -> str:
 
 def _fixes(shape: LaneShape, kind: NodeType, name: str, amount: float) -> str:
     """Offer only settings with which the lane does fit `kind`."""
-
-    def fits(other: LaneShape) -> bool:
-        return kind.room().find(other.footprint._replace(memory=0)) is not None
-
     fixes = []
     if amount > 0:
         trial = replace(shape.trial, **{name: _round_down(amount)})  # type: ignore[arg-type]
-        if not fits(replace(shape, trial=trial)) and name == "gpu":
+        if not _has_processors(kind, replace(shape, trial=trial)) and name == "gpu":
             cpu = (kind.cpu - shape.parallel_trials * _of_actors(shape, "cpu")) / shape.copies
             trial = replace(trial, cpu=_round_down(cpu))
-        if fits(replace(shape, trial=trial)):
+        if _has_processors(kind, replace(shape, trial=trial)):
             also = f" and cpu={trial.cpu:g}" if name == "gpu" and trial.cpu != shape.trial.cpu else ""
             fixes.append(f"{name}={_round_down(amount):g}{also}")
     one = replace(shape, parallel_trials=1).footprint._replace(memory=0)
     parallel = min(kind.room().count(one), shape.parallel_trials - 1)
-    if parallel and fits(replace(shape, parallel_trials=parallel)):
+    if parallel and _has_processors(kind, replace(shape, parallel_trials=parallel)):
         fixes.append(f"parallel_trials={parallel}")
     if not fixes:
         return "Ask for less in Resources and actors_per_trial, or add a larger node type."
