@@ -77,10 +77,6 @@ def _disagreement(one: Spelling, other: Spelling, texts: pa.Array) -> tuple[str,
     return (first[0].as_py(), f"{one.read(first)[0].as_py()} or {other.read(first)[0].as_py()}") if first else None
 
 
-def _sub(texts: pa.Array, pattern: str, replacement: str) -> pa.Array:
-    return pc.replace_substring_regex(texts, pattern, replacement)
-
-
 def _boolean(texts: pa.Array) -> pa.Array:
     return pc.match_substring_regex(texts, "(?i)^[ty1]")
 
@@ -89,7 +85,7 @@ def _number(point: str, texts: pa.Array) -> pa.Array:
     if not pc.any(pc.match_substring_regex(texts, r"[^0-9.\-]" if point == "." else r"[^0-9\-]")).as_py():
         return texts
     grouping = "," if point == "." else "."
-    bare = _sub(texts, rf"^\+|[{grouping}{_SPACERS}]", "")
+    bare = pc.replace_substring_regex(texts, rf"^\+|[{grouping}{_SPACERS}]", "")
     return pc.replace_substring(pc.replace_substring(bare, point, "."), "\N{MINUS SIGN}", "-")
 
 
@@ -147,7 +143,8 @@ def _moment(pattern: str, texts: pa.Array) -> pa.Array:
         return pc.utf8_lpad(parts[name], 2, "0")
 
     # As in POSIX, the years 69 to 99 are of the twentieth century.
-    year = _sub(_sub(parts["y"], r"^(69|[7-9]\d)$", r"19\1"), r"^(\d\d)$", r"20\1")
+    year = pc.replace_substring_regex(parts["y"], r"^(69|[7-9]\d)$", r"19\1")
+    year = pc.replace_substring_regex(year, r"^(\d\d)$", r"20\1")
     named = pc.index_in(pc.utf8_lower(parts["m"]), pa.array(list(_MONTH_NUMBERS)))
     month = pc.coalesce(pa.array(list(_MONTH_NUMBERS.values())).take(named), two("m"))
     day = join(year, "-", month, "-", two("d"))
@@ -157,10 +154,9 @@ def _moment(pattern: str, texts: pa.Array) -> pa.Array:
     hour = pc.if_else(pc.and_(pc.not_equal(half, ""), pc.equal(hour, 12)), 0, hour)
     hour = pc.if_else(pc.and_(pc.equal(half, "pm"), pc.less(hour, 12)), pc.add(hour, 12), hour)
     fraction = pc.utf8_rpad(pc.utf8_rtrim(parts["f"], "0"), 6, "0")
-    zone = _sub(parts["zone"], "(?i)^[a-z]+$", "Z") if "zone" in parts else ""
-    return join(
-        day, "T", pc.utf8_lpad(hour.cast(pa.string()), 2, "0"), ":", two("M"), ":", two("S"), ".", fraction, zone
-    )
+    zone = pc.replace_substring_regex(parts["zone"], "(?i)^[a-z]+$", "Z") if "zone" in parts else ""
+    clock = join(pc.utf8_lpad(hour.cast(pa.string()), 2, "0"), ":", two("M"), ":", two("S"), ".", fraction)
+    return join(day, "T", clock, zone)
 
 
 def _moments(dates: Collection[tuple[str, str | None]]) -> Iterator[Spelling]:

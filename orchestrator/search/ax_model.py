@@ -46,9 +46,7 @@ class _QuickGP(SingleTaskGP):  # type: ignore[misc]
     """Ax's default model, as a class of its own because Ax picks the fitting routine by class."""
 
 
+@fit_botorch_model.register(_QuickGP)  # type: ignore[untyped-decorator]
 def _fit_quickly(model: _QuickGP, mll_class: Any, mll_options: Any = None) -> None:
     """Fit once. Ax's own routine starts again from random settings, drawn from the whole process's generator."""
     fit_gpytorch_mll_scipy(mll_class(model.likelihood, model).train(), options={"ftol": _FIT_TOLERANCE})
-
-
-fit_botorch_model.register(_QuickGP)(_fit_quickly)

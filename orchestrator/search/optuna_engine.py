@@ -1,7 +1,6 @@
 """Optuna's tree-structured Parzen estimator."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
@@ -18,12 +17,15 @@ _ASKS = 5
 
 class OptunaEngine(RandomEngine):
     def propose(self, trial_id: str, progress: SearchProgress) -> Proposal:
-        if self.can_model(progress):
-            with _quiet():
-                for point in self._ask(progress):
-                    if point not in progress:
-                        return Proposal(point, "optuna")
-        return super().propose(trial_id, progress)
+        if not self.can_model(progress):
+            return super().propose(trial_id, progress)
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            point = next((point for point in self._ask(progress) if point not in progress), None)
+        finally:
+            optuna.logging.set_verbosity(verbosity)
+        return super().propose(trial_id, progress) if point is None else Proposal(point, "optuna")
 
     def _ask(self, progress: SearchProgress) -> Iterator[Point]:
         axes = self.space.axes
@@ -50,13 +52,3 @@ def _distribution(axis: Range | Choice) -> BaseDistribution:
     if isinstance(axis, Choice) and not axis.ordered:
         return CategoricalDistribution([axis.to_unit(each) for each in axis])
     return FloatDistribution(0, 1)
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(verbosity)

@@ -8,7 +8,7 @@ from ray import tune
 
 from sweepfleet.orchestrator.records.report.ranges import read_ranges, spread_of
 from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
-from sweepfleet.orchestrator.records.report.timeline import first_shown, read_timelines, timeline_of
+from sweepfleet.orchestrator.records.report.timeline import Timeline, first_shown, read_timelines
 from sweepfleet.orchestrator.records.status import RECENT_BATCHES, BatchStatus, StatusReader
 from sweepfleet.orchestrator.search.space import Space, generator
 from tests.support.history import SPACE
@@ -25,7 +25,7 @@ def sweeps(history):
 def with_lanes(timeline, *changes):
     state = timeline.batch.state
     lanes = tuple(lane.model_copy(update=each) for lane, each in zip(state.lanes, changes, strict=True))
-    return timeline_of(BatchStatus.of(state.model_copy(update={"lanes": lanes})))
+    return Timeline(BatchStatus.of(state.model_copy(update={"lanes": lanes})))
 
 
 def test_lane_time_adds_up_to_the_lanes_lives(history):

@@ -18,12 +18,10 @@ _CROWD = 1 / 3
 _STANDARD_DEVIATIONS = 3
 _FEWEST = 3
 
-Edge = Literal["low", "high"]
-
 
 @dataclass(frozen=True)
 class EdgeWinners:
-    edge: Edge
+    edge: Literal["low", "high"]
     bound: str
     winners: int
 
@@ -116,16 +114,12 @@ def _listed(name: str, scale: str, listed: Sequence[Any], values: Sequence[Any],
 def _crowds(counts: list[int], width: int, low: str, high: str) -> tuple[list[EdgeWinners], list[int]]:
     total, chance = sum(counts), width / len(counts)
     by_chance = total * chance + _STANDARD_DEVIATIONS * math.sqrt(total * chance * (1 - chance))
-    edges: tuple[tuple[Edge, str, range], ...] = (
-        ("low", low, range(width)),
-        ("high", high, range(len(counts) - width, len(counts))),
-    )
-    crowds, crowded = [], list[int]()
-    for edge, bound, bins in edges:
-        if (there := sum(counts[index] for index in bins)) >= max(_FEWEST, total * _CROWD, by_chance):
-            crowds.append(EdgeWinners(edge, bound, there))
-            crowded += bins
-    return crowds, crowded
+    ends = {
+        EdgeWinners("low", low, sum(counts[:width])): range(width),
+        EdgeWinners("high", high, sum(counts[-width:])): range(len(counts))[-width:],
+    }
+    crowds = [end for end in ends if end.winners >= max(_FEWEST, total * _CROWD, by_chance)]
+    return crowds, [index for crowd in crowds for index in ends[crowd]]
 
 
 def _text(value: Any, digits: int = 6) -> str:

@@ -1,7 +1,6 @@
 """What a batch cost: its pulls, where its lanes' time went, and its sweeps by node and lane."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 from sweepfleet.orchestrator.records.batches import LaneState, Span
@@ -13,21 +12,28 @@ USES = ("training", "between trials", "staging", "start-up", "idle", "not measur
 _HAD_ROWS = ("waiting", "running", "done", "unchanged")
 
 
-@dataclass(frozen=True)
 class Timeline:
     """`lane_seconds` is by use, and `chart` is JSON for timeline.js."""
 
-    batch: BatchStatus
-    pulls_made: int
-    pulls_saved: int
-    pull_seconds: float
-    lane_seconds: dict[str, float]
-    lanes: int
-    nodes: int
-    sweeps: int
-    trials: int
-    moved: int
-    chart: dict[str, Any]
+    def __init__(self, batch: BatchStatus) -> None:
+        subsets = batch.state.subsets
+        lanes = sorted((lane for lane in batch.state.lanes if lane.node), key=_placed)
+        nodes_of = defaultdict(set)
+        for lane in lanes:
+            for span in lane.spans:
+                nodes_of[span.subset].add(lane.node)
+        had_rows = (each for position, each in enumerate(subsets) if each.state in _HAD_ROWS or position in nodes_of)
+        self.batch = batch
+        self.pulls_made = sum(each.pulled for each in subsets)
+        self.pulls_saved = sum(not each.pulled for each in had_rows)
+        self.pull_seconds = sum(each.pull_seconds for each in subsets)
+        self.lane_seconds = _lane_seconds(lanes, batch.until)
+        self.lanes = len(lanes)
+        self.nodes = len({lane.node for lane in lanes})
+        self.sweeps = len(nodes_of)
+        self.trials = sum(subsets[position].trials for position in nodes_of)
+        self.moved = sum(len(nodes) > 1 for nodes in nodes_of.values())
+        self.chart = _chart(batch, lanes)
 
 
 def read_timelines(records: FleetRecords, status: FleetStatus) -> list[Timeline]:
@@ -38,36 +44,13 @@ def read_timelines(records: FleetRecords, status: FleetStatus) -> list[Timeline]
     for maker in {*makers[:1], *dict(Counter(makers).most_common(1))} - batches.keys():
         if state := records.batch(maker):
             batches[maker] = BatchStatus.of(state)
-    return [timeline_of(batches[name]) for name in sorted(batches, reverse=True)]
+    return [Timeline(batches[name]) for name in sorted(batches, reverse=True)]
 
 
 def first_shown(timelines: list[Timeline]) -> Timeline | None:
     """The batch that trained last: one in which all was unchanged has nothing to draw."""
     trained = [each for each in timelines if each.sweeps] or timelines
     return max(trained, key=lambda each: (each.batch.phase == "running", each.batch.until), default=None)
-
-
-def timeline_of(batch: BatchStatus) -> Timeline:
-    subsets = batch.state.subsets
-    lanes = sorted((lane for lane in batch.state.lanes if lane.node), key=_placed)
-    nodes_of = defaultdict(set)
-    for lane in lanes:
-        for span in lane.spans:
-            nodes_of[span.subset].add(lane.node)
-    had_rows = (each for position, each in enumerate(subsets) if each.state in _HAD_ROWS or position in nodes_of)
-    return Timeline(
-        batch=batch,
-        pulls_made=sum(each.pulled for each in subsets),
-        pulls_saved=sum(not each.pulled for each in had_rows),
-        pull_seconds=sum(each.pull_seconds for each in subsets),
-        lane_seconds=_lane_seconds(lanes, batch.until),
-        lanes=len(lanes),
-        nodes=len({lane.node for lane in lanes}),
-        sweeps=len(nodes_of),
-        trials=sum(subsets[position].trials for position in nodes_of),
-        moved=sum(len(nodes) > 1 for nodes in nodes_of.values()),
-        chart=_chart(batch, lanes),
-    )
 
 
 def _lane_seconds(lanes: list[LaneState], until: float) -> dict[str, float]:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -23,24 +23,18 @@ _LANES_SHOWN = 16
 @contextmanager
 def showing(state: Callable[[], BatchState]) -> Iterator[None]:
     out, stop = console(stderr=True), threading.Event()
-    lines = _Lines(out, every_subset=not out.is_terminal)
+    lines = _Lines(out)
+    view = Live(live_view(state()), console=out, auto_refresh=False, transient=True, redirect_stdout=False)
 
     def keep_telling() -> None:
         while not stop.wait(_REFRESH_SECONDS):
             lines.tell(state())
+            if view.is_started:
+                view.update(live_view(state()), refresh=True)
 
     lines.tell(state())
     thread = threading.Thread(target=keep_telling, daemon=True)
-    with ExitStack() as stack:
-        if out.is_terminal:
-            view = Live(
-                console=out,
-                get_renderable=lambda: live_view(state()),
-                refresh_per_second=2,
-                transient=True,
-                redirect_stdout=False,
-            )
-            stack.enter_context(view)
+    with view if out.is_terminal else nullcontext():
         thread.start()
         try:
             yield
@@ -68,8 +62,8 @@ def live_view(state: BatchState) -> RenderableType:
 class _Lines:
     """Tells each thing once. Above a live view, only warnings and failures are worth a line."""
 
-    def __init__(self, out: Console, *, every_subset: bool) -> None:
-        self._out, self._every_subset = out, every_subset
+    def __init__(self, out: Console) -> None:
+        self._out, self._every_subset = out, not out.is_terminal
         self._told: dict[int, str] = {}
         self._warned = 0
         self._summary_due = 0.0
