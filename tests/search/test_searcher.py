@@ -180,7 +180,7 @@ from sweepfleet.orchestrator.search import *
 from tests.search.sweeps import history
 
 space = Space({"x": tune.uniform(0, 1)})
-check(space, search="ax", scheduler="asha", stop=None, trials=9, parallel_trials=1)
+check(space, search="ax", metric="loss", mode="min", scheduler="asha", stop=None, trials=9, parallel_trials=1)
 preload("random")
 siblings = [history(space, lambda config: config["x"]), history(space, lambda config: 1, search="ax", trials=5)]
 warm_starts(space, search="ax", mode="min", trials=9, patience=None, seed=0, own=None, siblings=siblings)
