@@ -95,7 +95,7 @@ class Snapshots:
                 return snapshot, False
             with self._slots.held(self._cancel):
                 pull, pulled = self._ask_source(key, need, earlier)
-            if self._store.create(f"pulls/{key}/{number + 1}.json", pull):
+            if self._store.append(f"pulls/{key}", number + 1, pull):
                 return pull.snapshot, pulled
         # This holder was paused and taken over. Its file is left for gc.
         winner = latest_pull(self._store, key)[1]
@@ -163,7 +163,7 @@ class Snapshots:
 
 
 def latest_pull(store: Store, key: str) -> tuple[int, Pull | None]:
-    number = max(store.numbers(f"pulls/{key}"), default=0)
+    number = store.last_number(f"pulls/{key}")
     try:
         return number, store.read(f"pulls/{key}/{number}.json", Pull) if number else None
     except DamagedRecordError:

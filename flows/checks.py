@@ -35,7 +35,7 @@ class _Route:
         self._deployed: DeploymentResponse | None = None
 
     def server(self) -> str:
-        with deployment._client() as client:
+        with deployment.server_client() as client:
             # The health check asks for no key, and this does.
             client.read_work_pools(limit=1)
             try:
@@ -50,7 +50,7 @@ class _Route:
         if not (pool or deployed):
             return Verdict("skipped", "No deployment names a pool yet. Give the one that you will use with --pool.")
         if pool:
-            with deployment._client() as client:
+            with deployment.server_client() as client:
                 found = find_pool(client, pool)
                 if found.found.is_paused:
                     raise SweepfleetError(f'The work pool "{pool}" is paused. Run: prefect work-pool resume {pool}')
@@ -70,7 +70,7 @@ class _Route:
 
     def worker(self) -> str:
         if self._pool:
-            with deployment._client() as client:
+            with deployment.server_client() as client:
                 if absent := find_pool(client, self._pool).warnings():
                     raise SweepfleetError(" ".join(absent))
             return f'The runs of "{self._pool}" are being picked up.'

@@ -15,7 +15,7 @@ from prefect.runtime import flow_run
 from prefect.states import Completed
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.flows.flow import FLOW_NAME, ended_by, run_name
+from sweepfleet.flows.flow import FLOW_NAME, ended_by, run_name, scheduled_date
 from sweepfleet.flows.mirror import mirror
 from sweepfleet.flows.server import Attendance
 from sweepfleet.flows.turns import turn
@@ -48,7 +48,14 @@ def run_fleet(
         priority: A batch with a higher number gets lanes first.
     """
     try:
-        request = Request(subsets, params=params or {}, refresh=refresh, force=force, priority=priority)
+        request = Request(
+            subsets,
+            params=params or {},
+            refresh=refresh,
+            force=force,
+            priority=priority,
+            scheduled_for=scheduled_date(),
+        )
         with _project() as project:
             return _run(project, request)
     except SweepfleetError as error:

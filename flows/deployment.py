@@ -69,7 +69,7 @@ def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None, ima
     fleet, name = spec.fleet.name, f"{FLOW_NAME}/{spec.fleet.name}"
     require_no_login(spec.settings.cluster.address)
     refuse_ray_client(spec.settings.cluster.address)
-    with _client() as client:
+    with server_client() as client:
         try:
             existing = client.read_deployment_by_name(name)
         except ObjectNotFound:
@@ -101,7 +101,7 @@ def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None, ima
 
 def serve(deployed: Deployed) -> None:
     """Start the deployment's runs from this process, until it is told to stop."""
-    with _client() as client:
+    with server_client() as client:
         made = client.read_deployment(deployed.id)
     # A served run has no job variables, and inherits this process's environment.
     os.environ[BUNDLE_VARIABLE] = deployed.stored.url
@@ -124,7 +124,7 @@ def serve(deployed: Deployed) -> None:
 
 
 @contextmanager
-def _client() -> Iterator[SyncPrefectClient]:
+def server_client() -> Iterator[SyncPrefectClient]:
     require_server()
     try:
         with prefect.get_client(sync_client=True) as client:

@@ -138,6 +138,7 @@ def _rounds(fleet: Fleet, trials: int) -> int:
 
 def _node_types(spec: BatchSpec) -> tuple[NodeType, ...]:
     cluster = spec.settings.cluster
+    ray_session.refuse_ray_client(cluster.address)
     if cluster.config:
         return node_types(cluster.config, live=False)
     if ray_session.is_embedded(cluster):

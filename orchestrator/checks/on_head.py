@@ -19,7 +19,7 @@ FINDINGS_MARK = "sweepfleet-findings: "
 
 def main(arguments: list[str]) -> None:
     try:
-        job._check_versions(json.loads(arguments[0]))
+        job.check_versions(json.loads(arguments[0]))
     except SweepfleetError as error:
         findings = [{"part": "cluster", "check": "versions", "status": "fault", "message": str(error)}]
     else:

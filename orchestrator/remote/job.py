@@ -37,14 +37,14 @@ def versions() -> dict[str, str]:
 
 def main(arguments: list[str]) -> int:
     try:
-        _check_versions(json.loads(arguments[0]))
+        check_versions(json.loads(arguments[0]))
         return _run(*arguments[1:])
     except SweepfleetError as error:
         print(f"\n{ERROR_MARK}{json.dumps(str(error))}", flush=True)
         return BAD_INPUT
 
 
-def _check_versions(callers: Mapping[str, str]) -> None:
+def check_versions(callers: Mapping[str, str]) -> None:
     for name, own in versions().items():
         if callers.get(name) != own:
             raise SweepfleetError(

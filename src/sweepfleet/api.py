@@ -1,7 +1,9 @@
 """`sweepfleet.run`."""
 
 import os
+import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from sweepfleet.orchestrator.fleet.definition import Fleet
@@ -24,7 +26,7 @@ def run(
     Args:
         fleet: A Fleet, or a reference such as "demand.py" or "demand.py:name".
         subsets: Run only these, which the fleet need not list.
-        params: Values for the query's `:name`s, over the fleet's own.
+        params: Values for the query's `:name`s and for `data.params`, over the fleet's own.
         refresh: Pull again, however fresh the snapshots are.
         force: Train again, although nothing has changed.
         priority: A batch with a higher number gets lanes first.
@@ -38,6 +40,11 @@ def run(
     from sweepfleet.orchestrator.launch import launched
 
     request = Request(subsets, params=params or {}, refresh=refresh, force=force, priority=priority)
+    # Only a program that has imported Prefect can be in a flow run, and any other should not wait for that import.
+    if "prefect" in sys.modules:
+        from sweepfleet.flows.flow import scheduled_date
+
+        request = replace(request, scheduled_for=scheduled_date())
     with launched(load_project(fleet), request) as batch, showing(batch.state):
         from sweepfleet.flows.flow import follow
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import yaml
 
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from tests.deploy.conftest import LIMIT, POOL, SECRET
 from tests.support.daemons import BIN, daemon, is_gone
 from tests.support.waiting import wait_until
@@ -59,6 +61,8 @@ def test_schedule_trains_beside_a_backfill_skips_a_turn_and_outlives_the_server(
     wait_until(lambda: len(workspace.trials("emea", "nightly")) == 2)
     server.start()
     assert server.ended(first)["state_name"] == "Completed"
+    outcome = FleetRecords(workspace.store, "nightly").outcome(Subset({"region": "emea"}).id)
+    assert str(outcome.winner.run_date) == first["expected_start_time"][:10]
     states = server.task_states(first, 2)
     assert {name: state["name"] for name, state in states.items()} == {
         "region=emea": "Completed",
@@ -79,7 +83,7 @@ def test_cancelled_run_gives_all_back_and_the_next_fails_only_after_doing_what_i
     tmp_path, server, worker, head, command
 ):
     workspace = Workspace(tmp_path, ("emea", "oops"), cluster={"address": head.url}, limits={"sweeps": 1})
-    workspace.write_fleet(HELD, name="cancelled")
+    workspace.write_fleet(HELD, name="cancelled", retune='"never"')
     command(workspace, "deploy", "fleet.py", "--pool", POOL)
 
     run = server.trigger("cancelled", subsets=[{"region": "emea"}])
@@ -111,6 +115,12 @@ def test_cancelled_run_gives_all_back_and_the_next_fails_only_after_doing_what_i
     assert workspace.trials("emea", "cancelled")[0] == kept
     assert len(workspace.journal.read(region="emea")) == 3
     assert head.last_job_ended("cancelled")["driver_exit_code"] == 1
+
+    workspace.set_sales({"emea": [9]})
+    run = server.trigger("cancelled", subsets=[{"region": "emea"}], params={"run_date": "2026-01-31"})
+    assert server.ended(run)["state_type"] == "COMPLETED"
+    refit = workspace.results("cancelled").best({"region": "emea"})
+    assert (refit.work, refit.trials, refit.params) == ("refit", 1, {"run_date": "2026-01-31"})
 
 
 def test_served_deployment_runs_without_a_pool(tmp_path, server, worker, command):

@@ -93,7 +93,7 @@ def records_of(fleet: str, store: str | None) -> "FleetRecords":
     from sweepfleet.orchestrator.fleet.project import load_project
     from sweepfleet.orchestrator.records.results import open_records
 
-    if not (fleet.endswith(".py") or ".py:" in fleet):
+    if not (fleet.endswith(".py") or ":" in fleet):
         return open_records(fleet, store)
     project = load_project(fleet)
     return open_records(project.fleet.name, store or project.settings.store)
