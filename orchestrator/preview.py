@@ -189,7 +189,9 @@ def _planned_before_its_pull(reader: SubsetReader, subset: Subset) -> PlannedSub
     if changed := [name for name in changes(winner, stored.parts) if name != "rows"]:
         return replace(found, reason=f"{', '.join(changed)} changed")
     if not latest:
-        return replace(found, reason=found.reason if spec.fleet.retune else "its query or params changed")
+        return replace(
+            found, reason=found.reason if spec.fleet.retune else "it has no snapshot for this query and params"
+        )
     why = "--refresh" if spec.request.refresh else "its snapshot is out of date"
     if found.work == "sweep" and spec.fleet.retune:
         why = found.reason

@@ -26,6 +26,9 @@ _WRITES_ARGUMENT = re.compile(
 _COPIES = {"copy", "copy2", "copyfile", "copytree", "move"}
 _TAKES_PATH = re.compile(r"\w*Path|join(path)?|with_name|r?glob|listdir|scandir|walk|dataset|(read|load|scan|from)\w*")
 _MAKES_PATH = re.compile(r"\w*Path|str|fspath|join(path)?|with_\w+|resolve|absolute|dirname|abspath|realpath|format")
+_JOINS = {"join", "joinpath", "with_name"}
+# What a name that is known only at run time may stand for.
+_ANY_DATA = {f"*{end}" for end in _CONFIGURATION | {".csv", ".tsv", ".txt", ".parquet", ".npy", ".npz", ".pkl", ".pt"}}
 _LISTS = {"iterdir", "listdir", "scandir", "walk", "rglob"}
 _ELSEWHERE = re.compile(r"tempfile|Temporary\w+|mkdtemp|\w*checkpoint\w*|get_trial_dir|logdir")
 
@@ -39,6 +42,7 @@ class FileNames:
     written: set[str] = field(default_factory=set)
     folders: set[Path] = field(default_factory=set)
     lists_folders: bool = False
+    enters_any_folder: bool = False
 
     def add_text(self, text: str, *, is_path: bool = False) -> None:
         self.read.update(words := list(_words(text)))
@@ -55,6 +59,10 @@ class FileNames:
         for node, parent in flow.parents.items():
             if _is_text(node) and not isinstance(parent, ast.JoinedStr) and flow.may_be_read(node):
                 self.add_text(as_pattern(node), is_path=flow.is_in_path(node))
+            elif flow.joins_unknown_name(node):
+                is_folder = _last_part(parent) not in (None, node)
+                self.enters_any_folder |= is_folder
+                self.read |= set() if is_folder else _ANY_DATA
 
     def find(self, root: Path, written: set[str]) -> set[Path]:
         """Give the files under `root` that are named. One that is empty can only be a marker."""
@@ -81,7 +89,8 @@ class FileNames:
             named |= {each for each in files if whole and not each.name.startswith(".")}
             named -= {each for each in named if each.name not in read and _matches(each, outputs)}
             for each in entries:
-                is_entered = each.name in read or (whole and each.name[0] not in "._" and not each.is_symlink())
+                takes_any = whole or (self.enters_any_folder and folder in folders)
+                is_entered = each.name in read or (takes_any and each.name[0] not in "._" and not each.is_symlink())
                 if is_entered and each.is_dir() and not folder.resolve().is_relative_to(each.resolve()):
                     named |= matching(each, whole=whole)
             return named
@@ -136,6 +145,12 @@ class _Flow:
             or (isinstance(parent, ast.Call) and _TAKES_PATH.fullmatch(last_name(parent.func)))
             for parent in map(self.parents.get, places)
         )
+
+    def joins_unknown_name(self, path: ast.AST) -> bool:
+        """Tell a path such as `HERE / row["file"]`, which leads into the project by a name that the code lacks."""
+        if (name := _last_part(path)) is None or path in self._unread or any(map(_is_text, self.origins(name))):
+            return False
+        return any(last_name(node) == "__file__" for node in self.origins(path) - self.origins(name))
 
     def origins(self, target: ast.AST) -> set[ast.AST]:
         """Give the nodes that a path is made from."""
@@ -200,6 +215,15 @@ def _written_by(call: ast.Call) -> list[ast.expr]:
     if name == "basicConfig" or (_WRITES_ARGUMENT.fullmatch(name) and name not in ("write", "writelines", "dumps")):
         return [*call.args, *named]
     return []
+
+
+def _last_part(path: ast.AST) -> ast.AST | None:
+    match path:
+        case ast.BinOp(op=ast.Div(), right=name):
+            return name
+        case ast.Call(args=[*_, name]) if last_name(path.func) in _JOINS:
+            return name
+    return None
 
 
 def _is_text(node: ast.AST) -> bool:

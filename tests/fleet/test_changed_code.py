@@ -310,6 +310,22 @@ def test_the_file_that_changed_is_named(tmp_path, name, prepares_again):
     assert before.code != after.code
 
 
+@pytest.mark.parametrize(
+    ("path", "file"),
+    [
+        ("HERE / data.subset['table']", "emea.csv"),
+        ("os.path.join(os.path.dirname(__file__), os.environ['TABLE'])", "emea.json"),
+        ("HERE / data.subset['region'] / 'holidays.csv'", "emea/holidays.csv"),
+    ],
+)
+def test_a_file_whose_name_is_known_only_at_run_time_counts(tmp_path, path, file):
+    code = fleet_file(f"def train(config, data):\n    return open({path}).read()")
+    _, before = identity_of(tmp_path, {"fleet.py": code, file: "1", "report.html": "1"})
+    _, after = identity_of(tmp_path, {file: "2", "report.html": "2"})
+
+    assert [part for part in after.parts if after.parts[part] != before.parts[part]] == [file]
+
+
 def test_a_bundle_has_the_files_that_are_read_and_the_same_digests(tmp_path):
     project, here = identity_of(tmp_path / "here", READ | {"tables/other.csv": "1"})
 
