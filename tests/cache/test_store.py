@@ -168,9 +168,9 @@ def test_damaged_records_can_be_set_aside(store):
 
 
 def test_a_newer_format_says_upgrade(store):
-    store.replace("format.json", b'{"format": 2}')
+    store.replace("format.json", b'{"format": 3}')
 
-    with pytest.raises(StoreError, match=r"format 2.*upgrade"):
+    with pytest.raises(StoreError, match=r"format 3.*upgrade"):
         store.initialise()
 
 

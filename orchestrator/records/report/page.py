@@ -20,7 +20,7 @@ from sweepfleet.orchestrator.records.damage import damage_warning
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.report.ranges import Ranges, read_ranges
 from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
-from sweepfleet.orchestrator.records.report.timeline import first_shown, read_timelines, timeline_of
+from sweepfleet.orchestrator.records.report.timeline import Timeline, first_shown, read_timelines
 from sweepfleet.orchestrator.records.status import StatusReader
 
 _PACKAGE = "sweepfleet.orchestrator.records.report"
@@ -50,7 +50,7 @@ def _render(records: FleetRecords) -> str:
         timelines = read_timelines(records, status)
     except DamagedRecordError as error:
         damaged.append(error)
-        timelines = [timeline_of(batch) for batch in status.batches]
+        timelines = [Timeline(batch) for batch in status.batches]
     warnings = dict.fromkeys([*status.warnings(), *(damage_warning(records.store, error) for error in damaged)])
     winners = [each.winner for each in status.subsets if each.winner]
     goals = {(each.metric, each.mode) for each in winners}
