@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
@@ -22,7 +23,7 @@ from prefect.settings import (
 )
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.base.overrides import attributes_set
+from sweepfleet.base.overrides import attributes_set, steady_environment
 from sweepfleet.cache.node_cache import locked
 from sweepfleet.flows.prefect_internals import INTERNAL_LOGGER, send_queued
 
@@ -45,7 +46,7 @@ def prefect_api() -> Iterator[None]:
         require_server()
         yield
         return
-    with _temporary_server() as url, temporary_settings({PREFECT_API_URL: url}):
+    with _temporary_server() as url, _settings({PREFECT_API_URL: url}):
         try:
             yield
         finally:
@@ -71,7 +72,7 @@ def require_server() -> None:
 
 def impatient() -> AbstractContextManager[object]:
     """Prefect's client tries each request for a minute, which adds up to many at the end of a flow run."""
-    return temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 2})
+    return _settings({PREFECT_CLIENT_MAX_RETRIES: 2})
 
 
 class Attendance:
@@ -84,7 +85,7 @@ class Attendance:
     def answers(self, *, wait: bool = True) -> bool:
         deadline = time.monotonic() + (self._patience if wait else 0)
         with (
-            temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
+            _settings({PREFECT_CLIENT_MAX_RETRIES: 0}),
             get_client({"timeout": _ANSWER_SECONDS}, sync_client=True) as client,
         ):
             while not self.given_up and _is_absence(client.api_healthcheck()):
@@ -120,9 +121,18 @@ def without_console_logs() -> Iterator[None]:
 
 
 @contextmanager
+def _settings(updates: dict[Any, Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        with steady_environment:
+            stack.enter_context(temporary_settings(updates))
+        yield
+
+
+@contextmanager
 def _temporary_server() -> Iterator[str]:
     settings = get_current_settings()
-    environment = {**os.environ, **settings.to_environment_variables(exclude_unset=True), **_SERVER_SETTINGS}
+    with steady_environment:
+        environment = {**os.environ, **settings.to_environment_variables(exclude_unset=True), **_SERVER_SETTINGS}
     with tempfile.TemporaryFile() as log, ExitStack() as stack:
         # Two servers that set up the one database at the same time both fail.
         with locked(settings.home, fcntl.LOCK_EX):

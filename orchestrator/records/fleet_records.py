@@ -70,12 +70,12 @@ class FleetRecords:
     ) -> dict[str, SubsetOutcome]:
         """Add the subsets that have a history, but no sound copy of its newest entry."""
         others = (name for name in self.store.names(f"{self.folder}/history") if name.isalnum() and name not in current)
-        found = {subset: outcome for subset in others if (outcome := self._last(subset)[1])}
+        last = {subset: self._last(subset) for subset in others}
         if damaged is not None:
             # A subset's first copy may have been written just now.
-            paths = (self._current_path(subset) for subset in found)
+            paths = (self._current_path(subset) for subset, (number, _) in last.items() if number)
             damaged += [lost(self.store, path) for path in paths if not self._read_if_sound(path, SubsetOutcome)]
-        return current | found
+        return current | {subset: outcome for subset, (_, outcome) in last.items() if outcome}
 
     def outcome(self, subset: str) -> SubsetOutcome | None:
         try:

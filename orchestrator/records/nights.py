@@ -11,6 +11,8 @@ NIGHTS_KEPT = 28
 
 _NIGHTS_COMPARED = 7
 _NIGHTS_TO_SETTLE = 7
+# A score this many times the limit worse than the month's median is an upheaval, in which a stale config costs most.
+_UPHEAVAL = 3
 # A holiday makes most of a fleet worse at once, and no sweep would mend that.
 _SHARE_SWEPT_WHEN_WORSE = 0.1
 
@@ -27,7 +29,11 @@ def worsening(nights: Sequence[Night], score: float, mode: Mode, limit: float) -
 
     A sweep that left the score worse than it used to be chose its config on rows that were changing. Another one would
     do no better tomorrow, so it waits until the rows have settled, and is spared if the score has recovered by then.
+    Only in an upheaval is the wait a single night.
     """
+    worse = _worse_than(statistics.median(night.score for night in nights), score, mode)
+    if worse > _UPHEAVAL * limit and nights[-1].work != "sweep":
+        return worse
     swept = max((at for at, night in enumerate(nights) if night.work == "sweep"), default=0)
     if swept and _worse_than_usual(nights[:swept], nights[swept].score, mode) > limit:
         if (waited := len(nights) - swept) < _NIGHTS_TO_SETTLE:

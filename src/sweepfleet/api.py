@@ -34,6 +34,7 @@ def run(
     Raises:
         SweepfleetError: For bad input, or after the batch if a subset failed. Then its `result` has every subset.
     """
+    from sweepfleet.base.overrides import steady_environment
     from sweepfleet.display.progress import showing
     from sweepfleet.orchestrator.batch.spec import Request
     from sweepfleet.orchestrator.fleet.project import load_project
@@ -46,6 +47,7 @@ def run(
 
         request = replace(request, scheduled_for=scheduled_date())
     with launched(load_project(fleet), request) as batch, showing(batch.state):
-        from sweepfleet.flows.flow import follow
+        with steady_environment:
+            from sweepfleet.flows.flow import follow
 
         return follow(batch)

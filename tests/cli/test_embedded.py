@@ -58,7 +58,7 @@ def test_a_batch_on_one_cpu_stays_on_loopback_and_prints_one_document(workspace,
 
     printed = finish_command(start([*trace, *ONE_CPU, COMMAND, "run", "fleet.py", "--json"], environment), status=1)
 
-    assert printed.json.keys() == {"fleet", "batch", "error", "subsets"}
+    assert printed.json.keys() == {"fleet", "batch", "error", "warnings", "subsets"}
     amer, emea = printed.json["subsets"]
     assert (amer["status"], amer["error"]) == ("failed", "AssertionError: no [bold]model[/bold] for amer")
     assert "a trial's own output" in Path(amer["log"]).read_text()
@@ -81,7 +81,7 @@ def test_a_terminal_shows_the_lanes_and_then_the_winners_and_failures(workspace,
     text = re.sub(r"\x1b\[[\d;?]*\w", "", shown.decode())
     assert process.wait() == 1
     assert re.search(r"lane \d +node \w+ +region=emea +\d of 4 trials", text)
-    assert re.search(r"region=emea +done +4 +0\.\d+ +x=0\.\d+", text)
+    assert re.search(r"region=emea +done +sweep +4 +0\.\d+ +x=0\.\d+", text)
     assert re.search(r"Failed: region=amer.*no \[bold\]model\[/bold\] for amer.*Its output: ", text, re.DOTALL)
 
 

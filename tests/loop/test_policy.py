@@ -223,16 +223,21 @@ def test_a_spared_subset_keeps_its_refit_and_has_its_turn_the_next_night():
 
 
 def test_a_level_that_shifts_for_good_costs_one_sweep_and_another_a_week_later():
-    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 9 + [2] * 60) == [10, 17]
+    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 9 + [1.5] * 60) == [10, 17]
+
+
+def test_in_an_upheaval_every_other_night_is_swept_until_the_score_recovers_or_has_become_usual():
+    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 27 + [3] * 5 + [1] * 10) == [28, 30, 32]
+    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 27 + [3] * 60) == list(range(28, 42, 2))
 
 
 def test_a_bad_spell_that_passes_costs_one_sweep():
-    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 9 + [2] * 5 + [1] * 30) == [10]
+    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 9 + [1.5] * 5 + [1] * 30) == [10]
 
 
-@pytest.mark.parametrize(("calm", "score", "swept"), [(14, 2.2, [10]), (14, 2.3, [10, 25]), (28, 2, [10, 39])])
+@pytest.mark.parametrize(("calm", "score", "swept"), [(14, 1.65, [10]), (14, 1.7, [10, 25]), (28, 1.5, [10, 39])])
 def test_a_bad_night_like_one_of_the_last_four_weeks_causes_no_sweep(calm, score, swept):
-    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 9 + [2] + [1] * calm + [score]) == swept
+    assert OneSubset(retune_if_worse=0.25).nights_swept([1] * 9 + [1.5] + [1] * calm + [score]) == swept
 
 
 def test_a_sweep_that_mends_the_score_needs_no_second_one():

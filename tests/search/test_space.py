@@ -59,7 +59,7 @@ def test_config_keeps_its_nesting_and_constants():
         tune.qrandint(1, 4, 1),
         tune.lograndint(1, 6),
         tune.qlograndint(4, 16, 4),
-        tune.quniform(-0.2, 0.3, 0.1),
+        tune.quniform(-0.2, 0.4, 0.1),
         tune.qloguniform(0.25, 1, 0.25),
     ],
 )
@@ -68,6 +68,10 @@ def test_discrete_ranges_give_the_same_values_as_tune(domain):
     ours = set(values(domain))
     assert ours == tunes
     assert {type(each) for each in ours} == {type(domain.sample(random_state=0))}
+
+
+def test_a_bound_is_drawn_although_floats_divide_it_badly():
+    assert max(values(tune.quniform(-0.2, 0.3, 0.1))) == 0.3
 
 
 def test_integers_at_the_bounds_are_as_likely_as_the_others():
@@ -199,7 +203,8 @@ def test_malformed_space_is_refused(space, message):
 
 def test_grid_from_a_function_is_refused_by_name():
     space = Space({"a": tune.randn(), "b": tune.sample_from(lambda: tune.grid_search([1, 2, 3]))})
-    with pytest.raises(SweepfleetError, match='"b" returns a grid_search'):
+    # Ray 2.55 refuses it first.
+    with pytest.raises(SweepfleetError, match=r""""b" returns a grid_search|'b'.* resolved to a single value"""):
         space.sample(0)
     assert set(values(tune.sample_from(lambda: tune.choice([1, 2, 3])), 40)) == {1, 2, 3}
 

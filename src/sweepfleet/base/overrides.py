@@ -1,8 +1,13 @@
 """Changes to a library's or the process's state that last for one block."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+
+# Reading all of os.environ, as Prefect's settings do, fails if another thread removes a variable meanwhile.
+# The batch's thread does that once Ray has started, so those who read beside it hold this lock.
+steady_environment = threading.RLock()
 
 
 @contextmanager
@@ -22,6 +27,11 @@ def environment_set(**variables: str) -> Iterator[None]:
             if name in os.environ:
                 undo.callback(os.environ.__setitem__, name, os.environ[name])
             else:
-                undo.callback(os.environ.pop, name, None)
+                undo.callback(_unset, name)
             os.environ[name] = value
         yield
+
+
+def _unset(name: str) -> None:
+    with steady_environment:
+        os.environ.pop(name, None)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from sweepfleet.base.errors import INTERRUPTED, SUBSET_FAILED, SweepfleetError
 from sweepfleet.base.importing import lasting_imports
+from sweepfleet.base.overrides import steady_environment
 from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def _watch(batch: "RunningBatch") -> None:
     fault = None
     try:
         with showing(batch.state), suppress(SubsetsFailedError):
-            with lasting_imports():
+            with lasting_imports(), steady_environment:
                 from sweepfleet.flows.flow import follow
             follow(batch)
     except SweepfleetError as error:
