@@ -14,7 +14,7 @@ demo: .venv/has-demo
 	$(BIN)/sweepfleet demo demo
 
 test: .venv/has-dev .venv-fakesnow/has-server
-	$(BIN)/python $(PYTEST) $(ARGS)
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
 
 test-oldest test-newest: test-%: .venv-%/has-dev .venv-fakesnow/has-server
 	.venv-$*/bin/python $(PYTEST) $(ARGS)
@@ -35,7 +35,7 @@ bench: .venv/has-dev .venv-fakesnow/has-server
 # Takes the extras and the constraints. pip would compile on one core, and a few libraries hold files that do not compile.
 define install
 	$(@D)/bin/python $(PIP_INSTALL) --constraint $(2) --editable '.[$(1)]'
-	@$(@D)/bin/python -W ignore -m compileall -qq -j 0 $(@D)/lib || true
+	@$(@D)/bin/python -W ignore -m compileall -qq -j 0 $(@D)/lib src cache flows orchestrator || true
 	touch $@
 endef
 

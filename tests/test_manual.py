@@ -61,6 +61,7 @@ def test_a_fleet_runs_on_the_starter_s_data(starter, command, code):
 
 
 @pytest.mark.parametrize("code", blocks("python", r"tune\.Tuner\("))
+@pytest.mark.slow
 def test_a_stock_script_runs(starter, code):
     (starter / "before.py").write_text(code)
     environment = os.environ | {"HOME": str(starter)}

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 import psutil
+import pytest
 
 from sweepfleet.base import processes
 from sweepfleet.cache.backends import Folder
@@ -33,6 +34,7 @@ def as_a_process_that_ends():
             yield
 
 
+@pytest.mark.slow
 def test_whichever_write_of_a_batch_fails_a_new_batch_completes_it(make_workspace, tmp_path):
     """Subset n is run alone, by a batch whose store fails from its nth write on."""
     workspace = make_workspace(*map(str, range(MOST_WRITES)))

@@ -36,6 +36,7 @@ def test_train_s_workers_stay_on_the_lane_s_node_and_report_to_the_sweep(make_wo
     assert [actor["Address"]["NodeID"] for actor in started if actor["ActorClassName"] == "_QueueActor"] == [lane.node]
 
 
+@pytest.mark.slow
 def test_a_trainer_is_refitted_and_its_workers_get_the_held_out_model_in_the_final_fit(make_workspace):
     workspace = make_workspace()
     code = """

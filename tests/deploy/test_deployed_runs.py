@@ -6,6 +6,7 @@ import signal
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 
 from sweepfleet.orchestrator.fleet.subsets import Subset
@@ -79,6 +80,7 @@ def test_schedule_trains_beside_a_backfill_skips_a_turn_and_outlives_the_server(
     assert not any(b"hunter2" in workspace.store.read_bytes(file.path) for file in workspace.store.walk("fleets"))
 
 
+@pytest.mark.slow
 def test_cancelled_run_gives_all_back_and_the_next_fails_only_after_doing_what_is_left(
     tmp_path, server, worker, head, command
 ):

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 
+import pytest
 import ray
 
 from sweepfleet.orchestrator.records.batches import BatchState
@@ -37,6 +38,7 @@ def outside_job():
     return [hold_a_gpu.remote() for _ in range(3)]
 
 
+@pytest.mark.slow
 def test_three_batches_share_a_cluster_that_grows_from_zero_and_none_steals_from_another(tmp_path):
     with autoscaling_cluster({"gpu": {"CPU": 2, "GPU": 2}}, max_workers=3, idle_seconds=3) as cluster:
         workspaces, batches = [], []

@@ -88,6 +88,7 @@ def test_a_fleet_runs_from_the_warehouse_to_s3_on_two_nodes(warehouse, make_work
     assert not any(PASSWORD.encode() in store.read_bytes(file.path) for file in store.walk(""))
 
 
+@pytest.mark.slow
 def test_two_clusters_on_one_store_send_one_query_per_subset(warehouse, make_workspace):
     workspaces = [make_workspace("joined"), make_workspace("embedded", joined=False)]
     for name, workspace in zip(("demand", "supply"), workspaces, strict=True):
