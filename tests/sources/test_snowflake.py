@@ -316,6 +316,8 @@ def test_a_service_that_stays_busy_is_given_five_tries(warehouse, monkeypatch):
 def test_connector_4_passes_the_tests_in_which_it_differs(tmp_path):
     # The server's environment has it. Only the connector comes before this environment's packages.
     [packages] = PYTHON.parents[1].glob("lib/*/site-packages")
+    if packages.parent.name != "python{}.{}".format(*sys.version_info):
+        pytest.skip("the server's connector is compiled for another Python")
     (tmp_path / "snowflake").mkdir()
     (tmp_path / "snowflake" / "connector").symlink_to(packages / "snowflake" / "connector")
     code = (
