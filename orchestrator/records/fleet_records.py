@@ -196,8 +196,8 @@ class FleetRecords:
             copy = self._read_if_sound(self._current_path(subset), SubsetOutcome)
             if copy and copy.sequence == number:
                 return number, copy
-            lost = {"sequence": number, "status": "failed", "error": damage(error)}
-            return number, next((each.model_copy(update=lost) for each in reversed(self.history(subset))), None)
+            failed = {"sequence": number, "status": "failed", "error": damage(error)}
+            return number, next((each.model_copy(update=failed) for each in reversed(self.history(subset))), None)
 
     def _read_if_sound(self, path: str, kind: type[R]) -> R | None:
         try:
