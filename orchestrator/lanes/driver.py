@@ -6,9 +6,8 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,11 +16,10 @@ import ray
 from ray.exceptions import RayError
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache import prepared
-from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_if_unused
-from sweepfleet.cache.store import Blob, DamagedRecordError, DiskFullError, MissingFileError, StoreError
+from sweepfleet.cache.store import DamagedRecordError, DiskFullError, MissingFileError, StoreError
 from sweepfleet.orchestrator.capacity import LaneShape
+from sweepfleet.orchestrator.lanes import staging
 from sweepfleet.orchestrator.lanes.environment import host_environment
 from sweepfleet.orchestrator.lanes.faults import (
     FailureError,
@@ -31,7 +29,7 @@ from sweepfleet.orchestrator.lanes.faults import (
     failure_of,
 )
 from sweepfleet.orchestrator.lanes.health import Health
-from sweepfleet.orchestrator.lanes.host import LOG, Host, UserCode
+from sweepfleet.orchestrator.lanes.host import LOG, Host
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot, UnloadableError
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
 from sweepfleet.orchestrator.lanes.output import captured, read_log
@@ -95,7 +93,7 @@ class Driver:
         result, began, log = context.result, time.monotonic(), self._work / LOG
         try:
             self._work.mkdir()
-            with captured(log), self._staged(context) as staged:
+            with captured(log), staging.staged(context, self._cache) as staged:
                 result.staging_seconds = time.monotonic() - began
                 result.value = task.run(context, staged)
         except MissingFileError:
@@ -120,13 +118,7 @@ class Driver:
 
     def prefetch(self, rows: StoredRows) -> None:
         """Copy another subset's data to this node, while a task runs."""
-        store = self._config.store
-        with suppress(SweepfleetError):
-            value = prepared.find(store, rows.prepared) if rows.prepared else None
-            for blob, suffix in ((rows.snapshot.file, ".parquet"), (value, prepared.SUFFIX)):
-                if blob and self._cache.make_room(blob.size):
-                    with self._cache.pinned(store, blob, suffix):
-                        pass
+        staging.prefetch(self._config.store, self._cache, rows)
 
     def close(self) -> None:
         """Stop the hosts and remove the scratch files. The lane's group is removed next."""
@@ -159,19 +151,3 @@ class Driver:
             failure = error.args[0] if isinstance(error, FailureError) else classify(error)
         output = read_log(self._work / LOG) + (failure.traceback or "").encode()
         return failure if failure.log else failure.with_log(task.attempt.save_log("sweep", output))
-
-    @contextmanager
-    def _staged(self, context: TaskContext) -> Iterator[Staged]:
-        store, rows = self._config.store, context.task.rows
-        with ExitStack() as pins:
-            parquet = pins.enter_context(self._cache.pinned(store, rows.snapshot.file, ".parquet"))
-            staged = Staged(rows.subset, self._cache, parquet, rows.snapshot.memory, params=rows.params)
-            if key := rows.prepared:
-
-                def prepare(code: UserCode) -> Blob:
-                    return prepared.write(store, key, code["prepare"](Data(staged)))
-
-                make = partial(context.call, "prepare", prepare, self._config.prepare_timeout)
-                value = prepared.pinned(store, self._cache, key, rows.snapshot.digest, make, self._config.forced_by)
-                staged = replace(staged, prepared=pins.enter_context(value))
-            yield staged
