@@ -1,23 +1,28 @@
-"""What `prepare` and `train` are given: one subset's rows, on the node where they run."""
+"""What the fleet's functions are given: one subset's rows, on the node where they run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import cloudpickle
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.errors import SweepfleetError, did_you_mean
+from sweepfleet.base.units import format_size
 from sweepfleet.base.values import Value
 from sweepfleet.cache import mapped
 from sweepfleet.cache.model import Model
 from sweepfleet.cache.node_cache import NodeCache
+from sweepfleet.cache.store import Blob
 
 if TYPE_CHECKING:
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchConfig
+
+MAX_SAVED_BYTES = 10 * 10**6
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,37 @@ class Staged:
     prepared: Path | None = None
     params: Mapping[str, Value] = field(default_factory=dict)
     final: Model | None = None
+    tables: Mapping[str, tuple[Path, int]] = field(default_factory=dict)
+    """The further tables, each with its size in memory."""
+    saved: tuple[Path, Blob] | None = None
+    """What `prepare` gave to `data.save`, here and in the store."""
+
+
+class Saving:
+    """Collects what one call of `prepare` gives to `data.save`."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Any] = {}
+
+    def add(self, values: Mapping[str, Any]) -> None:
+        self._pickled({**self._values, **values})
+        self._values |= values
+
+    def content(self) -> bytes | None:
+        """The values as they are once `prepare` has returned, so a scaler may be fitted after it was saved."""
+        return self._pickled(self._values) if self._values else None
+
+    def _pickled(self, values: Mapping[str, Any]) -> bytes:
+        try:
+            content: bytes = cloudpickle.dumps(values)
+        except Exception as error:
+            raise SweepfleetError(f"data.save cannot pickle {', '.join(values)}: {error}. Save plain values.") from None
+        if len(content) > MAX_SAVED_BYTES:
+            raise SweepfleetError(
+                f"data.save was given {format_size(len(content))}, and takes up to {format_size(MAX_SAVED_BYTES)}. "
+                "Write larger values into the checkpoint."
+            )
+        return content
 
 
 @dataclass(frozen=True)
@@ -45,8 +81,8 @@ class TrainPlacement:
 class Data:
     """One subset's rows. It is small and picklable, so it can be sent to a trial's own actors."""
 
-    def __init__(self, staged: Staged, train: TrainPlacement | None = None) -> None:
-        self._staged, self._train = staged, train
+    def __init__(self, staged: Staged, train: TrainPlacement | None = None, saving: Saving | None = None) -> None:
+        self._staged, self._train, self._saving = staged, train, saving
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Data, (self._staged, self._train)
@@ -74,16 +110,33 @@ class Data:
         """The snapshot as a read-only Parquet file on this node."""
         return self._staged.parquet
 
-    def table(self) -> pa.Table:
-        """The snapshot as a memory-mapped Arrow table, whose rows are in order only if the query has ORDER BY."""
-        arrow = self._staged.cache.derived(self.path, ".arrow", self._staged.memory, self._write_arrow)
+    def table(self, name: str | None = None) -> pa.Table:
+        """The subset's rows, or one of the fleet's `tables`, as a memory-mapped Arrow table.
+
+        Rows are in order only if the query has ORDER BY.
+        """
+        tables = self._staged.tables
+        if name is not None and name not in tables:
+            fix = did_you_mean(str(name), tables) or f' Add it to the fleet: tables={{"{name}": "select ..."}}.'
+            raise SweepfleetError(f'The fleet has no table "{name}".{fix}')
+        parquet, memory = (self.path, self._staged.memory) if name is None else tables[name]
+        arrow = self._staged.cache.derived(parquet, ".arrow", memory, partial(_write_arrow, parquet))
         return pa.ipc.open_stream(pa.py_buffer(mapped.private_view(arrow))).read_all()
+
+    def save(self, **values: Any) -> None:
+        """In `prepare`: keep small values, such as a scaler, with each model that is trained on these rows."""
+        if self._saving is None:
+            raise SweepfleetError("data.save is for `prepare`. In `train`, write the values into the checkpoint.")
+        self._saving.add(values)
 
     @cached_property
     def prepared(self) -> Any:
         """What the fleet's `prepare` returned, with its arrays memory-mapped."""
         if self._staged.prepared is None:
-            raise SweepfleetError("data.prepared is for `train`, in a fleet that has `prepare=`. Use data.table().")
+            raise SweepfleetError(
+                "data.prepared is for `train` and `evaluate`, in a fleet that has `prepare=`. Use data.table(). "
+                "In `predict`, model.saved has what `prepare` gave to data.save."
+            )
         return mapped.load(self._staged.prepared)
 
     def scaling_config(self) -> "ScalingConfig":
@@ -112,7 +165,8 @@ class Data:
             raise SweepfleetError("Ray Train needs room of its own. Set Resources(workers_per_trial=1), or more.")
         return self._train
 
-    def _write_arrow(self, target: Path) -> None:
-        with pq.ParquetFile(self.path) as parquet, pa.ipc.new_stream(str(target), parquet.schema_arrow) as stream:
-            for group in range(parquet.num_row_groups):
-                stream.write_table(parquet.read_row_group(group))
+
+def _write_arrow(source: Path, target: Path) -> None:
+    with pq.ParquetFile(source) as parquet, pa.ipc.new_stream(str(target), parquet.schema_arrow) as stream:
+        for group in range(parquet.num_row_groups):
+            stream.write_table(parquet.read_row_group(group))

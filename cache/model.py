@@ -1,9 +1,13 @@
 """A stored model, as the user's functions are given it."""
 
-from dataclasses import dataclass
+import pickle
+from dataclasses import dataclass, field
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+SAVED_FILE = "sweepfleet-saved.pickle"
 
 
 @dataclass(frozen=True)
@@ -18,3 +22,13 @@ class Model:
     rows: int
     params: dict[str, Any]
     trained_at: datetime
+    _saved: Path | None = field(default=None, repr=False, compare=False)
+
+    @cached_property
+    def saved(self) -> dict[str, Any]:
+        """What `prepare` gave to `data.save` for the rows that this model was trained on."""
+        return read_saved(self._saved.read_bytes()) if self._saved else {}
+
+
+def read_saved(content: bytes) -> dict[str, Any]:
+    return dict(pickle.loads(content))

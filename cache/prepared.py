@@ -3,8 +3,10 @@
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from threading import Event
+from typing import BinaryIO, NamedTuple
 
 from sweepfleet.base.record import Record
 from sweepfleet.cache import mapped
@@ -20,6 +22,14 @@ class Prepared(Record, frozen=True):
     snapshot: str
     file: Blob
     forced_by: str | None = None
+    saved: Blob | None = None
+
+
+class PreparedFiles(NamedTuple):
+    """What `prepare` returned, and what it gave to `data.save`."""
+
+    value: Blob
+    saved: Blob | None = None
 
 
 def manifest(store: Store, key: str) -> Prepared | None:
@@ -33,41 +43,52 @@ def find(store: Store, key: str) -> Blob | None:
     return found.file if (found := manifest(store, key)) else None
 
 
-def write(store: Store, key: str, value: object) -> Blob:
-    def produce(writer: BlobWriter) -> None:
-        with writer.open() as file:
-            mapped.dump(value, file)
+def write(store: Store, key: str, value: object, saved: bytes | None = None) -> PreparedFiles:
+    def blob(fill: Callable[[BinaryIO], object]) -> Blob:
+        def produce(writer: BlobWriter) -> None:
+            with writer.open() as file:
+                fill(file)
 
-    return store.write_blob(f"prepared/{key}/{uuid.uuid4().hex}{SUFFIX}", produce)[0]
+        return store.write_blob(f"prepared/{key}/{uuid.uuid4().hex}{SUFFIX}", produce)[0]
+
+    return PreparedFiles(blob(partial(mapped.dump, value)), blob(lambda file: file.write(saved)) if saved else None)
 
 
 @contextmanager
 def pinned(
-    store: Store, cache: NodeCache, key: str, snapshot: str, make: Callable[[], Blob], forced_by: str | None = None
-) -> Iterator[Path]:
-    """Give a local copy of a prepared value. `make` is called only if nobody has stored a sound one.
+    store: Store,
+    cache: NodeCache,
+    key: str,
+    snapshot: str,
+    make: Callable[[], PreparedFiles],
+    forced_by: str | None = None,
+) -> Iterator[tuple[Path, tuple[Path, Blob] | None]]:
+    """Give local copies of a prepared value and of what was saved. `make` is called only if nobody has sound ones.
 
     `forced_by` names a batch that takes no value but its own.
     """
     with ExitStack() as stack:
 
-        def fetch() -> Path | None:
+        def copy(value: Blob, saved: Blob | None) -> tuple[Path, tuple[Path, Blob] | None]:
+            local = stack.enter_context(cache.pinned(store, value, SUFFIX))
+            return local, (stack.enter_context(cache.pinned(store, saved, SUFFIX)), saved) if saved else None
+
+        def fetch() -> tuple[Path, tuple[Path, Blob] | None] | None:
             try:
                 if (found := manifest(store, key)) is None or forced_by not in (None, found.forced_by):
                     return None
-                return stack.enter_context(cache.pinned(store, found.file, SUFFIX))
+                return copy(found.file, found.saved)
             except MissingFileError:
                 return None
 
-        if (path := fetch()) is None:
+        if (copies := fetch()) is None:
             with prepared_lease(store, key).held(Event()):
-                if (path := fetch()) is None:
-                    blob = make()
-                    store.replace(
-                        f"prepared/{key}/{_MANIFEST}", Prepared(snapshot=snapshot, file=blob, forced_by=forced_by)
-                    )
-                    path = stack.enter_context(cache.pinned(store, blob, SUFFIX))
-        yield path
+                if (copies := fetch()) is None:
+                    made = make()
+                    record = Prepared(snapshot=snapshot, file=made.value, saved=made.saved, forced_by=forced_by)
+                    store.replace(f"prepared/{key}/{_MANIFEST}", record)
+                    copies = copy(*made)
+        yield copies
 
 
 def prepared_lease(store: Store, key: str) -> Lease:

@@ -1,7 +1,7 @@
 """A batch's params: the fleet's defaults, those that the batch was given, and the built-in `run_date`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date, datetime
 from typing import Any
@@ -21,7 +21,8 @@ class BatchParams:
 
     def __init__(self, fleet: Fleet, given: Mapping[str, Any], today: date) -> None:
         self.own: dict[str, Value] = {name: as_value(value) for name, value in (fleet.params or {}).items()}
-        statements = (fleet.query, fleet.watermark, fleet.subsets)
+        statements = [fleet.query, fleet.watermark, fleet.subsets, fleet.predict_query, fleet.scan, fleet.predict_scan]
+        statements += (fleet.tables or {}).values()
         self._bound = {name for sql in statements if isinstance(sql, str) for name in parameters(sql)}
         self.run_date, self._is_built_in = today, RUN_DATE not in self.own
         known = {*self._bound, *self.own, RUN_DATE}
@@ -34,13 +35,12 @@ class BatchParams:
             self._take_run_date(self.own[RUN_DATE])
         self.values = {RUN_DATE: self.run_date, **self.own}
 
-    def parts(self, sources: Iterable[bytes]) -> dict[str, str]:
+    def parts(self, texts: Sequence[str]) -> dict[str, str]:
         """Give the digests that params add to a sweep's key. Those in the SQL count by the rows that they select."""
-        texts = list(sources)
         unbound = [name for name in self.own if name not in self._bound and not self._is_the_date(name)]
         # `data` may have any name in the user's code, and in a notebook there is no text to look at.
-        is_read = not texts or any(re.search(rb"(?<!self)\.params\b|[\"']params[\"']\)", text) for text in texts)
-        date_is_read = any(re.search(rb"[\"']run_date[\"']", text) for text in texts)
+        is_read = not texts or any(re.search(r"(?<!self)\.params\b|[\"']params[\"']\)", text) for text in texts)
+        date_is_read = any(re.search(r"[\"']run_date[\"']", text) for text in texts)
         nightly = [
             name for name in self.values if name not in unbound and (date_is_read or not self._is_the_date(name))
         ]

@@ -36,10 +36,10 @@ class Fleet:
         scheduler: "asha", or a function that makes a Tune scheduler.
         stop: A stop rule, as in Tune's `RunConfig`.
         patience: End a sweep after so many trials in a row without a better score.
-        callbacks: A function that makes a list of Tune callbacks for one sweep.
+        callbacks: A function that makes a list of Tune callbacks for one sweep. It may take the sweep as an argument.
         params: Defaults for the `:name` values that are not subset keys, and other values for `data.params`.
         trial_timeout: Fail a trial that runs longer than this.
-        prepare_timeout: Fail a subset whose `prepare` runs longer than this. With `trial_timeout` there is a default.
+        prepare_timeout: Limits `prepare`, `evaluate` and `predict`. With `trial_timeout` there is a default.
         checkpoint_every: How often a running trial's checkpoint is copied to the store.
         max_age: How long a snapshot is used without asking the source.
         watermark: Cheap SQL whose result changes whenever a subset's rows do.
@@ -50,6 +50,15 @@ class Fleet:
         retune_if_worse: Sweep a subset whose refit is worse than its recent scores by this fraction.
         final_fit: Call `train` once more with the winning config and `data.final`, and keep that model.
         keep: How many of a subset's models `gc` keeps.
+        promote: Whether a new model serves: "always", "guarded", "manual", or `promote(candidate, serving)`.
+        tolerance: Under "guarded", the fraction by which a new model may be worse than the serving one.
+        evaluate: `evaluate(model, data)` gives a stored model's score on tonight's rows.
+        predict: `predict(model, data)` gives a subset's forecast, as an Arrow table or a pandas or polars frame.
+        predict_query: The SQL for the rows that `predict` is given. By default it is `query`.
+        fallback: `fallback(data)` gives the forecast of a subset that has no serving model.
+        scan: SQL that gives every subset's rows, with their keys. It is run once in place of many `query`s.
+        predict_scan: The same for `predict_query`.
+        tables: Further queries by name, for `data.table(name)`.
     """
 
     name: str
@@ -67,7 +76,7 @@ class Fleet:
     scheduler: str | Callable[[], Any] | None = None
     stop: Any = None
     patience: int | None = None
-    callbacks: Callable[[], Sequence[Any]] | None = None
+    callbacks: Callable[..., Sequence[Any]] | None = None
     params: Mapping[str, Any] | None = None
     trial_timeout: Duration | None = None
     checkpoint_every: Duration = "5m"
@@ -81,11 +90,20 @@ class Fleet:
     retune_if_worse: float | None = None
     final_fit: bool = False
     keep: int | None = None
+    promote: Literal["always", "guarded", "manual"] | Callable[..., Any] = "always"
+    tolerance: float = 0.1
+    evaluate: Callable[..., Any] | None = None
+    predict: Callable[..., Any] | None = None
+    predict_query: str | None = None
+    fallback: Callable[..., Any] | None = None
+    scan: str | None = None
+    predict_scan: str | None = None
+    tables: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_module", _calling_module())
         check_name(self.name)
-        self._require("query", isinstance(self.query, str) and self.query.strip(), "the SQL for one subset")
+        self._require("query", _is_sql(self.query), "the SQL for one subset")
         self._require("subsets", isinstance(self.subsets, str | list | tuple), "a list of dicts, or SQL")
         self._require(
             "train",
@@ -97,7 +115,8 @@ class Fleet:
         self._require("metric", isinstance(self.metric, str) and self.metric, "the name of a value that trials report")
         self._require("mode", self.mode in ("min", "max"), '"min" or "max"')
         self._require("resources", isinstance(self.resources, Resources), "sf.Resources(...)")
-        self._require("callbacks", self.callbacks is None or _takes(self.callbacks, 0), "lambda: [MyCallback()]")
+        makes_callbacks = self.callbacks is None or _takes(self.callbacks, 0) or _takes(self.callbacks, 1)
+        self._require("callbacks", makes_callbacks, "lambda: [MyCallback()], or lambda sweep: [MyCallback(sweep)]")
         self._require("params", isinstance(self.params, Mapping | None), "a dict")
         self._require("watermark", isinstance(self.watermark, str | None), "SQL")
         self._require("seed", isinstance(self.seed, int), "a whole number")
@@ -112,6 +131,8 @@ class Fleet:
             if (limit := getattr(self, name)) is not None:
                 self._require(name, parse_duration(limit, name), "more than 0, or None")
         self._check_nights()
+        self._check_serving()
+        self._check_queries()
 
     def _check_nights(self) -> None:
         wanted = 'a day or more, such as "28d", or "never"'
@@ -120,18 +141,47 @@ class Fleet:
         except SweepfleetError:
             self._require("retune", False, wanted)
         if (worse := self.retune_if_worse) is not None:
-            is_fraction = isinstance(worse, int | float) and not isinstance(worse, bool) and 0 < worse < math.inf
-            self._require("retune_if_worse", is_fraction, "a fraction above 0, such as 0.25")
+            self._require("retune_if_worse", _is_fraction(worse) and worse, "a fraction above 0, such as 0.25")
             self._require("retune", self.retune is not None, f"{wanted}, since retune_if_worse judges refits")
         self._require("final_fit", isinstance(self.final_fit, bool), "True or False")
         if self.keep is not None:
             require_count(self.keep, "keep")
+
+    def _check_serving(self) -> None:
+        for name, arguments in (("evaluate", "model, data"), ("predict", "model, data"), ("fallback", "data")):
+            fits = (function := getattr(self, name)) is None or _takes(function, arguments.count(",") + 1)
+            self._require(name, fits, f"a function {name}({arguments})")
+        is_rule = self.promote in ("always", "guarded", "manual") or _takes(self.promote, 2)
+        self._require("promote", is_rule, '"always", "guarded", "manual" or a function promote(candidate, serving)')
+        self._require("tolerance", _is_fraction(self.tolerance), "a fraction of 0 or more, such as 0.1")
+        if self.promote == "guarded":
+            self._require("evaluate", self.evaluate, 'a function evaluate(model, data), since promote is "guarded"')
+        for name in ("predict_query", "predict_scan", "fallback"):
+            if getattr(self, name) is not None:
+                self._require("predict", self.predict, f"a function predict(model, data), since there is a {name}")
+
+    def _check_queries(self) -> None:
+        for name in ("predict_query", "scan", "predict_scan"):
+            self._require(name, getattr(self, name) is None or _is_sql(getattr(self, name)), "SQL")
+        if self.predict_scan:
+            self._require("predict_query", self.predict_query, "the SQL for one subset of predict_scan's rows")
+        tables = {} if self.tables is None else self.tables
+        are_queries = isinstance(tables, Mapping) and all(map(_is_sql, (*tables, *tables.values())))
+        self._require("tables", are_queries, 'a dict of SQL by name, such as {"products": "select * from products"}')
 
     def _require(self, argument: str, holds: object, wanted: str) -> None:
         if not holds:
             found = getattr(self, argument)
             shown = f"{found.__name__}{inspect.signature(found)}" if inspect.isfunction(found) else f"{found!r:.80}"
             raise SweepfleetError(f'In the fleet "{self.name}", {argument} is {shown}. It must be {wanted}.')
+
+
+def _is_fraction(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _is_sql(value: object) -> bool:
+    return isinstance(value, str) and bool(value.strip())
 
 
 def retune_days(fleet: Fleet) -> int | None:

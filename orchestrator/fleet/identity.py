@@ -26,6 +26,8 @@ class Identity:
     parts: Mapping[str, str]
     sources: Mapping[Path, bytes]
     files: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    statements: Sequence[str] = ()
+    """Those of `sources` that training may run, which leaves out `predict` and its helpers."""
 
     @property
     def code(self) -> str:
@@ -70,7 +72,7 @@ def identify(fleet: Fleet, space: Mapping[str, Any], root: Path, import_paths: S
             # Every other part is named by one word.
             files[name].append(path := path if "." in path or "/" in path else f"./{path}")
             parts[path] = parts.get(path) or _digest(file)
-    return Identity(parts, sources.texts, files)
+    return Identity(parts, sources.texts, files, sources.statements_in_use())
 
 
 def _digest(file: Path) -> str:

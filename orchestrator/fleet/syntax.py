@@ -38,6 +38,7 @@ class Sources:
     def __init__(self, import_paths: Sequence[Path]) -> None:
         self._import_paths = import_paths
         self.texts: dict[Path, bytes] = {}
+        self._shown: set[ast.AST] = set()
         self._text = cache(Path.read_bytes)
         self.tree = cache(self._parse)
         self.top_level = cache(lambda file: list(_top_level(self.tree(file))))
@@ -63,13 +64,24 @@ class Sources:
     def syntax(self, reach: Reach) -> list[str]:
         self.texts[reach.file] = self._text(reach.file)
         nodes = [reach.definition, *reach.statements]
+        self._shown.update(nodes)
         imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
         own = [unparse(node) for node in nodes if node not in imports]
         return [*own, *sorted(map(unparse, imports)), *self.whole(reach.modules)]
 
     def whole(self, files: Collection[Path]) -> list[str]:
         self.texts |= {file: self._text(file) for file in files}
+        self._shown.update(statement for file in files for statement in self.tree(file).body)
         return sorted(f"{file.stem}\n{unparse(self.tree(file))}" for file in files)
+
+    def statements_in_use(self) -> list[str]:
+        """Give the statements of `texts`, apart from the functions and classes whose syntax nobody has asked for."""
+        statements = (statement for file in self.texts for statement in self.tree(file).body)
+        return [
+            ast.unparse(statement)
+            for statement in statements
+            if not isinstance(statement, _SCOPES) or not self._shown.isdisjoint(ast.walk(statement))
+        ]
 
     def imported(self, file: Path, nodes: Sequence[ast.AST]) -> frozenset[Path]:
         """Give each other file of the user's that the nodes import, directly or not."""

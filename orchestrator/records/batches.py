@@ -6,16 +6,19 @@ from collections import Counter
 from datetime import UTC, datetime
 from typing import Any, Literal
 
+from pydantic import Field
+
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.processes import Process
 from sweepfleet.base.record import Record
 from sweepfleet.base.values import Scalar
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.records.models import Failure, Mode, WorkKind
+from sweepfleet.orchestrator.records.models import Failure, Mode, Verdict, WorkKind
 
 Status = Literal["done", "unchanged", "empty", "skipped", "failed", "not_run"]
 State = Literal["queued", "pulling", "waiting", "running"] | Status
+ForecastStatus = Literal["done", "fallback", "empty", "no_model", "failed", "not_run"]
 
 STATES: tuple[State, ...] = (
     "queued",
@@ -35,7 +38,26 @@ FINAL_STATES = frozenset(STATES[4:])
 SILENCE_SECONDS = 300
 
 
+class ForecastState(Record, frozen=True):
+    state: Literal["queued", "pulling", "waiting", "running"] | ForecastStatus = "queued"
+    reason: str | None = None
+    """Why it waits."""
+    rows: int = 0
+    model: str | None = None
+    error: Failure | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in STATES[:4]
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in ("no_model", "failed")
+
+
 class SubsetState(Record, frozen=True):
+    """`state` is that of its training or, in a batch that only predicts, follows that of its forecast."""
+
     subset: dict[str, Scalar]
     state: State = "queued"
     reason: str | None = None
@@ -51,6 +73,14 @@ class SubsetState(Record, frozen=True):
     failed_trials: int = 0
     trial_error: str | None = None
     error: Failure | None = None
+    model: str | None = None
+    """The id of the model that these rows and this code give."""
+    serving: str | None = None
+    promoted: bool = False
+    """Whether this batch made that model serve."""
+    verdict: Verdict | None = None
+    """Why that model serves or is held back."""
+    forecast: ForecastState | None = None
 
     @property
     def label(self) -> str:
@@ -65,6 +95,8 @@ class Span(Record, frozen=True):
     ended: float | None = None
     staging_seconds: float = 0
     trial_seconds: float = 0
+    task: str | None = None
+    """A "sweep", "refit", "final fit", "evaluate" or "forecast". Format 1 has only sweeps, and does not say so."""
 
 
 class LaneState(Record, frozen=True):
@@ -97,25 +129,28 @@ class BatchState(Record, frozen=True):
     warnings: tuple[str, ...] = ()
     subsets: tuple[SubsetState, ...] = ()
     lanes: tuple[LaneState, ...] = ()
+    trains: bool = True
+    to: str | None = None
+    """The target, if the batch predicts. It does so once its training is over."""
+    params: dict[str, Scalar] = Field(default_factory=dict)
 
     @classmethod
-    def new(cls, fleet: Fleet, batch: str | None) -> "BatchState":
+    def new(cls, fleet: Fleet, batch: str | None, **more: Any) -> "BatchState":
         now = time.time()
         facts: dict[str, Any] = {
             "fleet": fleet.name,
             "metric": fleet.metric,
             "mode": fleet.mode,
             "trials": fleet.trials,
+            **more,
         }
         return cls(id=batch or new_batch_id(), **facts, process=Process.current(), started=now, updated=now)
 
     def at_end(self, error: BaseException | None, *, cancelled: bool) -> "BatchState":
         """The last word on a batch: what it had under way was not run."""
-        unfinished = {"state": "not_run", "reason": None}
-        subsets = (each if each.state in FINAL_STATES else each.model_copy(update=unfinished) for each in self.subsets)
         return self.model_copy(
             update={
-                "subsets": tuple(subsets),
+                "subsets": tuple(map(_given_up, self.subsets)),
                 "ended": self.ended or time.time(),
                 "waiting_for": None,
                 "cancelled": self.cancelled or cancelled,
@@ -126,6 +161,10 @@ class BatchState(Record, frozen=True):
     @property
     def is_running(self) -> bool:
         return self.ended is None and time.time() - self.updated < SILENCE_SECONDS and not self.process.known_dead()
+
+    @property
+    def has_failures(self) -> bool:
+        return any(each.state == "failed" or (each.forecast and each.forecast.has_failed) for each in self.subsets)
 
     def counts(self) -> dict[State, int]:
         found = Counter(subset.state for subset in self.subsets)
@@ -139,7 +178,7 @@ class BatchState(Record, frozen=True):
 
     def seconds_left(self) -> float | None:
         """Estimate from the pace of the sweeps so far, on as many lanes as are open."""
-        spans = [span for lane in self.lanes for span in lane.spans if span.ended]
+        spans = [span for lane in self.lanes for span in lane.spans if span.ended and span.task != "forecast"]
         finished = {span.subset for span in spans if self.subsets[span.subset].state == "done"}
         lanes = sum(lane.closed is None for lane in self.lanes)
         if not finished or not lanes:
@@ -150,6 +189,12 @@ class BatchState(Record, frozen=True):
             max(0, self.trials_wanted(each) - each.trials) for each in self.subsets if each.state not in FINAL_STATES
         )
         return per_trial * left / lanes
+
+
+def _given_up(subset: SubsetState) -> SubsetState:
+    if subset.forecast and not subset.forecast.has_ended:
+        subset = subset.model_copy(update={"forecast": ForecastState(state="not_run")})
+    return subset if subset.state in FINAL_STATES else subset.model_copy(update={"state": "not_run", "reason": None})
 
 
 def new_batch_id() -> str:

@@ -1,8 +1,9 @@
 """All that the store holds of one fleet: its attempts, where each subset stands, and its batches."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
@@ -18,11 +19,10 @@ from sweepfleet.orchestrator.records.models import (
     Failure,
     FleetSummary,
     Pin,
-    Skipped,
     SubsetOutcome,
     WinnerRecord,
 )
-from sweepfleet.orchestrator.records.nights import nights_after
+from sweepfleet.orchestrator.records.outcomes import News, after_news
 
 R = TypeVar("R", bound=Record)
 
@@ -46,11 +46,15 @@ class FleetRecords:
     def sweep_lease(self, subset: str, sweep: str) -> Lease:
         return Lease(self.store, f"sweeps/{self.fleet}/{subset}-{sweep}")
 
+    def forecast_folder(self, subset: str) -> str:
+        """Holds the log of the subset's last forecast."""
+        return f"{self.folder}/forecasts/{subset}"
+
     def pinned(self, key: str) -> Pin | None:
         return self._read_if_sound(self._pin_path(key), Pin)
 
-    def pin(self, key: str, snapshot: Snapshot, as_of: float) -> None:
-        self.store.replace(self._pin_path(key), Pin(snapshot=snapshot, time=as_of))
+    def pin(self, key: str, pin: Pin) -> None:
+        self.store.replace(self._pin_path(key), pin)
 
     def unpin(self, key: str, snapshot: Snapshot) -> None:
         """Remove a pin, unless another batch has moved it to other rows."""
@@ -109,50 +113,35 @@ class FleetRecords:
         paths = {Attempt(self.store, each.attempt).conclusion_path(each.trials): each.attempt for each in winners}
         return {paths[path]: found for path, found in self.store.read_all(list(paths), Conclusion, []).items()}
 
-    def publish(
-        self,
-        subset: Subset,
-        status: Literal["done", "empty", "skipped", "failed"],
-        batch: str,
-        *,
-        winner: WinnerRecord | None = None,
-        error: Failure | None = None,
-        skipped: Skipped | None = None,
-        as_of: float | None = None,
-    ) -> bool:
-        """Add to a subset's history, unless it says so already. Without a new winner, the earlier one stays.
+    def publish(self, news: News) -> SubsetOutcome:
+        """Add to a subset's history, unless it says so already. Raises what `after_news` does."""
 
-        Returns False, and adds nothing, if the history has a result on rows that are newer than `as_of`.
-        """
-        news = {"subset": subset.json, "kinds": subset.kinds, "status": status, "error": error, "skipped": skipped}
+        def next_outcome(last: SubsetOutcome | None) -> SubsetOutcome:
+            outcome, known = after_news(last, news, time.time()), last.protected if last else ()
+            if any(self.is_removed(folder) for folder in outcome.protected if folder not in known):
+                raise SweepfleetError(f"gc removed the model of {news.subset.label} during this batch. Run it again.")
+            return outcome
+
+        return self.update(news.subset.id, next_outcome)
+
+    def update(self, subset: str, next_outcome: Callable[[SubsetOutcome | None], SubsetOutcome]) -> SubsetOutcome:
+        """Append what follows the newest outcome. If another writer comes first, `next_outcome` is asked again."""
         while True:
-            number, last = self._last(subset.id)
-            earlier = last.winner if last else None
-            is_new = winner is not None and (earlier is None or winner.id != earlier.id)
-            if last and not is_new and (last.status, last.error, last.skipped) == (status, error, skipped):
-                outcome = last
+            number, last = self._last(subset)
+            if (outcome := next_outcome(last)) is last:
                 break
-            # A time in the future comes from a wrong clock, and must not hold back every result until then.
-            if last and as_of and as_of < (last.as_of or 0) <= time.time():
-                return False
-            fields = {"winner": None, "previous_score": None, **dict(last or ()), **news}
-            fields |= {
-                "sequence": number + 1,
-                "batch": batch,
-                "time": time.time(),
-                **({"as_of": as_of} if as_of else {}),
-            }
-            if winner and is_new:
-                if any(map(self.is_removed, winner.checkpoint_folders)):
-                    raise SweepfleetError(f"gc removed the model of {subset.label} during this batch. Run it again.")
-                previous = earlier.score if earlier and earlier.metric == winner.metric else None
-                nights = nights_after(last.nights if last else (), earlier, winner)
-                fields |= {"winner": winner, "previous_score": previous, "nights": nights}
-            outcome = SubsetOutcome.model_validate(fields)
-            if self.store.append(self._history(subset.id), outcome.sequence, outcome):
+            outcome = outcome.model_copy(update={"sequence": number + 1})
+            if self.store.append(self._history(subset), outcome.sequence, outcome):
                 break
-        self._make_current(subset.id, outcome)
-        return True
+        self._make_current(subset, outcome)
+        return outcome
+
+    def latest(self, subset: str) -> SubsetOutcome | None:
+        """Unlike `outcome`, this cannot lag behind a writer that has died."""
+        return self._last(subset)[1]
+
+    def entry(self, subset: str, sequence: int) -> SubsetOutcome | None:
+        return self.store.read(f"{self._history(subset)}/{sequence}.json", SubsetOutcome)
 
     def summary(self, damaged: list[DamagedRecordError] | None = None) -> FleetSummary:
         try:

@@ -99,12 +99,17 @@ def _mark_removed(records: FleetRecords, wanted: Sequence[Retirement]) -> list[R
     """Gives those that may now be deleted. retention.py says why the steps come in this order."""
     if not wanted or _running_since(records, []) is not None:
         return []
+    wanted = [each for each in wanted if _still_holds(records, each)]
     for each in wanted:
         for folder in each.checkpoints:
             records.mark_removed(folder)
     if _running_since(records, []) is not None:
         return []
-    return [each for each in wanted if not each.checkpoints or records.last_sequence(each.subset) == each.left.sequence]
+    return [each for each in wanted if _still_holds(records, each)]
+
+
+def _still_holds(records: FleetRecords, retirement: Retirement) -> bool:
+    return not retirement.checkpoints or records.last_sequence(retirement.subset) == retirement.left.sequence
 
 
 def _remove_empty(store: Store, folders: Iterable[str]) -> None:
@@ -174,7 +179,8 @@ class _GarbageScan:
 
     def _snapshots(self) -> None:
         pins = {file.path: file for file in _records(self._pins) if file.modified >= self._pins_before}
-        pinned = [pin.snapshot for pin in self._store.read_all(list(pins), Pin, self._damaged).values()]
+        sound = self._store.read_all(list(pins), Pin, self._damaged).values()
+        pinned = [snapshot for pin in sound for snapshot in (pin.snapshot, *pin.tables.values())]
         # A damaged pin may stand for any snapshot that is older than itself.
         maybe_pinned = max((pins[each.path].modified for each in self._damaged if each.path in pins), default=0)
         kept = {snapshot.file.path for snapshot in pinned}
@@ -210,7 +216,8 @@ class _GarbageScan:
                 manifest = prepared.manifest(self._store, key)
                 recent = max(file.modified for file in files) >= self._expired_before
                 if manifest and (self._running or (recent and manifest.snapshot in self._kept_digests)):
-                    files = [file for file in files if file.path != manifest.file.path and file.path[-5:] != ".json"]
+                    needed = {blob.path for blob in (manifest.file, manifest.saved) if blob}
+                    files = [file for file in files if file.path not in needed and file.path[-5:] != ".json"]
                 self._add("prepared values", files)
 
     def _fleet(self, records: FleetRecords) -> None:
@@ -220,7 +227,7 @@ class _GarbageScan:
         files = self._new_files(records, bookmark) if bookmark else store.walk(records.folder)
         self._add_unfinished(files)
         outcomes = records.outcomes(self._damaged)
-        current = {folder for each in outcomes.values() if each.winner for folder in each.winner.checkpoint_folders}
+        current = {folder for each in outcomes.values() for folder in each.protected}
         attempts = _grouped([file for file in files if file.path.startswith(f"{records.folder}/sweeps/")], 6)
         unjudged = set()
         for folder, its_files in attempts.items():
@@ -281,7 +288,7 @@ def _needed_checkpoints(attempt: Attempt) -> set[str]:
     leaders = [best_trial(each, opening.mode) for each in (trials, *(each.trials for each in attempt.conclusions()))]
     unfinished = [each for each in progress if each.number not in {trial.number for trial in trials}]
     checkpoints = [
-        *(leader.checkpoint for leader in leaders if leader),
+        *(checkpoint for leader in leaders if leader for checkpoint in (leader.checkpoint, leader.saved)),
         *(checkpoint for each in unfinished for checkpoint in (each.best, each.latest)),
     ]
     return {checkpoint.folder for checkpoint in checkpoints if checkpoint}

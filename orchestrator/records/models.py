@@ -75,6 +75,8 @@ class Trial(StoredProposal, frozen=True):
     """Every number in the report that gave the score."""
     reports: int
     checkpoint: Checkpoint | None = None
+    saved: Checkpoint | None = None
+    """What `prepare` gave to `data.save`. The trials that were given the same values share it."""
     error: Failure | None = None
     log: str | None = None
     batch: str
@@ -128,6 +130,7 @@ class Pin(Record, frozen=True):
 
     snapshot: Snapshot
     time: float
+    tables: dict[str, Snapshot] = Field(default_factory=dict)
 
 
 class RefitBasis(Record, frozen=True):
@@ -182,6 +185,8 @@ class WinnerRecord(Record, frozen=True):
     final_attempt: str | None = None
     """If there was a final fit, `checkpoint` is its last one, and `held_out` that of the trial with the score."""
     held_out: Checkpoint | None = None
+    saved: Checkpoint | None = None
+    held_out_saved: Checkpoint | None = None
 
     @property
     def id(self) -> str:
@@ -189,7 +194,13 @@ class WinnerRecord(Record, frozen=True):
 
     @property
     def checkpoint_folders(self) -> list[str]:
-        return [each.folder for each in (self.checkpoint, self.held_out) if each]
+        return [each.folder for each in (self.checkpoint, self.held_out, self.saved, self.held_out_saved) if each]
+
+    @property
+    def before_final_fit(self) -> "WinnerRecord":
+        """The same model with the checkpoint that has not seen the rows which were held out."""
+        held_out = {"checkpoint": self.held_out, "saved": self.held_out_saved}
+        return self.model_copy(update=held_out) if self.final_attempt else self
 
     @property
     def night(self) -> Night:
@@ -198,6 +209,39 @@ class WinnerRecord(Record, frozen=True):
     @property
     def swept_on(self) -> date:
         return self.basis.swept_on if self.basis else _day(self)
+
+
+class Verdict(Record, frozen=True):
+    """Why `model` took the place of `rival`, or did not. The scores are their own, unless they were `evaluated`."""
+
+    serves: bool
+    why: str
+    model: str
+    score: float | None
+    rival: str | None = None
+    rival_score: float | None = None
+    evaluated: bool = False
+    error: Failure | None = None
+    """What `evaluate` or `promote` raised."""
+
+
+class RollbackModel(Record, frozen=True):
+    """The model that served before. It is in the entry `sequence` of its subset's history."""
+
+    id: str
+    sequence: int
+    checkpoints: tuple[str, ...]
+
+
+class Serving(Record, frozen=True):
+    """What serves, since when and why. `batch` is the one that promoted it, if it was not promoted by hand."""
+
+    model: WinnerRecord
+    since: float
+    verdict: Verdict
+    batch: str | None = None
+    pinned: bool = False
+    before: RollbackModel | None = None
 
 
 class Skipped(Record, frozen=True):
@@ -240,6 +284,34 @@ class SubsetOutcome(Record, frozen=True):
     nights: tuple[Night, ...] = ()
     """The latest winners' scores, oldest first. Format 1 has none."""
     skipped: Skipped | None = None
+    promoted: Serving | None = None
+    """Read `serving` instead, since format 1 lacks this."""
+    held_back: Verdict | None = None
+    """Why `winner` does not serve."""
+    backtest: WinnerRecord | None = None
+    """A model that is newer than `winner`, from a batch that was not to promote it."""
+    reserved: tuple[str, ...] = ()
+    """The checkpoints of a model that is about to be promoted by hand."""
+
+    @property
+    def serving(self) -> Serving | None:
+        """In format 1, the winner serves."""
+        if self.promoted or not (model := self.winner):
+            return self.promoted
+        verdict = Verdict(serves=True, why="it is the latest winner", model=model.id, score=model.score)
+        return Serving(model=model, since=model.time, verdict=verdict, batch=model.batch)
+
+    @property
+    def newest(self) -> WinnerRecord | None:
+        return self.backtest or self.winner
+
+    @property
+    def protected(self) -> set[str]:
+        """The checkpoint folders that `gc` must leave, whatever `keep` says."""
+        serving = self.serving
+        models = (self.winner, self.backtest, serving.model if serving else None)
+        before = serving.before.checkpoints if serving and serving.before else ()
+        return {*self.reserved, *before, *(folder for each in models if each for folder in each.checkpoint_folders)}
 
     @property
     def stale(self) -> bool:

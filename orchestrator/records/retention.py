@@ -3,6 +3,7 @@
 Old rows can come back, and a batch would then publish their old winner again. So `gc` first marks a checkpoint as
 removed, then sees that no batch of the fleet runs, then that the subset has had no new outcome, and only then deletes.
 A batch that starts later finds the mark, and trains again. A mark is never taken back.
+A promotion by hand adds an outcome that reserves its model, and then looks for the mark.
 """
 
 from collections.abc import Iterator, Mapping
@@ -62,18 +63,21 @@ def retirements(
             # Its newest record is damaged, or is being written, so nobody can tell which model is current.
             continue
         for each in news:
-            kept = kept.with_newest(each.winner)
+            kept = kept.with_newest(each.newest)
         try:
-            yield _retirement(records, subset, outcome, kept.with_newest(outcome.winner), keep)
+            yield _retirement(records, subset, outcome, kept.with_newest(outcome.newest), keep)
         except DamagedRecordError as error:
             damaged.append(error)
 
 
 def _retirement(records: FleetRecords, subset: str, outcome: SubsetOutcome, kept: KeptModels, keep: int) -> Retirement:
-    old = [each for each in kept.models[:-keep] if not _is_being_topped_up(Attempt(records.store, each.attempt))]
+    # Format 1 does not name the model to roll back to, which is the last but one.
+    surplus, protected = kept.models[: -(keep if outcome.promoted else max(keep, 2))], outcome.protected
+    unprotected = (each for each in surplus if protected.isdisjoint(each.checkpoints))
+    old = [each for each in unprotected if not _is_being_topped_up(Attempt(records.store, each.attempt))]
     left = tuple(each for each in kept.models if each not in old)
     folders = {folder for each in old for folder in (*each.checkpoints, *_refits_replaced_by(records, each))}
-    folders -= {folder for each in left for folder in each.checkpoints}
+    folders -= {folder for each in left for folder in each.checkpoints} | protected
     return Retirement(subset, sorted(folders), KeptModels(sequence=outcome.sequence, models=left))
 
 
@@ -90,4 +94,5 @@ def _refits_replaced_by(records: FleetRecords, model: KeptModel) -> Iterator[str
     for name in refits:
         for number in store.numbers(f"{parent}/{name}"):
             conclusion = Attempt(store, f"{parent}/{name}/{number}").conclusion()
-            yield from (each.checkpoint.folder for each in (conclusion.trials if conclusion else ()) if each.checkpoint)
+            for trial in conclusion.trials if conclusion else ():
+                yield from (each.folder for each in (trial.checkpoint, trial.saved) if each)

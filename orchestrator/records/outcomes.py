@@ -1,0 +1,132 @@
+"""How a subset's outcome follows from the one before: pure functions. fleet_records.py appends what they give.
+
+The winner, the serving model and the pin are in one record, so that whoever changes any of them has seen the others.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.records.models import (
+    Failure,
+    RollbackModel,
+    Serving,
+    Skipped,
+    SubsetOutcome,
+    Verdict,
+    WinnerRecord,
+)
+from sweepfleet.orchestrator.records.nights import nights_after
+
+
+class SupersededError(Exception):
+    """Another batch has published a result on newer rows."""
+
+
+class ServingChangedError(Exception):
+    """What serves has changed since a model was judged against it, so the verdict is void."""
+
+
+@dataclass(frozen=True)
+class News:
+    """What a batch found of a subset. A new winner with no verdict serves, unless the subset is pinned."""
+
+    subset: Subset
+    status: Literal["done", "empty", "skipped", "failed"]
+    batch: str
+    winner: WinnerRecord | None = None
+    error: Failure | None = None
+    skipped: Skipped | None = None
+    as_of: float | None = None
+    verdict: Verdict | None = None
+    is_backtest: bool = False
+
+
+def after_news(last: SubsetOutcome | None, news: News, now: float) -> SubsetOutcome:
+    """Gives `last` itself if it says so already. Without a new winner, the earlier one stays."""
+    earlier, winner = last.winner if last else None, news.winner
+    is_new = winner is not None and (earlier is None or winner.id != earlier.id)
+    if news.is_backtest and last and last.serving:
+        is_known = not (winner and is_new) or (last.backtest and last.backtest.id == winner.id)
+        return last if is_known else following(last, backtest=winner)
+    is_new = is_new and not (news.is_backtest and last and last.backtest == winner)
+    if last and not is_new and (last.status, last.error, last.skipped) == (news.status, news.error, news.skipped):
+        return last
+    # A time in the future comes from a wrong clock, and must not hold back every result until then.
+    if last and news.as_of and news.as_of < (last.as_of or 0) <= now:
+        raise SupersededError
+    fields = {"winner": None, "previous_score": None, **dict(last or ())}
+    fields |= {name: getattr(news, name) for name in ("status", "error", "skipped", "batch")}
+    fields |= {"subset": news.subset.json, "kinds": news.subset.kinds, "time": now}
+    fields |= {"sequence": last.sequence + 1 if last else 1, **({"as_of": news.as_of} if news.as_of else {})}
+    if winner and is_new and news.is_backtest:
+        fields["backtest"] = winner
+    elif winner and is_new:
+        previous = earlier.score if earlier and earlier.metric == winner.metric else None
+        nights = nights_after(last.nights if last else (), earlier, winner)
+        fields |= {"winner": winner, "previous_score": previous, "nights": nights, "backtest": None}
+        fields |= _judged(last, winner, news, now)
+    return SubsetOutcome.model_validate(fields)
+
+
+def unasked(serving: Serving | None, model: WinnerRecord) -> Verdict:
+    """The verdict on a model where the fleet has no rule of its own."""
+    if serving and serving.pinned:
+        return verdict_on(model, serving, False, "the subset is pinned")
+    return verdict_on(model, serving, True, "it is the latest winner" if serving else "it is the first model")
+
+
+def verdict_on(model: WinnerRecord, serving: Serving | None, serves: bool, why: str) -> Verdict:
+    rival = {"rival": serving.model.id, "rival_score": serving.model.score} if serving else {}
+    return Verdict.model_validate({"serves": serves, "why": why, "model": model.id, "score": model.score, **rival})
+
+
+def after_promotion(last: SubsetOutcome, model: WinnerRecord, now: float, *, pinned: bool) -> SubsetOutcome:
+    """A promotion by hand. For the model that serves already, it only sets the pin."""
+    serving = last.serving
+    if serving is None or serving.model.id != model.id:
+        serving = _taking_over(last, model, verdict_on(model, serving, True, "it was promoted by hand"), None, now)
+    elif serving.pinned == pinned:
+        return last
+    return _served_by(last, serving.model_copy(update={"pinned": pinned}))
+
+
+def after_rollback(last: SubsetOutcome, earlier: Serving, now: float) -> SubsetOutcome:
+    """The model that comes back keeps its own `before`, so a second rollback goes further back."""
+    verdict = verdict_on(earlier.model, last.serving, True, "it was rolled back to")
+    return _served_by(last, earlier.model_copy(update={"since": now, "verdict": verdict, "pinned": False}))
+
+
+def following(last: SubsetOutcome, **changes: object) -> SubsetOutcome:
+    return last.model_copy(update={"sequence": last.sequence + 1, **changes})
+
+
+def _served_by(last: SubsetOutcome, serving: Serving) -> SubsetOutcome:
+    winner, held_back = last.winner, last.held_back
+    if winner is None or winner.id == serving.model.id:
+        held_back = None
+    elif held_back is None or held_back.rival != serving.model.id:
+        held_back = verdict_on(winner, serving, False, "another model was chosen by hand")
+    return following(last, promoted=serving, held_back=held_back, reserved=())
+
+
+def _judged(last: SubsetOutcome | None, winner: WinnerRecord, news: News, now: float) -> dict[str, object]:
+    serving = last.serving if last else None
+    if serving and serving.model.id == winner.id:
+        return {"promoted": serving, "held_back": None}
+    verdict = news.verdict or unasked(serving, winner)
+    if verdict.rival != (serving.model.id if serving else None) or (verdict.serves and serving and serving.pinned):
+        raise ServingChangedError
+    if not verdict.serves:
+        return {"promoted": serving, "held_back": verdict}
+    return {"promoted": _taking_over(last, winner, verdict, news.batch, now), "held_back": None}
+
+
+def _taking_over(
+    last: SubsetOutcome | None, model: WinnerRecord, verdict: Verdict, batch: str | None, now: float
+) -> Serving:
+    before = None
+    if last and (serving := last.serving):
+        folders = tuple(serving.model.checkpoint_folders)
+        before = RollbackModel(id=serving.model.id, sequence=last.sequence, checkpoints=folders)
+    return Serving(model=model, since=now, verdict=verdict, batch=batch, before=before)
