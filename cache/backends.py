@@ -1,4 +1,4 @@
-"""The few file operations that a store needs, on a folder and on any other fsspec file system."""
+"""The few file operations that a store or a target needs, on a folder and on any other fsspec file system."""
 
 import os
 import shutil
@@ -40,12 +40,15 @@ class Backend(Protocol):
 
 
 class Folder:
-    """A local or network folder. Files are written aside and then linked or renamed, which NFS does atomically."""
+    """A local or network folder. Files are written aside and then linked or renamed, which NFS does atomically.
+
+    Until then a file lies next to its place, or in the folder `aside`, which must be on the same file system.
+    """
 
     creates_exclusively = True
 
-    def __init__(self, root: Path) -> None:
-        self._root = root
+    def __init__(self, root: Path, aside: Path | None = None) -> None:
+        self._root, self._aside = root, aside
 
     def read(self, path: str) -> bytes:
         return (self._root / path).read_bytes()
@@ -65,7 +68,9 @@ class Folder:
     def writer(self, path: str, *, exclusive: bool = False, durable: bool = True) -> Iterator[BinaryIO]:
         target = self._root / path
         target.parent.mkdir(parents=True, exist_ok=True)
-        aside = target.with_name(UNFINISHED_PREFIX + uuid.uuid4().hex)
+        if self._aside:
+            self._aside.mkdir(exist_ok=True)
+        aside = (self._aside or target.parent) / (UNFINISHED_PREFIX + uuid.uuid4().hex)
         try:
             with aside.open("wb") as file:
                 yield file
@@ -201,6 +206,10 @@ class Bucket(Remote):
         except FileNotFoundError:
             return []
         return [path.rpartition("/")[2] for path in found if path.rstrip("/") != f"{bucket}/{prefix}".rstrip("/")]
+
+
+def open_backend(url: str) -> Backend:
+    return Bucket(url) if url.startswith(("s3://", "s3a://")) else Remote(url)
 
 
 def is_refusal(error: Exception) -> bool:

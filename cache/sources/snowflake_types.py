@@ -1,4 +1,4 @@
-"""Maps Snowflake's types to Arrow's.
+"""Maps Snowflake's types to Arrow's, and back.
 
 On the wire each chunk has the narrowest types that hold its own values, so the schema must come
 from the result's description.
@@ -32,6 +32,15 @@ _TYPES = {
     "INTERVAL_DAY_TIME": pa.duration("us"),
     "VARIANT": pa.string(),
 }
+_SQL_TYPES = {
+    pa.int64(): "NUMBER(38, 0)",
+    pa.float64(): "FLOAT",
+    pa.string(): "VARCHAR",
+    pa.binary(): "BINARY",
+    pa.bool_(): "BOOLEAN",
+    pa.date32(): "DATE",
+    pa.time64("us"): "TIME",
+}
 # As Arrow, the connector cannot give a DECFLOAT, and turns an interval that was sent in 64 bits into zero.
 _ROWS_ONLY = ("DECFLOAT", "INTERVAL_DAY_TIME")
 # Without this, a NUMBER with a scale is rounded to a float. Version 4 takes it from the connection instead.
@@ -55,6 +64,23 @@ def schema_of(columns: Sequence[Column], first_chunk: pa.Schema | None) -> pa.Sc
     return pa.schema(
         zip(names, (_type(column) or other for column, other in zip(columns, sent, strict=True)), strict=True)
     )
+
+
+def exact_type(column: Column) -> pa.DataType | None:
+    """Give the type that holds all that a column can, and no more digits. None if it is no plain value."""
+    name = _type_name(column)
+    if name == "FIXED":
+        return pa.decimal128(column.precision or 38, column.scale)
+    return None if name.startswith(("VARIANT", "INTERVAL", "DECFLOAT")) else _TYPES.get(name)
+
+
+def sql_type(kind: pa.DataType) -> str | None:
+    """Name the type of a column for these values, if Snowflake has one."""
+    if pa.types.is_decimal(kind):
+        return f"NUMBER({kind.precision}, {kind.scale})"
+    if pa.types.is_timestamp(kind):
+        return "TIMESTAMP_TZ" if kind.tz else "TIMESTAMP_NTZ"
+    return _SQL_TYPES.get(kind)
 
 
 def to_table(chunk: Any, columns: Sequence[Column]) -> pa.Table:
