@@ -133,7 +133,7 @@ def preview(spec: BatchSpec) -> Preview:
 
 def _rounds(fleet: Fleet, trials: int) -> int:
     """Say how many trials' time a lane is held for. A final fit runs by itself."""
-    return math.ceil((trials - fleet.final_fit) / fleet.resources.parallel_trials) + fleet.final_fit
+    return trials and math.ceil((trials - fleet.final_fit) / fleet.resources.parallel_trials) + fleet.final_fit
 
 
 def _node_types(spec: BatchSpec) -> tuple[NodeType, ...]:
@@ -159,15 +159,15 @@ def _plan_subset(reader: SubsetReader, subset: Subset) -> PlannedSubset:
 
 
 def _planned(spec: BatchSpec, subset: Subset, stored: StoredSubset) -> PlannedSubset:
-    fleet, size, first = spec.fleet, stored.rows.snapshot.memory, first_attempt(spec.policy, stored)
+    fleet, size, first = spec.fleet, stored.rows.memory, first_attempt(spec.policy, stored)
     match decide(spec.policy, stored, first):
         case Finish(status, _, failure, reason):
             why = failure.summary if failure else f"skipped: {reason}" if reason else status
             return PlannedSubset(subset, "unchanged" if status == "done" else why, data_bytes=size)
         case Compare():
             return PlannedSubset(subset, "its refit got worse", "sweep", fleet.trials + fleet.final_fit, size)
-        case Run(_, _, reason, WinnerRecord() as held_out):
-            return PlannedSubset(subset, reason, held_out.work, 1, size)
+        case Run(task, _, reason, WinnerRecord() as model):
+            return PlannedSubset(subset, reason, model.work, int(task == "final fit"), size)
         case Run("refit", _, reason):
             return PlannedSubset(subset, reason, "refit", 1 + fleet.final_fit, size)
         case Run(_, attempt, reason):

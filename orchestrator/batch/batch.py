@@ -3,13 +3,19 @@
 import queue
 import threading
 import time
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import StoreError
+from sweepfleet.cache.targets import open_target
 from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.forecast_steps import one_host
+from sweepfleet.orchestrator.batch.forecast_writer import ForecastWriter
+from sweepfleet.orchestrator.batch.rows import RowsFinder
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor
 from sweepfleet.orchestrator.batch.lane_tasks import lane_config
@@ -58,15 +64,13 @@ class Batch(RunningBatch):
                 replace(self.records, store=replace(self._spec.store, patience=5)).save_batch(self._shown)
         self._ended.set()
 
-    def _loop(
-        self, state: LoopState, commands: tuple[m.Command, ...], store: StoreExecutor, lanes: LaneExecutor
-    ) -> None:
+    def _loop(self, state: LoopState, commands: tuple[m.Command, ...], execute: Callable[[m.Command], None]) -> None:
         # Time is measured on a clock that cannot jump, and counted from the time of day.
         epoch, next_tick = state.now - time.monotonic(), 0.0
         while not state.has_ended:
             self._state = state
             for command in commands:
-                store.execute(command) if isinstance(command, m.StoreCommand) else lanes.execute(command)
+                execute(command)
             if state.stopping:
                 self._abort.set()
             event = None
@@ -83,7 +87,7 @@ class Batch(RunningBatch):
         spec, batch, settings, tell = self._spec, self._shown.id, self._spec.settings, self._events.put
         cluster = stack.enter_context(Cluster(settings, self.records.batch_path(batch), self._abort))
         config, types = lane_config(spec, batch, same_machine=cluster.is_embedded), cluster.node_types()
-        lane_for(spec.fleet.resources, types, data_bytes=0)
+        lane_for(spec.fleet.resources if spec.request.trains else one_host(spec.fleet.resources), types, data_bytes=0)
         spec.store.initialise()
         stack.enter_context(kept_saved(self.records, self.state))
         self._is_saved = True
@@ -91,12 +95,30 @@ class Batch(RunningBatch):
         pulls = settings.limits.pulls
         snapshots = Snapshots(spec.store, spec.source, pulls=pulls, place=cluster.at_source, cancel=self._abort)
         subsets = spec.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
-        spec.describe_fleet(subsets)
+        writer = self._open_writer(stack, subsets)
+        if spec.request.trains:
+            spec.describe_fleet(subsets)
         reader = SubsetReader(spec, snapshots)
-        store = stack.enter_context(closing(StoreExecutor(batch, reader, tell)))
+        store = stack.enter_context(closing(StoreExecutor(batch, reader, RowsFinder(spec, snapshots, predicts=True), tell)))
         lanes = LaneExecutor(config, cluster, reader, SweepHistory(spec, reader.winners), tell)
         stack.callback(lanes.close)
         stack.callback(self._abort.set)
-        rules = BatchRules(batch, spec.policy, settings.limits, types, spec.request.priority)
+
+        def execute(command: m.Command) -> None:
+            if isinstance(command, m.WriteForecast):
+                assert writer is not None
+                writer.execute(command)
+            else:
+                store.execute(command) if isinstance(command, m.StoreCommand) else lanes.execute(command)
+
+        request = spec.request
+        rules = BatchRules(batch, spec.policy, settings.limits, types, request.priority, request.trains, bool(writer))
         state, commands = begin(rules, subsets, reader.winners, time.time())
-        self._loop(state.warn(spec.warnings), commands, store, lanes)
+        self._loop(state.warn(spec.warnings), commands, execute)
+
+    def _open_writer(self, stack: ExitStack, subsets: Sequence[Subset]) -> ForecastWriter | None:
+        if (spec := self._spec).target is None:
+            return None
+        target = stack.enter_context(closing(open_target(spec.target, spec.source)))
+        target.check([{**subset.values, **spec.params_of(subset)} for subset in subsets])
+        return stack.enter_context(closing(ForecastWriter(spec, target, self._events.put)))

@@ -1,25 +1,29 @@
 """What to do next with a subset: a pure function of what the store holds. `plan`, `run` and the replay all call it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from typing import Literal
 
+from sweepfleet.base.values import key_of
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.orchestrator.fleet.definition import Fleet, retune_days
 from sweepfleet.orchestrator.records.models import (
     Conclusion,
     Failure,
     RefitBasis,
+    Serving,
     SubsetOutcome,
+    Verdict,
     WinnerRecord,
     WorkKind,
     best_trial,
     commonest_error,
 )
 from sweepfleet.orchestrator.records.nights import next_sweep, worsening
+from sweepfleet.orchestrator.records.outcomes import unasked, verdict_on
 
-TaskKind = WorkKind | Literal["final fit"]
+TaskKind = WorkKind | Literal["final fit", "evaluate"]
 
 # The parts of a sweep's key whose change calls only for a refit.
 NIGHTLY_PARTS = ("rows", "the query's params")
@@ -33,14 +37,29 @@ class Policy:
     code: str
     run_date: date
     force: bool = False
+    no_promote: bool = False
+
+    def is_backtest(self, serving: Serving | None) -> bool:
+        """A look at the past changes neither what serves, nor due dates, nor the scores that refits are held to."""
+        return self.no_promote or bool(serving and serving.model.run_date and self.run_date < serving.model.run_date)
 
 
 @dataclass(frozen=True)
 class ChosenRows:
-    """A subset's snapshot, and the time at which it was known to be the newest."""
+    """A subset's snapshot and those of the fleet's `tables`, and the time at which they were known to be the newest."""
 
     snapshot: Snapshot
     as_of: float
+    tables: Mapping[str, Snapshot] = field(default_factory=dict)
+
+    @property
+    def digest(self) -> str:
+        tables = {name: table.digest for name, table in self.tables.items()}
+        return key_of(self.snapshot.digest, tables) if tables else self.snapshot.digest
+
+    @property
+    def memory(self) -> int:
+        return self.snapshot.memory + sum(table.memory for table in self.tables.values())
 
 
 @dataclass(frozen=True)
@@ -82,15 +101,27 @@ class StoredSubset:
     def winner(self) -> WinnerRecord | None:
         return self.outcome.winner if self.outcome else None
 
+    @property
+    def serving(self) -> Serving | None:
+        return self.outcome.serving if self.outcome else None
+
+
+@dataclass(frozen=True)
+class ToForecast:
+    """The rows that a subset's forecast is made from, and the model that serves it."""
+
+    rows: ChosenRows
+    model: WinnerRecord | None
+
 
 @dataclass(frozen=True)
 class Run:
-    """A task for a lane. A final fit has the `held_out` winner whose config it takes."""
+    """A task for a lane. A final fit takes the config of `model`, and "evaluate" judges it."""
 
     task: TaskKind
     attempt: str
     reason: str
-    held_out: WinnerRecord | None = None
+    model: WinnerRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -102,10 +133,13 @@ class Compare:
 
 @dataclass(frozen=True)
 class Finish:
+    """A new winner has a `verdict`, unless it is a backtest's."""
+
     status: Literal["done", "empty", "skipped", "failed"]
     winner: WinnerRecord | None = None
     failure: Failure | None = None
     reason: str | None = None
+    verdict: Verdict | None = None
 
 
 def first_attempt(policy: Policy, stored: StoredSubset) -> int:
@@ -113,8 +147,10 @@ def first_attempt(policy: Policy, stored: StoredSubset) -> int:
     return stored.sweep.count + 1 if policy.force else 1
 
 
-def decide(policy: Policy, stored: StoredSubset, first: int, among_worst: bool | None = None) -> Run | Compare | Finish:
-    """`among_worst` is the batch's answer to a Compare."""
+def decide(
+    policy: Policy, stored: StoredSubset, first: int, among_worst: bool | None = None, judged: Verdict | None = None
+) -> Run | Compare | Finish:
+    """`among_worst` is the batch's answer to a Compare, and `judged` what its last "evaluate" task found."""
     fleet, outcome = policy.fleet, stored.outcome
     if not stored.rows.snapshot.rows:
         return Finish("empty")
@@ -136,9 +172,13 @@ def decide(policy: Policy, stored: StoredSubset, first: int, among_worst: bool |
         if (attempts := stored.refit).conclusion is None:
             return Run("refit", attempts.to_run(), "only its rows changed")
         winner = _winner(policy, stored, attempts, stored.basis)
-        if among_worst is None and (worse_by := _worse_by(fleet, stored, winner)):
+        may_compare = among_worst is None and not policy.is_backtest(stored.serving)
+        if may_compare and (worse_by := _worse_by(fleet, stored, winner)):
             return Compare(worse_by)
-    return _with_its_model(fleet, stored, winner, attempts.final)
+    match decision := _with_its_model(fleet, stored, winner, attempts.final):
+        case Finish(winner=WinnerRecord() as model):
+            return _with_its_verdict(policy, stored, model, judged)
+    return decision
 
 
 def changes(winner: WinnerRecord, parts: Mapping[str, str]) -> list[str]:
@@ -193,8 +233,9 @@ def _with_its_model(fleet: Fleet, stored: StoredSubset, winner: WinnerRecord, fi
         assert final is not None
         if final.conclusion is None or final.has_failed:
             return Run("final fit", final.to_run(), "it has no final fit", winner)
-        model = {"checkpoint": final.conclusion.trials[0].checkpoint, "held_out": winner.checkpoint}
-        winner = winner.model_copy(update={**model, "final_attempt": final.last})
+        fit = final.conclusion.trials[0]
+        model = {"checkpoint": fit.checkpoint, "saved": fit.saved, "final_attempt": final.last}
+        winner = winner.model_copy(update={**model, "held_out": winner.checkpoint, "held_out_saved": winner.saved})
     earlier = stored.winner
     if winner.checkpoint is None and earlier and earlier.checkpoint and earlier.code == winner.code:
         why = (
@@ -203,6 +244,20 @@ def _with_its_model(fleet: Fleet, stored: StoredSubset, winner: WinnerRecord, fi
         )
         return Finish("failed", failure=Failure.of("No model", why))
     return Finish("done", winner)
+
+
+def _with_its_verdict(policy: Policy, stored: StoredSubset, model: WinnerRecord, judged: Verdict | None) -> Run | Finish:
+    """A model is judged once. So a batch that finds the same one again undoes no rollback."""
+    serving, known = stored.serving, (stored.winner, stored.serving and stored.serving.model)
+    if policy.is_backtest(serving) or any(each and each.id == model.id for each in known):
+        return Finish("done", model)
+    if serving is None or serving.pinned or policy.fleet.promote == "always":
+        return Finish("done", model, verdict=unasked(serving, model))
+    if policy.fleet.promote == "manual":
+        return Finish("done", model, verdict=verdict_on(model, serving, False, 'promote is "manual"'))
+    if judged and (judged.model, judged.rival) == (model.id, serving.model.id):
+        return Finish("done", model, verdict=judged)
+    return Run("evaluate", model.attempt, "its model has not been compared with the serving one", model)
 
 
 def _winner(policy: Policy, stored: StoredSubset, attempts: Attempts, basis: RefitBasis | None) -> WinnerRecord:
@@ -221,6 +276,7 @@ def _winner(policy: Policy, stored: StoredSubset, attempts: Attempts, basis: Ref
         mode=fleet.mode,
         trial=best.number,
         checkpoint=best.checkpoint,
+        saved=best.saved,
         attempt=attempts.last,
         trials=len(trials),
         failed_trials=sum(trial.error is not None for trial in trials),
@@ -234,7 +290,7 @@ def _winner(policy: Policy, stored: StoredSubset, attempts: Attempts, basis: Ref
         batch=conclusion.batch,
         time=conclusion.time,
         rows=snapshot.rows,
-        data_bytes=snapshot.memory,
+        data_bytes=stored.rows.memory,
         peak_memory=max(trial.peak_memory for trial in trials),
         trial_seconds=sum(trial.ended - trial.started for trial in trials),
     )

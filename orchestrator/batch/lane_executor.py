@@ -6,13 +6,17 @@ from functools import partial
 
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.history import SweepHistory
-from sweepfleet.orchestrator.batch.lane_tasks import opened_task, stored_rows
+from sweepfleet.orchestrator.batch.lane_tasks import evaluation_task, forecast_task, opened_task, stored_rows
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import DispatcherClient
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, TaskResult
+from sweepfleet.orchestrator.lanes.tasks import Task
+
+# A smaller file is copied sooner than the driver can be asked to copy it.
+_WORTH_PREFETCHING = 256 * 2**10
 
 
 class LaneExecutor:
@@ -68,25 +72,32 @@ class LaneExecutor:
         return m.LaneReleased(name)
 
     def _run(self, command: m.StartTask, lane: Lane) -> m.Event:
-        spec, reader, work, rows = self._spec, self._reader, command.work, command.work.found.rows
-        lease, ended = reader.lease(work.subset, rows), partial(m.TaskEnded, command.lane, work.position)
+        spec, reader, work, rows = self._spec, self._reader, command.work, command.work.rows
+        ended = partial(m.TaskEnded, command.lane, work.position)
+        if work.predicts:
+            return ended(self._result(forecast_task(spec, work, command.can_grow), command, lane))
+        lease = reader.lease(work.subset, rows)
         try:
             # The decision to run stands only if no other batch has touched the subset since.
             if not lease.try_acquire() or reader.read(work.subset, rows, holding=True) != work.found:
                 return ended(TaskResult(), work.scored)
-            if command.prefetch:
-                lane.prefetch(stored_rows(spec, command.prefetch))
-            spec.records.pin(reader.pin_key(work.subset), rows.snapshot, rows.as_of)
+            reader.pin(work.subset, rows)
+            if work.task == "evaluate":
+                return ended(self._result(evaluation_task(spec, work, command.can_grow), command, lane), work.scored)
             task = opened_task(spec, self._config.batch, self._history, work, command.can_grow)
-            try:
-                result = lane.run(task, lambda trials: self._tell(m.TaskProgressed(work.position, trials)))
-            except LaneLostError as error:
-                fault = InfrastructureFault.of("Lane lost", "its driver or its node died", str(error))
-                result = TaskResult(faults=[fault], driver_spent=True)
-            if result.value is None:
+            if (result := self._result(task, command, lane)).value is None:
                 return ended(result, task.attempt.count_scored())
             if task.settings.searches:
                 self._history.add(work.subset, result.value)
             return ended(result, stored=reader.read(work.subset, rows, holding=True))
         finally:
             lease.release()
+
+    def _result(self, task: Task, command: m.StartTask, lane: Lane) -> TaskResult:
+        if command.prefetch and command.prefetch.rows.snapshot.file.size > _WORTH_PREFETCHING:
+            lane.prefetch(stored_rows(self._spec, command.prefetch))
+        try:
+            return lane.run(task, lambda trials: self._tell(m.TaskProgressed(command.work.position, trials)))
+        except LaneLostError as error:
+            fault = InfrastructureFault.of("Lane lost", "its driver or its node died", str(error))
+            return TaskResult(faults=[fault], driver_spent=True)

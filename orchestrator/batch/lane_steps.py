@@ -5,6 +5,7 @@ from dataclasses import replace
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_duration
 from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.forecast_steps import is_backed_up
 from sweepfleet.orchestrator.batch.state import BatchLane, LoopState
 from sweepfleet.orchestrator.batch.subset_steps import room_to_grow
 from sweepfleet.orchestrator.capacity import Grant, HeldLane, LaneRequest
@@ -18,6 +19,8 @@ _LINGER_SECONDS = 10
 # A lane meant for a node that exists is placed at once, unless an outside job got there first.
 _OVERDUE_SECONDS = 2
 _PLACEMENT_SECONDS = 15
+# Asking the dispatcher costs as much as a small task, so its word holds for this long.
+_KEPT_SECONDS = 1
 _STARTING = "a lane is starting"
 
 
@@ -52,12 +55,21 @@ def granted(state: LoopState, grant: Grant) -> LoopState:
     state = release(state, *unwanted)
     for lane in state.lanes_that_are("idle"):
         if lane.permit.id in offered:
-            state = _put_to_work(state, lane)
+            state = _put_to_work(state.with_lane(lane.permit.id, kept_at=state.now), lane)
     for permit in grant.open:
         shown = LaneState(id=permit.id, hosts=permit.shape.parallel_trials, opened=state.now)
         lanes = {**state.lanes, permit.id: BatchLane(permit, shown, "placing", state.now)}
         state = replace(state, lanes=lanes).give(m.OpenLane(permit))
     return _explain(state, grant)
+
+
+def go_on(state: LoopState) -> LoopState:
+    """Give a lane its next task unasked, if the dispatcher has only just let the batch keep that lane."""
+    for lane in state.lanes_that_are("idle") if state.starts_work and state.waiting else ():
+        if lane.since == state.now and state.now - lane.kept_at < _KEPT_SECONDS:
+            others_wait, state = state.claim_due, _put_to_work(state, lane)
+            state = replace(state, claim_due=others_wait and not _are_all_busy(state))
+    return state
 
 
 def placed(state: LoopState, lane: str, node: str) -> LoopState:
@@ -118,6 +130,8 @@ def _forget_if_gone(state: LoopState, lane: str) -> LoopState:
 
 
 def _put_to_work(state: LoopState, lane: BatchLane) -> LoopState:
+    if is_backed_up(state):
+        return state
     name, shape, all_lanes = lane.permit.id, lane.permit.shape, state.lanes_that_are("idle", "busy")
     promised = {each.promised for each in all_lanes if each.permit.id != name and each.promised}
     on_node = (each.cached for each in all_lanes if each.shown.node == lane.shown.node)
@@ -128,7 +142,8 @@ def _put_to_work(state: LoopState, lane: BatchLane) -> LoopState:
         waiter.position, stage="running", staging=True
     )
     following = state.waiting.next_for(shape, here=here, elsewhere=promised)
-    spans = (*lane.shown.spans, Span(subset=waiter.position, started=state.now))
+    span = Span(subset=waiter.position, started=state.now, task=state.subsets[waiter.position].task)
+    spans = (*lane.shown.spans, span)
     state = state.with_lane(name, {"spans": spans}, stage="busy", promised=following and following.checksum)
     can_grow, prefetch = frozenset(room_to_grow(state.rules, shape)), following and state.subsets[following.position]
     return state.give(m.StartTask(name, state.subsets[waiter.position], can_grow, prefetch))
@@ -158,7 +173,14 @@ def _explain(state: LoopState, grant: Grant) -> LoopState:
 
 
 def _more_to_come(state: LoopState) -> bool:
-    return state.starts_work and state.count("reading", "awaiting pull", "pulling", "held", "comparing") > 0
+    will_predict = state.rules.predicts and not state.predicting
+    awaited = state.count("reading", "awaiting pull", "pulling", "held", "comparing")
+    return state.starts_work and (will_predict or awaited > 0)
+
+
+def _are_all_busy(state: LoopState) -> bool:
+    """Then the dispatcher has nothing to decide that cannot wait for the next tick."""
+    return all(lane.stage == "busy" for lane in state.lanes.values())
 
 
 def _is(state: LoopState, lane: str, *stages: str) -> bool:

@@ -11,7 +11,9 @@ from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.fleet.definition import prepare_limit
 from sweepfleet.orchestrator.lanes import shipping
+from sweepfleet.orchestrator.lanes.evaluation import EvaluationTask, Rule
 from sweepfleet.orchestrator.lanes.faults import Shortage
+from sweepfleet.orchestrator.lanes.forecast import ForecastTask
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, SweepSettings
 from sweepfleet.orchestrator.lanes.sweep import SweepTask
 from sweepfleet.orchestrator.records.attempts import Attempt
@@ -22,6 +24,9 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
     fleet, project = spec.fleet, spec.project
     tuning = {name: getattr(fleet, name) for name in ("search", "scheduler", "stop", "callbacks")}
     tuning["space"] = spec.space
+    names = ["train", "prepare", "evaluate", "promote"] if spec.request.trains else []
+    names += ["predict", "fallback"] if spec.target else []
+    functions = {name: getattr(fleet, name) for name in names if callable(getattr(fleet, name))}
     return LaneConfig(
         batch=batch,
         store=spec.store,
@@ -30,18 +35,36 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
         runtime_env=spec.settings.cluster.runtime_env,
         code=shipping.Code.of(project, spec.identity.sources, same_machine=same_machine),
         for_driver=shipping.dump(tuning, project, "The space, the searcher, the scheduler or a callback"),
-        for_hosts=shipping.dump({"train": fleet.train, "prepare": fleet.prepare}, project, "`train` or `prepare`"),
+        for_hosts=shipping.dump(functions, project, " or ".join(f"`{name}`" for name in functions)),
         prepare_timeout=prepare_limit(fleet),
         forced_by=batch if spec.request.force else None,
     )
 
 
 def stored_rows(spec: BatchSpec, work: Work) -> StoredRows:
-    snapshot, parts = work.found.rows.snapshot, work.found.parts
-    key = spec.identity.prepared_key(work.subset.id, snapshot.digest)
+    subset, rows, parts = work.subset, work.rows, spec.identity.parts
+    key = spec.identity.prepared_key(subset.id, rows.digest)
     if params := [parts[name] for name in ("params", NIGHTLY_PARTS[1]) if name in parts]:
         key = key_of(key, params)
-    return StoredRows(work.subset.values, snapshot, key if spec.fleet.prepare else None, spec.params_of(work.subset))
+    is_prepared = spec.fleet.prepare and not work.predicts
+    return StoredRows(subset.values, rows.snapshot, key if is_prepared else None, spec.params_of(subset), rows.tables)
+
+
+def evaluation_task(spec: BatchSpec, work: Work, can_grow: frozenset[Shortage]) -> EvaluationTask:
+    fleet, run, serving = spec.fleet, work.run, work.found.serving
+    assert run is not None
+    assert run.model is not None
+    assert serving is not None
+    rule = Rule(fleet.mode, fleet.tolerance, evaluates=fleet.evaluate is not None, asks=callable(fleet.promote))
+    return EvaluationTask(stored_rows(spec, work), Attempt(spec.store, run.attempt), can_grow, run.model, serving, rule)
+
+
+def forecast_task(spec: BatchSpec, work: Work, can_grow: frozenset[Shortage]) -> ForecastTask:
+    """The model is looked up again, since the subset may have waited through a rollback."""
+    assert work.to_forecast is not None
+    records, subset = spec.records, work.subset.id
+    model = records.serving_model(subset) or work.to_forecast.model
+    return ForecastTask(stored_rows(spec, work), Attempt(spec.store, records.forecast_folder(subset)), can_grow, model)
 
 
 def opened_task(
@@ -50,7 +73,7 @@ def opened_task(
     """Open the attempt. A refit and a final fit are sweeps of one given trial, so they resume in the same way."""
     fleet, subset, run, stored = spec.fleet, work.subset, work.run, work.found
     assert run is not None
-    attempt, basis = Attempt(spec.store, run.attempt), run.held_out.basis if run.held_out else stored.basis
+    attempt, basis = Attempt(spec.store, run.attempt), run.model.basis if run.model else stored.basis
     given = [StoredProposal(point=basis.point, origin=run.task)] if basis and run.task != "sweep" else None
     opening = attempt.opening() or attempt.open(
         Opening(
@@ -76,6 +99,6 @@ def opened_task(
         run_date=spec.params.run_date,
     )
     if given:
-        settings = replace(settings, trials=1, patience=None, searches=False, held_out=run.held_out)
+        settings = replace(settings, trials=1, patience=None, searches=False, held_out=run.model)
     seed = spec.seed(subset, stored.rows.snapshot)
     return SweepTask(stored_rows(spec, work), attempt, can_grow, subset.label, settings, opening.starts, seed)

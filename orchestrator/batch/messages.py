@@ -6,11 +6,12 @@ Every command ends in exactly one of the events that its docstring names, or in 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from sweepfleet.orchestrator.batch.decisions import StoredSubset
+from sweepfleet.orchestrator.batch.decisions import StoredSubset, ToForecast
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.capacity import Grant, LanePermit, LaneRequest
 from sweepfleet.orchestrator.lanes.faults import Shortage
-from sweepfleet.orchestrator.lanes.messages import TaskResult
+from sweepfleet.orchestrator.lanes.messages import ForecastRows, TaskResult
+from sweepfleet.orchestrator.records.models import SubsetOutcome
 
 
 class LookUp(NamedTuple):
@@ -26,9 +27,16 @@ class PullRows(NamedTuple):
 
 
 class Publish(NamedTuple):
-    """Add a subset's result to its history: Published."""
+    """Add a subset's result to its history: Published, or Overtaken."""
 
     work: Work
+
+
+class WriteForecast(NamedTuple):
+    """Replace a subset's rows in the target: Written."""
+
+    work: Work
+    rows: ForecastRows
 
 
 class ClaimLanes(NamedTuple):
@@ -60,14 +68,14 @@ class ReleaseLane(NamedTuple):
 
 StoreCommand: TypeAlias = LookUp | PullRows | Publish
 LaneCommand: TypeAlias = ClaimLanes | OpenLane | StartTask | ReleaseLane
-Command: TypeAlias = StoreCommand | LaneCommand
+Command: TypeAlias = StoreCommand | LaneCommand | WriteForecast
 
 
 class Found(NamedTuple):
     """`stored` is None if the subset must be pulled."""
 
     position: int
-    stored: StoredSubset | None
+    stored: StoredSubset | ToForecast | None
     pull_seconds: float | None = None
 
 
@@ -75,7 +83,21 @@ class Published(NamedTuple):
     """`superseded` means that another batch has meanwhile published a result on newer rows, which stays."""
 
     position: int
+    outcome: SubsetOutcome | None = None
     superseded: bool = False
+
+
+class Overtaken(NamedTuple):
+    """Someone has changed what serves since the verdict was reached, so nothing was published."""
+
+    position: int
+
+
+class Written(NamedTuple):
+    """With an `error`, the target has refused the forecast, and has its earlier rows."""
+
+    position: int
+    error: str | None = None
 
 
 class Granted(NamedTuple):
@@ -124,7 +146,7 @@ class Interrupted:
     """The batch has been cancelled."""
 
 
-StoreEvent: TypeAlias = Found | Published
+StoreEvent: TypeAlias = Found | Published | Overtaken | Written
 LaneEvent: TypeAlias = Granted | LanePlaced | LaneReady | TaskProgressed | TaskEnded | LaneReleased
 Event: TypeAlias = StoreEvent | LaneEvent | CommandFailed | Tick | Interrupted
 Listener: TypeAlias = Callable[[Event], None]

@@ -4,6 +4,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 
+from sweepfleet.base.values import to_json
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.records.batches import BatchState
 
@@ -12,7 +13,9 @@ _STOP_SECONDS = 13
 
 class RunningBatch(ABC):
     def __init__(self, spec: BatchSpec, batch: str | None) -> None:
-        self._spec, self.records, self._shown = spec, spec.records, BatchState.new(spec.fleet, batch)
+        self._spec, self.records = spec, spec.records
+        params = {name: to_json(value) for name, value in spec.params.values.items()}
+        self._shown = BatchState.new(spec.fleet, batch, trains=spec.request.trains, to=spec.target, params=params)
         self._cancelled, self._ended = threading.Event(), threading.Event()
         self._error: BaseException | None = None
         self._deadline: float | None = None

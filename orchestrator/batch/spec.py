@@ -12,6 +12,7 @@ from sweepfleet.base.units import parse_duration
 from sweepfleet.base.values import Value, key_of
 from sweepfleet.cache.snapshots import RowsRequest, Snapshot, Snapshots
 from sweepfleet.cache.sql import Query, parameters
+from sweepfleet.cache.targets import parse_target
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch.decisions import Policy
 from sweepfleet.orchestrator.batch.params import BatchParams
@@ -42,6 +43,10 @@ class Request:
     priority: int = 0
     scheduled_for: str | None = None
     """The UTC date of a scheduled run."""
+    predict_to: str | None = None
+    no_promote: bool = False
+    trains: bool = True
+    """False for a batch that only predicts."""
 
     def __post_init__(self) -> None:
         if self.subsets is not None:
@@ -50,6 +55,8 @@ class Request:
             raise SweepfleetError(f'params is a dict, such as {{"as_of": "2026-01-31"}}, not {self.params!r:.80}.')
         if not isinstance(self.priority, int):
             raise SweepfleetError(f"priority is a whole number, not {self.priority!r:.80}.")
+        if not self.trains and self.predict_to is None:
+            raise SweepfleetError("Say where the forecasts go: a folder, a URL or snowflake:DB.SCHEMA.TABLE.")
 
 
 class BatchSpec:
@@ -74,8 +81,11 @@ class BatchSpec:
         today = date.fromisoformat(request.scheduled_for) if request.scheduled_for else datetime.now(UTC).date()
         self.params = BatchParams(fleet, request.params, today)
         identity = identify(fleet, self.space.describe(), project.root, project.import_paths)
-        self.identity = replace(identity, parts={**identity.parts, **self.params.parts(identity.sources.values())})
-        self.policy = Policy(fleet, identity.code, self.params.run_date, request.force)
+        self.identity = replace(identity, parts={**identity.parts, **self.params.parts(identity.statements)})
+        self.policy = Policy(fleet, identity.code, self.params.run_date, request.force, request.no_promote)
+        self.target = None if request.predict_to is None else parse_target(request.predict_to, Path.cwd())
+        if self.target and fleet.predict is None:
+            raise SweepfleetError(f'"{fleet.name}" has no `predict`. Add predict=, a function predict(model, data).')
 
     def list_subsets(self, ask: Ask) -> list[Subset]:
         """Give the batch's subsets. `ask(query, max_rows)` runs a query on the source."""
@@ -102,15 +112,21 @@ class BatchSpec:
         self._check_queries(subsets[0])
         return subsets
 
-    def need(self, subset: Subset) -> RowsRequest:
+    def need(self, subset: Subset, sql: str | None = None) -> RowsRequest:
+        """Ask for the rows of `query`, or of other SQL, of which the watermark says nothing."""
         fleet = self.fleet
         values, tag = {**self.params.values, **subset.values}, {"fleet": fleet.name, "subset": subset.label}
         return RowsRequest(
-            Query(fleet.query, values, tag),
+            Query(sql or fleet.query, values, tag),
             max_age=parse_duration(fleet.max_age, "max_age"),
-            watermark=Query(fleet.watermark, values, tag) if fleet.watermark else None,
+            watermark=Query(fleet.watermark, values, tag) if fleet.watermark and not sql else None,
             refresh=self.request.refresh,
         )
+
+    def scan(self, name: str) -> Query | None:
+        """Give the fleet's "scan" or "predict_scan", if it has that."""
+        sql = getattr(self.fleet, name)
+        return Query(sql, self.params.values, {"fleet": self.fleet.name}) if sql else None
 
     def snapshots_here(self) -> Snapshots:
         """Give snapshots whose queries run in this process, for commands that start no batch."""
@@ -128,7 +144,7 @@ class BatchSpec:
 
     def describe_fleet(self, subsets: Sequence[Subset]) -> None:
         """Store what `status` and `gc` must know of the fleet, since they do not load its file."""
-        is_full = self.request.subsets is None and not self.request.subsets_file
+        is_full = self.request.subsets is None and not (self.request.subsets_file or self.request.no_promote)
         listed = {"listed": sorted(subset.id for subset in subsets)} if is_full else {}
         self.records.update_summary(retune_days=retune_days(self.fleet), keep=self.fleet.keep, **listed)
 
@@ -146,13 +162,23 @@ class BatchSpec:
     def _check_queries(self, subset: Subset) -> None:
         if both := sorted(subset.values.keys() & self.params.own.keys()):
             raise SweepfleetError(f'"{both[0]}" is a subset key, so it cannot be a param. Choose it with --subset.')
-        need = self.need(subset)
-        for what, query in (("The query", need.query), ("The watermark", need.watermark)):
-            if query:
-                _require_values(query.sql, what, query.values, "is neither a subset key nor in params")
+        fleet, need = self.fleet, self.need(subset)
+        predict_query = fleet.predict_query if self.target else None
+        tables = {f'The table "{name}"': sql for name, sql in (fleet.tables or {}).items()}
+        others = {"The query": fleet.query, "The watermark": fleet.watermark, "predict_query": predict_query, **tables}
+        for what, sql in others.items():
+            if sql:
+                _require_values(sql, what, need.query.values, "is neither a subset key nor in params")
+                self.source.check(replace(need.query, sql=sql))
+        for name in ("scan", "predict_scan") if self.target else ("scan",):
+            if query := self.scan(name):
+                if keys := [key for key in parameters(query.sql) if key in subset.values]:
+                    raise SweepfleetError(f"{name} uses :{keys[0]}, but it must give every subset. Select {keys[0]}.")
+                _require_values(query.sql, name, query.values, "is not in params")
                 self.source.check(query)
-        if unused := [name for name in subset.values if name not in parameters(self.fleet.query)]:
-            self.warnings.append(f"The query has no :{unused[0]}, so subsets that differ only in it get the same rows.")
+        for what, sql in (("The query", fleet.query), ("predict_query", predict_query)):
+            if sql and (unused := [name for name in subset.values if name not in parameters(sql)]):
+                self.warnings.append(f"{what} has no :{unused[0]}, so subsets that differ only in it get the same rows.")
 
 
 def _require_values(sql: str, what: str, values: Mapping[str, Value], lack: str) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -32,6 +33,8 @@ class BatchRules:
     limits: Limits
     types: tuple[NodeType, ...]
     priority: int = 0
+    trains: bool = True
+    predicts: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,8 @@ class BatchLane:
     since: float
     cached: frozenset[str] = frozenset()
     """The checksums of the snapshots on its node."""
+    kept_at: float = -math.inf
+    """When the dispatcher was last offered this lane, and let the batch keep it."""
     promised: str | None = None
     """The checksum of the snapshot that it has fetched for its next task."""
 
@@ -53,6 +58,10 @@ class LoopState:
     costs: Costs = field(default_factory=Costs)
     subsets: HashTrieMap[int, Work] = field(default_factory=HashTrieMap)
     counts: Mapping[Stage, int] = field(default_factory=dict)
+    predicting: bool = False
+    """Whether the training is over, and `subsets` are at their forecasts."""
+    unwritten: Mapping[int, int] = field(default_factory=dict)
+    """The bytes of each forecast that is on its way to the target."""
 
     to_pull: Queue[int] = field(default_factory=Queue)
     waiting: WaitingLine = field(default_factory=WaitingLine)
@@ -75,7 +84,7 @@ class LoopState:
 
     warnings: tuple[str, ...] = ()
     stopped_early: str | None = None
-    """Why the batch starts nothing new, although what is running may finish."""
+    """Why the batch starts no more training, although what is running may finish."""
     stopping: bool = False
     cancelled: bool = False
     error: BaseException | None = None
@@ -90,7 +99,7 @@ class LoopState:
 
     @property
     def starts_work(self) -> bool:
-        return not (self.stopping or self.stopped_early)
+        return not (self.stopping or (self.stopped_early and not self.predicting))
 
     def count(self, *stages: Stage) -> int:
         return sum(self.counts.get(stage, 0) for stage in stages)

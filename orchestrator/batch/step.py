@@ -7,7 +7,7 @@ from rpds import HashTrieMap
 
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.store import DiskFullError
-from sweepfleet.orchestrator.batch import lane_steps, subset_steps
+from sweepfleet.orchestrator.batch import forecast_steps, lane_steps, subset_steps
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.costs import Costs
 from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
@@ -24,6 +24,9 @@ def begin(
     """`winners` are the fleet's current ones, by subset id."""
     works = {position: Work(position, subset) for position, subset in enumerate(subsets)}
     state = LoopState(rules, now, Costs.of(winners.values()), HashTrieMap(works), {"reading": len(works)})
+    if not rules.trains:
+        state = forecast_steps.begin(state)
+        return replace(state, commands=()), state.commands
     # Those that were large last time are pulled first, since they are to start first.
     sizes = {subset: winner.data_bytes for subset, winner in winners.items()}
     return state, tuple(map(m.LookUp, sorted(works.values(), key=lambda work: -sizes.get(work.subset.id, 0))))
@@ -51,6 +54,10 @@ def _take_in(state: LoopState, event: m.Event) -> LoopState:
             return subset_steps.task_ended(lane_steps.task_ended(state, lane, result), event, shape)
         case m.Published():
             return subset_steps.published(state, event)
+        case m.Overtaken(position):
+            return subset_steps.look_again(state.with_work(position, finish=None), position)
+        case m.Written():
+            return forecast_steps.written(state, event)
         case m.LaneReleased(lane):
             return lane_steps.released(state, lane)
         case m.CommandFailed(command, error):
@@ -67,6 +74,8 @@ def _command_failed(state: LoopState, command: m.Command, error: BaseException) 
             return lane_steps.failed_to_start(state, permit.id, error)
         case m.LookUp(work) | m.PullRows(work) | m.Publish(work):
             return subset_steps.command_failed(state, work.position, error)
+        case m.WriteForecast(work):
+            return forecast_steps.ended(state, work.position, None).broken(error)
         case m.StartTask(lane, work):
             return subset_steps.command_failed(lane_steps.task_ended(state, lane, TaskResult()), work.position, error)
         case m.ReleaseLane(lane):
@@ -76,8 +85,15 @@ def _command_failed(state: LoopState, command: m.Command, error: BaseException) 
 
 def _advance(state: LoopState) -> LoopState:
     """Start whatever can start now."""
-    if state.count("ended") == len(state.subsets) or (state.stopped_early and not state.count("running")):
-        state = replace(state, stopping=True)
+    if not state.stopping and _has_done_what_it_will(state):
+        if state.predicting or not state.rules.predicts:
+            state = replace(state, stopping=True)
+        elif not state.count("reading", "pulling", "publishing"):
+            state = forecast_steps.begin(state)
     if state.stopping:
         return lane_steps.release(state, *state.lanes_that_are("placing", "starting", "idle", "busy"))
-    return lane_steps.claim(subset_steps.start_pulls(subset_steps.sweep_the_worst(state)))
+    return lane_steps.claim(lane_steps.go_on(subset_steps.start_pulls(subset_steps.sweep_the_worst(state))))
+
+
+def _has_done_what_it_will(state: LoopState) -> bool:
+    return state.count("ended") == len(state.subsets) or not (state.starts_work or state.count("running"))

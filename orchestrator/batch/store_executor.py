@@ -3,20 +3,22 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.decisions import ChosenRows
+from sweepfleet.orchestrator.batch.decisions import ChosenRows, ToForecast
+from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.records.models import Skipped
+from sweepfleet.orchestrator.records.outcomes import News, ServingChangedError, SupersededError
 
 _THREADS = 8
 
 
 class StoreExecutor:
-    def __init__(self, batch: str, reader: SubsetReader, tell: m.Listener) -> None:
+    def __init__(self, batch: str, reader: SubsetReader, forecast_rows: RowsFinder, tell: m.Listener) -> None:
         self._batch, self._reader, self._spec, self._tell = batch, reader, reader.spec, tell
+        self._forecast_rows = forecast_rows
         # Each kind has threads of its own, so that a result does not queue behind pulls or thousands of look-ups.
         self._kinds: dict[type, tuple[ThreadPoolExecutor, Callable[[Work], m.Event]]] = {
             m.LookUp: (ThreadPoolExecutor(_THREADS, "sweepfleet-lookup"), self._look_up),
@@ -33,19 +35,24 @@ class StoreExecutor:
             threads.shutdown(cancel_futures=True)
 
     def _look_up(self, work: Work) -> m.Event:
-        rows = work.stored.rows if work.stored else self._reader.rows_at_hand(work.subset)
-        return m.Found(work.position, self._reader.read(work.subset, rows) if rows else None)
+        at_hand = self._forecast_rows.at_hand if work.predicts else self._reader.rows_at_hand
+        rows = work.rows if work.stored or work.to_forecast else at_hand(work.subset)
+        return self._found(work, rows) if rows else m.Found(work.position, None)
 
     def _pull(self, work: Work) -> m.Event:
-        need, began = self._spec.need(work.subset), time.monotonic()
-        snapshot, pulled = self._reader.snapshots.obtain(replace(need, refresh=need.refresh or work.pulled_again))
-        seconds = time.monotonic() - began if pulled else None
-        return m.Found(work.position, self._reader.read(work.subset, ChosenRows(snapshot, time.time())), seconds)
+        finder, began = self._forecast_rows if work.predicts else self._reader.rows, time.monotonic()
+        rows, pulled = finder.obtain(work.subset, again=work.pulled_again)
+        return self._found(work, rows, time.monotonic() - began if pulled else None)
+
+    def _found(self, work: Work, rows: ChosenRows, pull_seconds: float | None = None) -> m.Event:
+        if work.predicts:
+            return m.Found(work.position, ToForecast(rows, self._spec.records.serving_model(work.subset.id)), pull_seconds)
+        return m.Found(work.position, self._reader.read(work.subset, rows), pull_seconds)
 
     def _publish(self, work: Work) -> m.Event:
-        records, finish, stored = self._spec.records, work.finish, work.stored
+        spec, finish, stored = self._spec, work.finish, work.stored
         assert finish is not None
-        is_current = records.publish(
+        news = News(
             work.subset,
             finish.status,
             self._batch,
@@ -53,8 +60,17 @@ class StoreExecutor:
             error=finish.failure,
             skipped=Skipped(reason=finish.reason, parts=dict(stored.parts)) if stored and finish.reason else None,
             as_of=stored.rows.as_of if stored else None,
+            verdict=finish.verdict,
+            is_backtest=spec.policy.is_backtest(self._reader.serving(work.subset)),
         )
+        try:
+            published = m.Published(work.position, spec.records.publish(news))
+        except SupersededError:
+            published = m.Published(work.position, spec.records.latest(work.subset.id), superseded=True)
+        except ServingChangedError:
+            self._reader.refresh(work.subset)
+            return m.Overtaken(work.position)
         if stored:
             # Also when unchanged: a batch that died just after concluding left a pin, which would keep its rows.
-            records.unpin(self._reader.pin_key(work.subset), stored.rows.snapshot)
-        return m.Published(work.position, superseded=not is_current)
+            spec.records.unpin(self._reader.pin_key(work.subset), stored.rows.snapshot)
+        return published

@@ -1,6 +1,7 @@
 """Reads from the store what `decide` needs to know of a subset."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 
 from sweepfleet.base.values import key_of
@@ -8,17 +9,19 @@ from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.batch.decisions import NIGHTLY_PARTS, Attempts, ChosenRows, StoredSubset, changes
+from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import RefitBasis, WinnerRecord, best_trial
+from sweepfleet.orchestrator.records.models import Pin, RefitBasis, Serving, WinnerRecord, best_trial
 
 
 class SubsetReader:
-    """Subsets' outcomes are read once, as it is made."""
+    """Subsets' outcomes are read as it is made, and again only by `refresh`."""
 
     def __init__(self, spec: BatchSpec, snapshots: Snapshots) -> None:
         self.spec, self.snapshots = spec, snapshots
+        self.rows = RowsFinder(spec, snapshots)
         damaged: list[DamagedRecordError] = []
         self._outcomes = spec.records.outcomes(damaged)
         spec.warnings += [f"{error.path} in the store is damaged. Running its subset mends it." for error in damaged]
@@ -28,40 +31,53 @@ class SubsetReader:
 
     def rows_at_hand(self, subset: Subset) -> ChosenRows | None:
         """Give the snapshot of an unfinished attempt, whatever its age, or else a fresh one, without any query."""
-        spec, need, now = self.spec, self.spec.need(subset), time.time()
+        spec, now = self.spec, time.time()
         pin = None if spec.request.refresh or spec.request.force else spec.records.pinned(self.pin_key(subset))
-        if pin and spec.store.exists(pin.snapshot.file.path):
-            latest = self.snapshots.latest(need.query)
+        if pin and all(spec.store.exists(each.file.path) for each in (pin.snapshot, *pin.tables.values())):
+            latest = self.snapshots.latest(spec.need(subset).query)
             is_outdated = latest and latest.snapshot.digest != pin.snapshot.digest
-            return ChosenRows(pin.snapshot, pin.time if is_outdated else now)
-        return ChosenRows(snapshot, now) if (snapshot := self.snapshots.fresh(need)) else None
+            return ChosenRows(pin.snapshot, pin.time if is_outdated else now, pin.tables)
+        return self.rows.at_hand(subset)
+
+    def serving(self, subset: Subset) -> Serving | None:
+        return outcome.serving if (outcome := self._outcomes.get(subset.id)) else None
+
+    def refresh(self, subset: Subset) -> None:
+        outcome = self.spec.records.latest(subset.id)
+        self._outcomes.update({subset.id: outcome}) if outcome else self._outcomes.pop(subset.id, None)
+
+    def pin(self, subset: Subset, rows: ChosenRows) -> None:
+        self.spec.records.pin(self.pin_key(subset), Pin(snapshot=rows.snapshot, time=rows.as_of, tables=dict(rows.tables)))
 
     def read(self, subset: Subset, rows: ChosenRows, *, holding: bool = False) -> StoredSubset:
         """`holding` says that the caller has the subset's lease."""
-        spec, lease, winner = self.spec, self.lease(subset, rows), self.winners.get(subset.id)
+        spec, lease, outcome = self.spec, self.lease(subset, rows), self._outcomes.get(subset.id)
+        winner = outcome.winner if outcome else None
         if held := not holding and not lease.is_free():
             self._watched[lease.folder] = lease
-        parts = spec.identity.parts_for(rows.snapshot.digest)
-        folder = spec.records.sweep_folder(subset.id, spec.identity.sweep_key(rows.snapshot.digest))
+        parts = spec.identity.parts_for(rows.digest)
+        folder = spec.records.sweep_folder(subset.id, spec.identity.sweep_key(rows.digest))
         changed = set(changes(winner, parts)) if winner else {"all"}
         if winner and not changed and winner.work == "sweep":
             # It is the same folder, unless the winner is from before params counted.
             folder = winner.attempt.rpartition("/")[0]
-        outcome = self._outcomes.get(subset.id)
         stored = StoredSubset(subset.id, rows, parts, self._attempts(folder), outcome, held_elsewhere=held)
         # A refit stays valid for its own rows when `retune` is taken out.
         may_refit = changed <= set(NIGHTLY_PARTS) if spec.fleet.retune is not None else not changed
         if winner and may_refit and not stored.sweep.count and (basis := winner.basis or self._basis_of(winner)):
+            basis = self._with_serving_config(basis, stored.serving, parts) if changed else basis
             return replace(stored, basis=basis, refit=self._attempts(f"{folder}-refit-{key_of(basis.point)[:8]}"))
         return stored
 
     def lease(self, subset: Subset, rows: ChosenRows) -> Lease:
         """One lease covers the sweep, the refit and the final fits on these rows."""
-        lease = self.spec.records.sweep_lease(subset.id, self.spec.identity.sweep_key(rows.snapshot.digest))
+        lease = self.spec.records.sweep_lease(subset.id, self.spec.identity.sweep_key(rows.digest))
         return self._watched.get(lease.folder, lease)
 
     def pin_key(self, subset: Subset) -> str:
-        return key_of(subset.id, self.snapshots.key(self.spec.need(subset).query), self.spec.identity.parts)
+        spec, key = self.spec, self.snapshots.key
+        tables = sorted((name, key(spec.need(subset, sql).query)) for name, sql in (spec.fleet.tables or {}).items())
+        return key_of(subset.id, key(spec.need(subset).query), spec.identity.parts, *tables)
 
     def _attempts(self, folder: str, *, is_final: bool = False) -> Attempts:
         store, fleet = self.spec.store, self.spec.fleet
@@ -74,7 +90,7 @@ class SubsetReader:
             if not self.spec.request.force:
                 raise
         best = attempts.conclusion and best_trial(attempts.conclusion.trials, fleet.mode)
-        if best and best.checkpoint and self.spec.records.is_removed(best.checkpoint.folder):
+        if best and any(each and self.spec.records.is_removed(each.folder) for each in (best.checkpoint, best.saved)):
             # These rows have come back after gc removed their model, so the next attempt is due.
             return Attempts(folder, attempts.count + 1)
         if is_final or not fleet.final_fit or not best:
@@ -82,6 +98,13 @@ class SubsetReader:
         parent, _, name = folder.rpartition("/")
         final = f"{parent}/{name.partition('-')[0]}-final-{key_of(attempts.last, best.number)[:8]}"
         return replace(attempts, final=self._attempts(final, is_final=True))
+
+    def _with_serving_config(self, latest: RefitBasis, serving: Serving | None, parts: Mapping[str, str]) -> RefitBasis:
+        """A refit takes the serving model's config, if that is of this code. The latest sweep still sets the due date."""
+        if serving is None or not set(changes(serving.model, parts)) <= set(NIGHTLY_PARTS):
+            return latest
+        own = serving.model.basis or self._basis_of(serving.model)
+        return latest.model_copy(update={"point": own.point}) if own else latest
 
     def _basis_of(self, winner: WinnerRecord) -> RefitBasis | None:
         """A winner of format 1 has its point only in its sweep's trials."""

@@ -8,17 +8,18 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted
 from sweepfleet.cache.sources import BadQueryError, LoginRefusedError, SourceError
 from sweepfleet.cache.store import DamagedRecordError
+from sweepfleet.orchestrator.batch import forecast_steps
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.decisions import Compare, Finish, Run, decide, first_attempt
+from sweepfleet.orchestrator.batch.decisions import Compare, Finish, Run, ToForecast, decide, first_attempt
 from sweepfleet.orchestrator.batch.state import BatchRules, Hurdle, LoopState
 from sweepfleet.orchestrator.batch.waiting import Waiter, WaitingLine
 from sweepfleet.orchestrator.capacity import LaneShape, NeverFitsError, lane_for
 from sweepfleet.orchestrator.lanes.faults import SKIP, Shortage
-from sweepfleet.orchestrator.lanes.messages import TaskResult
+from sweepfleet.orchestrator.lanes.messages import ForecastRows, TaskResult
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL, UNKNOWN_METRIC
 from sweepfleet.orchestrator.records.failures import by_cause
 from sweepfleet.orchestrator.records.fleet_records import damage
-from sweepfleet.orchestrator.records.models import Conclusion, Failure, WinnerRecord, commonest_error
+from sweepfleet.orchestrator.records.models import Conclusion, Failure, Verdict, WinnerRecord, commonest_error
 from sweepfleet.orchestrator.records.nights import worst_refits
 
 ALIKE_FAILURES = 5
@@ -33,10 +34,13 @@ def found(state: LoopState, event: m.Found) -> LoopState:
     position, stored, work = event.position, event.stored, state.subsets[event.position]
     if stored is None:
         return _await_pull(state, position)
+    state, seconds = _passed(state, "pull"), work.pull_seconds if event.pull_seconds is None else event.pull_seconds
+    if isinstance(stored, ToForecast):
+        state = state.with_work(position, to_forecast=stored, pull_seconds=seconds)
+        ending = forecast_steps.without_a_task(state.rules.policy.fleet, stored)
+        return forecast_steps.ended(state, position, ending) if ending else _await_lane(state, position)
     first = work.first_attempt or first_attempt(state.rules.policy, stored)
-    seconds = work.pull_seconds if event.pull_seconds is None else event.pull_seconds
-    state = _passed(state, "pull").with_work(position, stored=stored, first_attempt=first, pull_seconds=seconds)
-    return _decide(state, position)
+    return _decide(state.with_work(position, stored=stored, first_attempt=first, pull_seconds=seconds), position)
 
 
 def sweep_the_worst(state: LoopState) -> LoopState:
@@ -64,18 +68,22 @@ def start_pulls(state: LoopState) -> LoopState:
 
 def look_at_held(state: LoopState) -> LoopState:
     for position in state.held:
-        state = _look_again(state, position)
+        state = look_again(state, position)
     return replace(state, held=())
 
 
 def task_ended(state: LoopState, event: m.TaskEnded, lane: LaneShape) -> LoopState:
     position, result = event.position, event.result
     state = state.with_work(position, staging=False).warn(result.warnings)
+    if isinstance(result.value, ForecastRows):
+        return forecast_steps.made(state, position, result.value)
+    if isinstance(result.value, Verdict):
+        return _decide(state.with_work(position, judged=result.value, faults=0), position)
     if result.value:
         return _concluded(
             state.with_work(position, stored=event.stored, has_run=True, faults=0), position, result.value
         )
-    if result.failure and result.failure.kind == SKIP:
+    if result.failure and result.failure.kind == SKIP and not state.predicting:
         return _publish(state, position, Finish("skipped", reason=result.failure.message))
     if result.failure:
         return _failed(state, position, result.failure, "sweep")
@@ -92,7 +100,24 @@ def published(state: LoopState, event: m.Published) -> LoopState:
         state = state.warn(
             ["Another batch has meanwhile trained some subsets on newer rows. Its results stay current."]
         )
-    return state.with_work(event.position, stage="ended", stored=None)
+    work, outcome, rules = state.subsets[event.position], event.outcome, state.rules
+    serving, model = outcome.serving if outcome else None, work.finish.winner if work.finish else None
+    serves = bool(model and serving and serving.model.id == model.id)
+    verdicts = (serving and serving.verdict, outcome and outcome.held_back)
+    verdict = next((each for each in verdicts if each and model and each.model == model.id), None)
+    if work.finish and work.finish.verdict and (error := work.finish.verdict.error):
+        state = state.warn([f"{_raised(work.finish.verdict)} {error.cause}"])
+    if serving and model and not serves and not rules.policy.no_promote and rules.policy.is_backtest(serving):
+        why = f"run_date, {rules.policy.run_date}, is before that of a serving model, {serving.model.run_date}"
+        state = state.warn([f"{why}, so its subset's new model does not serve. `sweepfleet promote` makes it serve."])
+    return state.with_work(
+        event.position,
+        stage="ended",
+        stored=None,
+        serving=serving.model.id if serving else None,
+        promoted=serves and serving is not None and serving.batch == rules.batch,
+        verdict=verdict,
+    )
 
 
 def command_failed(state: LoopState, position: int, error: BaseException) -> LoopState:
@@ -124,7 +149,7 @@ def room_to_grow(rules: BatchRules, lane: LaneShape) -> dict[Shortage, float]:
     return room
 
 
-def _look_again(state: LoopState, position: int) -> LoopState:
+def look_again(state: LoopState, position: int) -> LoopState:
     state = state.with_work(position, stage="reading")
     return state.give(m.LookUp(state.subsets[position]))
 
@@ -135,18 +160,20 @@ def _await_pull(state: LoopState, position: int) -> LoopState:
 
 def _await_lane(state: LoopState, position: int) -> LoopState:
     work, rules = state.subsets[position], state.rules
-    snapshot, resources = work.found.rows.snapshot, rules.policy.fleet.resources
+    rows, resources = work.rows, rules.policy.fleet.resources
+    if not rules.trains:
+        resources = forecast_steps.one_host(resources)
     try:
         shape = lane_for(
             replace(resources, gpu=work.least_gpu) if work.least_gpu else resources,
             rules.types,
-            data_bytes=snapshot.memory,
-            peak=state.costs.peak_memory(snapshot.memory),
+            data_bytes=rows.memory,
+            peak=state.costs.peak_memory(rows.memory),
             at_least=work.least_memory,
         )
     except NeverFitsError as error:
         return _failed(state, position, Failure.of("", str(error)), None)
-    waiting = state.waiting.plus(Waiter(-snapshot.memory, position, snapshot.file.checksum, shape))
+    waiting = state.waiting.plus(Waiter(-rows.memory, position, rows.snapshot.file.checksum, shape))
     return replace(state.with_work(position, stage="awaiting lane"), waiting=waiting, claim_due=True)
 
 
@@ -161,12 +188,12 @@ def _cut_short(state: LoopState, position: int, result: TaskResult, scored: int,
         return _failed(state, position, others[-1].model_copy(update={"message": message}), None)
     memory, gpu = int(needed.get("memory", work.least_memory)), needed.get("gpu", work.least_gpu)
     state = state.with_work(position, faults=faults, scored=scored, least_memory=memory, least_gpu=gpu)
-    return _look_again(state, position)
+    return look_again(state, position)
 
 
 def _decide(state: LoopState, position: int) -> LoopState:
     work = state.subsets[position]
-    match decision := decide(state.rules.policy, work.found, work.first_attempt or 1, work.among_worst):
+    match decision := decide(state.rules.policy, work.found, work.first_attempt or 1, work.among_worst, work.judged):
         case Finish(failure=Failure() as failure):
             return _failed(state, position, failure, None)
         case Finish(winner=WinnerRecord() as winner):
@@ -177,8 +204,8 @@ def _decide(state: LoopState, position: int) -> LoopState:
         case Compare(worse_by):
             state = _passed(state, "sweep").with_work(position, stage="comparing")
             return replace(state, worse=state.worse.insert(position, worse_by))
-        case Run(task, _, reason, held_out):
-            kind = held_out.work if held_out else task
+        case Run(task, _, reason, model):
+            kind = model.work if model else task
             state = state.with_work(
                 position, run=decision, kind=kind, reason=work.reason if kind == work.kind else reason
             )
@@ -214,7 +241,10 @@ def _learn_from(state: LoopState, winner: WinnerRecord) -> LoopState:
 
 def _failed(state: LoopState, position: int, failure: Failure, hurdle: Hurdle | None) -> LoopState:
     """Fail a subset, and give up on the rest if the first few have all failed alike at one hurdle."""
-    state = _publish(state, position, Finish("failed", failure=failure))
+    if state.predicting:
+        state = forecast_steps.failed(state, position, failure)
+    else:
+        state = _publish(state, position, Finish("failed", failure=failure))
     earlier = state.first_failures.get(hurdle) if hurdle else None
     if hurdle is None or earlier is None or len(earlier) == ALIKE_FAILURES:
         return state
@@ -226,6 +256,10 @@ def _failed(state: LoopState, position: int, failure: Failure, hurdle: Hurdle | 
     reason = f"The first {enough} subsets all failed alike, so the rest were not started."
     state = replace(state, stopped_early=reason)
     return state.broken(SweepfleetError(f"{reason} {failure.summary}")) if hurdle == "pull" else state
+
+
+def _raised(verdict: Verdict) -> str:
+    return f"A new model {'serves' if verdict.serves else 'was held back'}, since {verdict.why}."
 
 
 def _publish(state: LoopState, position: int, finish: Finish) -> LoopState:

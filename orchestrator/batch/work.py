@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from sweepfleet.orchestrator.batch.decisions import Finish, Run, StoredSubset
+from sweepfleet.orchestrator.batch.decisions import ChosenRows, Finish, Run, StoredSubset, ToForecast
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.batches import State, Status, SubsetState
-from sweepfleet.orchestrator.records.models import WorkKind
+from sweepfleet.orchestrator.records.batches import ForecastState, ForecastStatus, State, Status, SubsetState
+from sweepfleet.orchestrator.records.models import Verdict, WorkKind
 
 Stage = Literal[
     "reading", "awaiting pull", "pulling", "awaiting lane", "held", "running", "comparing", "publishing", "ended"
@@ -23,10 +23,13 @@ _SHOWN_AS: dict[Stage, tuple[State, str | None]] = {
     "comparing": ("waiting", "its refit got worse, and the worst are swept once the other subsets have ended"),
     "publishing": ("queued", "storing its result"),
 }
+_AS_STATUS: dict[ForecastStatus, Status] = {"fallback": "done", "no_model": "failed"}
 
 
 @dataclass(frozen=True)
 class Work:
+    """A batch that trains and then predicts gives each subset a new Work for its forecast."""
+
     position: int
     subset: Subset
     stage: Stage = "reading"
@@ -48,7 +51,26 @@ class Work:
     # Faults of the machine since the count of scored trials last changed.
     faults: int = 0
     scored: int = 0
+    judged: Verdict | None = None
     finish: Finish | None = None
+    serving: str | None = None
+    promoted: bool = False
+    verdict: Verdict | None = None
+
+    predicts: bool = False
+    trained: SubsetState | None = None
+    """How its training ended, earlier in this batch."""
+    to_forecast: ToForecast | None = None
+    forecast: ForecastState | None = None
+    """How its forecast ends, once that has been written."""
+
+    @property
+    def rows(self) -> ChosenRows:
+        return (self.to_forecast or self.found).rows
+
+    @property
+    def task(self) -> str:
+        return self.run.task if self.run else "forecast"
 
     @property
     def found(self) -> StoredSubset:
@@ -64,6 +86,30 @@ class Work:
     @cached_property
     def shown(self) -> SubsetState:
         """As the terminal, Prefect and the store see it. A result shows only once it has been published."""
+        if not self.predicts:
+            return self._training()
+        forecast = self._forecast()
+        if self.trained:
+            return self.trained.model_copy(update={"forecast": forecast})
+        return SubsetState(
+            subset=self.subset.json,
+            state=_AS_STATUS.get(forecast.state, forecast.state),  # type: ignore[arg-type]
+            reason=forecast.reason,
+            pulled=self.pull_seconds is not None,
+            pull_seconds=self.pull_seconds or 0,
+            error=forecast.error,
+            serving=forecast.model,
+            forecast=forecast,
+        )
+
+    def _forecast(self) -> ForecastState:
+        if self.stage == "ended":
+            return self.forecast or ForecastState(state="not_run")
+        state, reason = ("running", "writing its rows") if self.stage == "publishing" else _SHOWN_AS[self.stage]
+        model = self.to_forecast and self.to_forecast.model and self.to_forecast.model.id
+        return ForecastState.model_validate({"state": state, "reason": reason, "model": model})
+
+    def _training(self) -> SubsetState:
         finish = self.finish if self.stage == "ended" else None
         state, reason = _SHOWN_AS.get(self.stage, (self.status, finish.reason if finish else None))
         if self.stage == "reading" and self.stored:
@@ -80,5 +126,9 @@ class Work:
             pull_seconds=self.pull_seconds or 0,
             trials=finish.winner.trials if finish and finish.winner else self.trials,
             error=finish.failure if finish else None,
+            model=finish.winner.id if finish and finish.winner else None,
+            serving=self.serving,
+            promoted=self.promoted,
+            verdict=self.verdict,
             **({name: getattr(finish.winner, name) for name in won} if finish and finish.winner else {}),
         )

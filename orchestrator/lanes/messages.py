@@ -11,7 +11,7 @@ from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.shipping import Code
-from sweepfleet.orchestrator.records.models import Failure, Mode, WinnerRecord
+from sweepfleet.orchestrator.records.models import Checkpoint, Failure, Mode, WinnerRecord
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class SweepSettings:
     """False for a refit or a final fit, whose one trial is given."""
     held_out: WinnerRecord | None = None
     """For a final fit, the winner whose config and score it takes."""
+    saved: Checkpoint | None = None
+    """What `prepare` gave to `data.save`. The lane fills it in."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,16 @@ class StoredRows:
     snapshot: Snapshot
     prepared: str | None
     params: Mapping[str, Value] = field(default_factory=dict)
+    tables: Mapping[str, Snapshot] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ForecastRows:
+    """What `predict` gave, as an Arrow stream. `model` is None if it came from `fallback`."""
+
+    model: str | None
+    count: int
+    content: bytes = field(repr=False)
 
 
 @dataclass

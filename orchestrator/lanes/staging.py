@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache import prepared
-from sweepfleet.cache.data import Data, Staged
+from sweepfleet.cache.data import Data, Saving, Staged
 from sweepfleet.cache.node_cache import NodeCache
-from sweepfleet.cache.store import Blob, Store
+from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.lanes.host import UserCode
 from sweepfleet.orchestrator.lanes.messages import StoredRows
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
@@ -19,17 +21,30 @@ from sweepfleet.orchestrator.lanes.tasks import TaskContext
 def staged(context: TaskContext, cache: NodeCache) -> Iterator[Staged]:
     config, store, rows = context.config, context.config.store, context.task.rows
     with ExitStack() as pins:
-        parquet = pins.enter_context(cache.pinned(store, rows.snapshot.file, ".parquet"))
-        files = Staged(rows.subset, cache, parquet, rows.snapshot.memory, params=rows.params)
+        files = pins.enter_context(on_this_node(store, cache, rows))
         if key := rows.prepared:
 
-            def prepare(code: UserCode) -> Blob:
-                return prepared.write(store, key, code["prepare"](Data(files)))
+            def prepare(code: UserCode) -> prepared.PreparedFiles:
+                value = code["prepare"](Data(files, saving=(saving := Saving())))
+                return prepared.write(store, key, value, saving.content())
 
             make = partial(context.call, "prepare", prepare, config.prepare_timeout)
-            value = prepared.pinned(store, cache, key, rows.snapshot.digest, make, config.forced_by)
-            files = replace(files, prepared=pins.enter_context(value))
+            copies = prepared.pinned(store, cache, key, rows.snapshot.digest, make, config.forced_by)
+            value, saved = pins.enter_context(copies)
+            files = replace(files, prepared=value, saved=saved)
         yield files
+
+
+@contextmanager
+def on_this_node(store: Store, cache: NodeCache, rows: StoredRows) -> Iterator[Staged]:
+    """Give the snapshots alone."""
+    with ExitStack() as pins:
+
+        def copy(snapshot: Snapshot) -> tuple[Path, int]:
+            return pins.enter_context(cache.pinned(store, snapshot.file, ".parquet")), snapshot.memory
+
+        tables = {name: copy(table) for name, table in rows.tables.items()}
+        yield Staged(rows.subset, cache, *copy(rows.snapshot), params=rows.params, tables=tables)
 
 
 def prefetch(store: Store, cache: NodeCache, rows: StoredRows) -> None:

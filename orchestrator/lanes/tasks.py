@@ -13,6 +13,8 @@ import ray
 
 from sweepfleet.base.units import format_duration
 from sweepfleet.cache.data import Staged
+from sweepfleet.cache.model import Model
+from sweepfleet.cache.store import MissingFileError
 from sweepfleet.orchestrator.capacity import LaneShape, draining_nodes
 from sweepfleet.orchestrator.lanes.faults import FailureError, Shortage
 from sweepfleet.orchestrator.lanes.host import LOG, UserCode
@@ -20,7 +22,8 @@ from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
 from sweepfleet.orchestrator.lanes.output import read_log
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Failure
+from sweepfleet.orchestrator.records.models import Failure, WinnerRecord
+from sweepfleet.orchestrator.records.stored_models import fetch_model
 
 _DRAIN_CHECK_SECONDS = 2
 
@@ -71,7 +74,7 @@ class TaskContext:
             value: T | Failure = slot.receive(answer)
         else:
             slot.kill()
-            limit = f"{name}_timeout, {format_duration(timeout or 0)}"
+            limit = f"prepare_timeout, {format_duration(timeout or 0)}"
             value = Failure.of("Timeout", f"{name} ran for longer than {limit}. Raise that, or see where it hangs.")
         self.result.warnings += slot.finished(slot.host.finish.remote() if ended else answer)
         output = read_log(folder / LOG)
@@ -80,6 +83,14 @@ class TaskContext:
             raise FailureError(value.with_log(log))
         self.task.attempt.save_log(name, output)
         return value
+
+    def fetch(self, model: WinnerRecord, name: str) -> Model:
+        """Copy a model to this node, for the length of the task."""
+        try:
+            return fetch_model(self.config.store, model, self.scratch / "models" / name)
+        except MissingFileError as error:
+            fix = "Train the subset with --force, or promote another model."
+            raise FailureError(Failure.of("Damaged model", f"{model.id} cannot be read. {error} {fix}")) from None
 
     def is_draining(self) -> bool:
         """Say whether the node is about to go, as after a spot notice."""

@@ -140,6 +140,9 @@ class FleetRecords:
         """Unlike `outcome`, this cannot lag behind a writer that has died."""
         return self._last(subset)[1]
 
+    def serving_model(self, subset: str) -> WinnerRecord | None:
+        return outcome.serving.model if (outcome := self.latest(subset)) and outcome.serving else None
+
     def entry(self, subset: str, sequence: int) -> SubsetOutcome | None:
         return self.store.read(f"{self._history(subset)}/{sequence}.json", SubsetOutcome)
 

@@ -29,7 +29,7 @@ class ServingChangedError(Exception):
 
 @dataclass(frozen=True)
 class News:
-    """What a batch found of a subset. A new winner with no verdict serves, unless the subset is pinned."""
+    """What a batch found of a subset. A winner that the store does not know yet needs a verdict."""
 
     subset: Subset
     status: Literal["done", "empty", "skipped", "failed"]
@@ -114,8 +114,8 @@ def _judged(last: SubsetOutcome | None, winner: WinnerRecord, news: News, now: f
     serving = last.serving if last else None
     if serving and serving.model.id == winner.id:
         return {"promoted": serving, "held_back": None}
-    verdict = news.verdict or unasked(serving, winner)
-    if verdict.rival != (serving.model.id if serving else None) or (verdict.serves and serving and serving.pinned):
+    verdict, rival = news.verdict, serving.model.id if serving else None
+    if verdict is None or verdict.rival != rival or (verdict.serves and serving and serving.pinned):
         raise ServingChangedError
     if not verdict.serves:
         return {"promoted": serving, "held_back": verdict}

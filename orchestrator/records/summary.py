@@ -1,7 +1,7 @@
 """What a batch gives back to the program that ran it."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted
@@ -9,10 +9,31 @@ from sweepfleet.base.values import Scalar
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, Status
+from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, ForecastStatus, Status, SubsetState
 from sweepfleet.orchestrator.records.models import WorkKind
 
 _FAILURES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class SubsetForecast:
+    subset: dict[str, Scalar]
+    status: ForecastStatus
+    rows: int
+    model: str | None
+    error: str | None
+
+
+@dataclass(frozen=True)
+class PredictResult:
+    fleet: str
+    batch: str
+    to: str
+    subsets: list[SubsetForecast]
+    warnings: list[str] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 @dataclass(frozen=True)
@@ -29,6 +50,10 @@ class SubsetResult:
     reason: str | None = None
     failed_trials: int = 0
     trial_error: str | None = None
+    model: str | None = None
+    serving: str | None = None
+    promoted: bool = False
+    forecast: SubsetForecast | None = None
     _config_as_json: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
 
@@ -38,6 +63,7 @@ class BatchResult:
     batch: str
     subsets: list[SubsetResult]
     warnings: list[str] = field(default_factory=list)
+    to: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         document = asdict(self)
@@ -46,15 +72,18 @@ class BatchResult:
         return document
 
 
+Result: TypeAlias = BatchResult | PredictResult
+
+
 class SubsetsFailedError(SweepfleetError):
     """Raised once the batch has ended. `result` has every subset, those that did well too."""
 
-    def __init__(self, result: BatchResult) -> None:
+    def __init__(self, result: Result) -> None:
         super().__init__(result)
         self.result = result
 
     def __str__(self) -> str:
-        failed = [subset for subset in self.result.subsets if subset.status == "failed"]
+        failed = _failures(self.result)
         lines = [f'{len(failed)} of {counted(len(self.result.subsets), "subset")} of "{self.result.fleet}" failed.']
         lines += [f"{label_of(each.subset)}: {each.error}" for each in failed[:_FAILURES_NAMED]]
         if len(failed) > _FAILURES_NAMED:
@@ -62,7 +91,9 @@ class SubsetsFailedError(SweepfleetError):
         return "\n".join(lines)
 
 
-def summarise(state: BatchState, store: Store) -> BatchResult:
+def summarise(state: BatchState, store: Store) -> Result:
+    if state.to and not state.trains:
+        return PredictResult(state.fleet, state.id, state.to, list(map(_forecast, state.subsets)), list(state.warnings))
     subsets = [
         SubsetResult(
             subset=each.subset,
@@ -77,14 +108,32 @@ def summarise(state: BatchState, store: Store) -> BatchResult:
             reason=each.reason if each.state == "skipped" else each.work_reason,
             failed_trials=each.failed_trials,
             trial_error=each.trial_error,
+            model=each.model,
+            serving=each.serving,
+            promoted=each.promoted,
+            forecast=_forecast(each) if state.to else None,
             _config_as_json=each.config,
         )
         for each in state.subsets
     ]
-    return BatchResult(state.fleet, state.id, subsets, list(state.warnings))
+    return BatchResult(state.fleet, state.id, subsets, list(state.warnings), state.to)
 
 
-def raise_if_failed(result: BatchResult) -> BatchResult:
-    if any(subset.status == "failed" for subset in result.subsets):
+def raise_if_failed(result: Result) -> Result:
+    if _failures(result):
         raise SubsetsFailedError(result)
     return result
+
+
+def _forecast(subset: SubsetState) -> SubsetForecast:
+    if (made := subset.forecast) is None or not made.has_ended:
+        return SubsetForecast(subset.subset, "not_run", 0, None, None)
+    error = made.error.summary if made.error else None
+    return SubsetForecast(subset.subset, cast(ForecastStatus, made.state), made.rows, made.model, error)
+
+
+def _failures(result: Result) -> list[SubsetResult | SubsetForecast]:
+    """Of a subset whose training and forecast have both failed, give the first."""
+    steps = ([each, getattr(each, "forecast", None)] for each in result.subsets)
+    failed = ([step for step in each if step and step.status in ("failed", "no_model")] for each in steps)
+    return [each[0] for each in failed if each]
