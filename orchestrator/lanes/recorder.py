@@ -49,6 +49,7 @@ class Recorder:
             exact_config=None if (exact := encode(config, label)) == as_json else exact,
             score=None if failure else score,
             metrics={} if failure else begun.metrics,
+            saved=None if failure else settings.saved,
             reports=checkpoints.reports,
             error=failure and failure.with_log(log),
             log=log,

@@ -25,8 +25,8 @@ from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, limit_is_reach
 from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
-from sweepfleet.orchestrator.records.attempts import fetch_model
 from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, TrialProgress
+from sweepfleet.orchestrator.records.stored_models import keep_saved
 from sweepfleet.orchestrator.search import Observation, Proposal, SweepSearcher, make_scheduler, preload
 
 # A trial whose host has died this often is taken to be the cause, and fails.
@@ -47,8 +47,9 @@ class SweepTask(Task):
             # A sweep's first trials need no model, so they run while the searcher's library is imported.
             threading.Thread(target=preload, args=(context.tuning.search,), daemon=True).start()
         if held_out := self.settings.held_out:
-            staged = replace(staged, final=fetch_model(self.attempt.store, held_out, context.scratch / "held-out"))
-        return SweepRunner(self, context, staged).run()
+            staged = replace(staged, final=context.fetch(held_out, "held-out"))
+        settings = replace(self.settings, saved=keep_saved(self.attempt, *staged.saved) if staged.saved else None)
+        return SweepRunner(replace(self, settings=settings), context, staged).run()
 
 
 @dataclass(frozen=True)

@@ -118,14 +118,6 @@ class AttemptWriter:
         return f"{self.attempt.folder}/{kind}/{number}.json"
 
 
-def fetch_model(store: Store, winner: WinnerRecord, folder: Path) -> Model:
-    if winner.checkpoint:
-        download_checkpoint(store, winner.checkpoint, folder)
-    config = winner.config if winner.exact_config is None else decode(winner.exact_config)
-    path, trained_at = folder if winner.checkpoint else None, datetime.fromtimestamp(winner.time, UTC)
-    return Model(winner.id, path, config, winner.score, winner.metrics, winner.rows, winner.params or {}, trained_at)
-
-
 def download_checkpoint(store: Store, checkpoint: Checkpoint, folder: Path) -> None:
     """Copy a checkpoint into a folder. A file there is replaced only by a whole, checked copy."""
     folder.mkdir(parents=True, exist_ok=True)
