@@ -64,77 +64,81 @@ class Snapshots:
     def __init__(
         self, store: Store, source: Source, *, pulls: int, place: SourceRunner, cancel: threading.Event
     ) -> None:
-        self._store, self._source, self._place, self._cancel = store, source, place, cancel
-        self._slots = Slots(store, "queries", pulls)
-        self._identity, self._declared_zone = place(lambda _: (source.identity(), source.declared_zone()))
+        self.store, self.source, self.place, self.cancel = store, source, place, cancel
+        self.slots = Slots(store, "queries", pulls)
+        self._identity, self.declared_zone = place(lambda _: (source.identity(), source.declared_zone()))
         self._known_zone: str | None = None
 
     def key(self, query: Query) -> str:
         return key_of(self._identity, *_identify(query))
 
     def latest(self, query: Query) -> Pull | None:
-        return latest_pull(self._store, self.key(query))[1]
+        return latest_pull(self.store, self.key(query))[1]
 
     def fresh(self, need: RowsRequest) -> Snapshot | None:
         """Give a snapshot that can be used without asking the source, if there is one."""
         pull = None if need.refresh else self.latest(need.query)
-        if pull and time.time() - pull.checked < need.max_age and self._intact(pull, need):
-            return pull.snapshot
-        return None
+        return pull.snapshot if pull and self.is_fresh(pull, need) else None
+
+    def is_fresh(self, pull: Pull, need: RowsRequest) -> bool:
+        return not need.refresh and time.time() - pull.checked < need.max_age and self.intact(pull, need)
 
     def obtain(self, need: RowsRequest) -> tuple[Snapshot, bool]:
         """Give a fresh snapshot, and whether this call pulled it."""
         key = self.key(need.query)
-        seen, _ = latest_pull(self._store, key)
-        with pull_lease(self._store, key).held(self._cancel):
-            number, earlier = latest_pull(self._store, key)
+        seen, _ = latest_pull(self.store, key)
+        with pull_lease(self.store, key).held(self.cancel):
+            number, earlier = latest_pull(self.store, key)
             # A pull that ended during the wait is as fresh as one that this caller could make.
-            if earlier and number > seen and not need.refresh and self._intact(earlier, need):
+            if earlier and number > seen and not need.refresh and self.intact(earlier, need):
                 return earlier.snapshot, False
             if snapshot := self.fresh(need):
                 return snapshot, False
-            with self._slots.held(self._cancel):
+            with self.slots.held(self.cancel):
                 pull, pulled = self._ask_source(key, need, earlier)
-            if self._store.append(f"pulls/{key}", number + 1, pull):
+            if self.store.append(f"pulls/{key}", number + 1, pull):
                 return pull.snapshot, pulled
         # This holder was paused and taken over. Its file is left for gc.
-        winner = latest_pull(self._store, key)[1]
+        winner = latest_pull(self.store, key)[1]
         assert winner is not None
         return winner.snapshot, pulled
 
     def query(self, query: Query, *, max_rows: int) -> pa.Table:
         """Run a small query, within the limit on queries at once."""
-        with self._slots.held(self._cancel):
+        with self.slots.held(self.cancel):
             return self._fetch(query, max_rows)
 
     def _fetch(self, query: Query, max_rows: int) -> pa.Table:
-        source = self._source
-        return self._place(lambda cancel: sources.fetch(source, query, cancel, max_rows=max_rows))
+        source = self.source
+        return self.place(lambda cancel: sources.fetch(source, query, cancel, max_rows=max_rows))
 
-    def _intact(self, pull: Pull, need: RowsRequest) -> bool:
+    def intact(self, pull: Pull, need: RowsRequest) -> bool:
         return (
-            pull.stamp == self._source.stamp(need.query)
-            and self._store.exists(pull.snapshot.file.path)
+            pull.stamp == self.source.stamp(need.query)
+            and self.store.exists(pull.snapshot.file.path)
             # Users who share a role may each have a default zone, which only signing in can tell.
-            and (pull.declared_zone in (None, self._declared_zone) or pull.zone == self._zone())
+            and (pull.declared_zone in (None, self.declared_zone) or pull.zone == self.zone())
         )
 
-    def _zone(self) -> str:
-        self._known_zone = self._known_zone or self._place(self._source.time_zone)
+    def zone(self) -> str:
+        self._known_zone = self._known_zone or self.place(self.source.time_zone)
         return self._known_zone
+
+    def is_confirmed(self, pull: Pull, need: RowsRequest, watermark: str | None) -> bool:
+        """Say whether the watermark, as it is now, shows that a pull's rows have not changed."""
+        return (
+            watermark is not None
+            and pull.watermark == watermark
+            and pull.zone in (None, self.zone())
+            and not need.refresh
+            and self.intact(pull, need)
+        )
 
     def _ask_source(self, key: str, need: RowsRequest, earlier: Pull | None) -> tuple[Pull, bool]:
         # These are read before the rows: a change during the pull then shows next time, and is not missed.
-        checked, stamp, watermark = time.time(), self._source.stamp(need.query), self._watermark(need)
-        writer, zone = uuid.uuid4().hex, self._zone()
-        if (
-            earlier
-            and watermark
-            and earlier.watermark == watermark
-            and earlier.zone in (None, zone)
-            and not need.refresh
-            and self._intact(earlier, need)
-        ):
+        checked, stamp, watermark = time.time(), self.source.stamp(need.query), self.watermark(need)
+        writer, zone = uuid.uuid4().hex, self.zone()
+        if earlier and self.is_confirmed(earlier, need, watermark):
             snapshot, pulled = earlier.snapshot, False
         else:
             snapshot, pulled = self._pull(f"pulls/{key}/{writer}.parquet", need.query), True
@@ -145,18 +149,19 @@ class Snapshots:
             watermark=watermark,
             writer=writer,
             zone=zone,
-            declared_zone=self._declared_zone,
+            declared_zone=self.declared_zone,
         ), pulled
 
-    def _watermark(self, need: RowsRequest) -> str | None:
+    def watermark(self, need: RowsRequest) -> str | None:
+        """Run the watermark's query. The caller holds a slot."""
         if need.watermark is None:
             return None
         rows = self._fetch(need.watermark, _MAX_WATERMARK_ROWS).to_pylist()
         return key_of(*_identify(need.watermark), sorted(str(list(row.values())) for row in rows))
 
     def _pull(self, path: str, query: Query) -> Snapshot:
-        store, source = self._store, self._source
-        file, written = self._place(
+        store, source = self.store, self.source
+        file, written = self.place(
             lambda cancel: store.write_blob(path, lambda blob: sources.pull(source, query, blob.open, cancel))
         )
         return Snapshot(digest=written.digest, rows=written.rows, memory=written.memory, file=file)

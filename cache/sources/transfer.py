@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
@@ -54,7 +54,7 @@ def fetch(source: Source, query: Query, cancel: threading.Event, *, max_rows: in
                     )
             return pa.Table.from_batches(batches, reader.schema)
 
-    return _with_retries(attempt, cancel)
+    return with_retries(attempt, cancel)
 
 
 def columns(source: Source, query: Query, cancel: threading.Event | None = None) -> pa.Schema:
@@ -66,21 +66,18 @@ def pull(
     source: Source, query: Query, open_file: Callable[[], AbstractContextManager[BinaryIO]], cancel: threading.Event
 ) -> Written:
     """Stream a result into Parquet. Each try opens a file afresh, and a failed one leaves it by an exception."""
-    import pyarrow as pa
-
     ordering = ordering_of(query, source.dialect)
 
     def attempt() -> Written:
         with source.read(ordering.query, cancel) as reader:
-            schema = pa.schema(list(reader.schema)[: len(reader.schema) - ordering.added])
-            _require_storable(schema)
+            require_storable(ordering.stored(reader.schema))
             with open_file() as file:
-                return _write(reader, schema, ordering, file, cancel)
+                return write_rows(reader, reader.schema, ordering, file, cancel)
 
-    return _with_retries(attempt, cancel)
+    return with_retries(attempt, cancel)
 
 
-def _with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
+def with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
     def pause(seconds: float) -> None:
         cancel.wait(seconds)
 
@@ -102,22 +99,23 @@ def _with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
         raise SourceError(f"{error} That was the last of {TRIES} tries. Check the network, and run again.") from error
 
 
-def _write(
-    reader: pa.RecordBatchReader, schema: pa.Schema, ordering: Ordering, file: BinaryIO, cancel: threading.Event
+def write_rows(
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema, ordering: Ordering, file: BinaryIO, cancel: threading.Event
 ) -> Written:
+    """Write Parquet. The sort columns that `ordering` added count in the digest, and are not written."""
     import pyarrow.parquet as pq
 
     from sweepfleet.cache.digest import RowDigest
 
-    digest = RowDigest(reader.schema, ordering.clause, by_position=ordering.by_position)
-    memory, sink = 0, _Sink(file)
-    with pq.ParquetWriter(sink, schema, compression=COMPRESSION) as writer:
+    digest = RowDigest(schema, ordering.clause, by_position=ordering.by_position)
+    memory, sink, stored = 0, _Sink(file), ordering.stored(schema)
+    with pq.ParquetWriter(sink, stored, compression=COMPRESSION) as writer:
         try:
-            for group in _row_groups(reader):
+            for group in row_groups(batches):
                 raise_if_cancelled(cancel)
                 for batch in group.to_batches():
                     digest.update(batch)
-                kept = group.select(schema.names)
+                kept = group.select(stored.names)
                 memory += kept.nbytes
                 writer.write_table(kept)
                 sink.raise_if_failed()
@@ -129,7 +127,7 @@ def _write(
     return Written(digest.hexdigest(), digest.rows, memory)
 
 
-def _row_groups(reader: pa.RecordBatchReader) -> Iterator[pa.Table]:
+def row_groups(reader: Iterable[pa.RecordBatch], group_bytes: int | None = None) -> Iterator[pa.Table]:
     """Gather small batches, since each write to Parquet becomes a row group."""
     import pyarrow as pa
 
@@ -137,14 +135,14 @@ def _row_groups(reader: pa.RecordBatchReader) -> Iterator[pa.Table]:
     for batch in reader:
         batches.append(batch)
         size += batch.nbytes
-        if size >= ROW_GROUP_BYTES:
+        if size >= (group_bytes or ROW_GROUP_BYTES):
             yield pa.Table.from_batches(batches)
             batches, size = [], 0
     if batches:
         yield pa.Table.from_batches(batches)
 
 
-def _require_storable(schema: pa.Schema) -> None:
+def require_storable(schema: pa.Schema) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
