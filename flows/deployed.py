@@ -37,6 +37,9 @@ def run_fleet(
     refresh: bool = False,
     force: bool = False,
     priority: int = 0,
+    predict_to: str | None = None,
+    no_promote: bool = False,
+    predict_only: bool = False,
 ) -> State[Any]:
     """Run a batch of a fleet: pull what is not fresh, and train what has changed.
 
@@ -46,6 +49,9 @@ def run_fleet(
         refresh: Pull again, however fresh the snapshots are.
         force: Train again, although nothing has changed.
         priority: A batch with a higher number gets lanes first.
+        predict_to: After training, write forecasts to this folder, URL or snowflake:DB.SCHEMA.TABLE.
+        no_promote: Train, but change neither what serves nor when sweeps are due.
+        predict_only: Train nothing, and write forecasts from the models that serve.
     """
     try:
         request = Request(
@@ -55,6 +61,9 @@ def run_fleet(
             force=force,
             priority=priority,
             scheduled_for=scheduled_date(),
+            predict_to=predict_to or None,
+            no_promote=no_promote,
+            trains=not predict_only,
         )
         with _project() as project:
             return _run(project, request)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from uuid import UUID
 
@@ -31,7 +32,7 @@ from sweepfleet.flows.turns import ensure_limit
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.cluster.ray_session import refuse_ray_client
 from sweepfleet.orchestrator.fleet.bundle import IGNORE_FILE
-from sweepfleet.orchestrator.fleet.settings import Settings
+from sweepfleet.orchestrator.remote.job_request import refuse_relative_target
 from sweepfleet.orchestrator.remote.jobs_api import is_jobs_api, require_no_login
 from sweepfleet.orchestrator.remote.stored_project import StoredProject, store_project
 
@@ -69,6 +70,7 @@ def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None, ima
     fleet, name = spec.fleet.name, f"{FLOW_NAME}/{spec.fleet.name}"
     require_no_login(spec.settings.cluster.address)
     refuse_ray_client(spec.settings.cluster.address)
+    refuse_relative_target(spec)
     with server_client() as client:
         try:
             existing = client.read_deployment_by_name(name)
@@ -80,20 +82,25 @@ def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None, ima
         stored = store_project(spec, spec.settings)
         variables["env"] = {**variables.get("env", {}), BUNDLE_VARIABLE: stored.url}
         ensure_limit(client, fleet)
+        fields = _ours(variables, _defaults(spec, existing.parameters if existing else {}))
         if existing is None:
-            changed, made = True, _create(client, fleet, pool, schedule, variables)
+            changed, made = True, _create(client, fleet, pool, schedule, fields)
         else:
-            changed, made = _update(client, existing, pool, variables), existing.id
+            changed, made = _update(client, existing, pool, fields), existing.id
             changed |= _reschedule(client, existing, schedule)
         now = client.read_deployment(made)
     warnings = [*spec.warnings, *(found.warnings() if found else ())]
     if existing and existing.schedules and not schedule:
         warnings.append("The deployment's schedule has been removed, since --cron was not given.")
+    for parameter in sorted((existing.parameters.keys() if existing else set()) - fields["parameters"].keys()):
+        warnings.append(
+            f"The deployment's {parameter} has been removed, since --{parameter.replace('_', '-')} was not given."
+        )
     if schedule and (others := len(now.schedules) - 1):
         warnings.append(f"The deployment also has {counted(others, 'schedule')} from Prefect. Remove any there.")
     if pool and schedule and (now.paused or not any(each.active for each in now.schedules)):
         warnings.append("The schedule is paused in Prefect. Resume it there.")
-    warnings += [*_left_out(stored, found), *(_local_paths(spec.settings, found) if found else ())]
+    warnings += [*_left_out(stored, found), *(_local_paths(spec, found) if found else ())]
     return Deployed(
         name, made, changed, variables.get("image") if found and found.takes_image else None, stored, warnings
     )
@@ -137,7 +144,14 @@ def server_client() -> Iterator[SyncPrefectClient]:
         raise SweepfleetError(f"The Prefect server went away ({type(error).__name__}). Deploy again.") from None
 
 
-def _ours(variables: dict[str, Any]) -> dict[str, Any]:
+def _defaults(spec: BatchSpec, existing: dict[str, Any]) -> dict[str, Any]:
+    """Two of the flow's parameters follow the flags of `deploy`, and the others stay as they were set in Prefect."""
+    flags = {"predict_to": spec.target, "no_promote": spec.request.no_promote}
+    kept = {name: value for name, value in existing.items() if name not in flags or not value}
+    return kept | {name: value for name, value in flags.items() if value}
+
+
+def _ours(variables: dict[str, Any], parameters: dict[str, Any]) -> dict[str, Any]:
     """The fields that `deploy` sets. All others belong to whoever sets them in Prefect."""
     return {
         "version": variables["env"][BUNDLE_VARIABLE].rpartition("/")[2][:12],
@@ -145,13 +159,14 @@ def _ours(variables: dict[str, Any]) -> dict[str, Any]:
         "entrypoint": ENTRYPOINT,
         "job_variables": variables,
         "parameter_openapi_schema": parameter_schema(run_fleet).model_dump(exclude_unset=True),
+        "parameters": parameters,
         "path": None,
         "pull_steps": [],
     }
 
 
 def _create(
-    client: SyncPrefectClient, fleet: str, pool: str | None, schedule: CronSchedule | None, variables: dict[str, Any]
+    client: SyncPrefectClient, fleet: str, pool: str | None, schedule: CronSchedule | None, fields: dict[str, Any]
 ) -> UUID:
     return client.create_deployment(
         flow_id=client.create_flow_from_name(FLOW_NAME),
@@ -159,20 +174,23 @@ def _create(
         work_pool_name=pool,
         schedules=[DeploymentScheduleCreate(schedule=schedule, active=True)] if schedule else [],
         paused=False,
-        **_ours(variables),
+        **fields,
     )
 
 
-def _update(
-    client: SyncPrefectClient, existing: DeploymentResponse, pool: str | None, variables: dict[str, Any]
-) -> bool:
+def _update(client: SyncPrefectClient, existing: DeploymentResponse, pool: str | None, fields: dict[str, Any]) -> bool:
     """Say whether anything had to change. An update makes Prefect drop the upcoming runs, and schedule new ones."""
-    fields = _ours(variables)
     if existing.work_pool_name != pool:
-        fields |= {"work_pool_name": pool, "work_queue_name": None, "paused": False}
-    elif (existing.entrypoint, existing.job_variables, _parameters(existing.parameter_openapi_schema)) == (
+        fields = fields | {"work_pool_name": pool, "work_queue_name": None, "paused": False}
+    elif (
+        existing.entrypoint,
+        existing.job_variables,
+        existing.parameters,
+        _parameters(existing.parameter_openapi_schema),
+    ) == (
         ENTRYPOINT,
-        variables,
+        fields["job_variables"],
+        fields["parameters"],
         _parameters(fields["parameter_openapi_schema"]),
     ):
         return False
@@ -214,11 +232,14 @@ def _left_out(stored: StoredProject, pool: Pool | None) -> Iterator[str]:
         )
 
 
-def _local_paths(settings: Settings, pool: Pool) -> Iterator[str]:
+def _local_paths(spec: BatchSpec, pool: Pool) -> Iterator[str]:
+    settings = spec.settings
     runner = "run's container" if pool.takes_image else "Prefect worker"
     if not is_url(settings.store):
         nodes = " and every node" if settings.cluster.address else ""
         yield f"The store is the folder {settings.store}. The {runner}{nodes} must see it at that path."
+    reader = "cluster's head" if is_jobs_api(settings.cluster.address) else runner
     if settings.source.files:
-        reader = "cluster's head" if is_jobs_api(settings.cluster.address) else runner
         yield f"The source is the folder {settings.source.files}. The {reader} must see it at that path."
+    if spec.target and Path(spec.target).is_absolute():
+        yield f"The forecasts go to the folder {spec.target}. The {reader} must see it at that path."

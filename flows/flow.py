@@ -18,7 +18,7 @@ from sweepfleet.flows.prefect_internals import drop_queued
 from sweepfleet.flows.server import Attendance, impatient, prefect_api, without_console_logs
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.launch import BatchCancelledError
-from sweepfleet.orchestrator.records.summary import BatchResult
+from sweepfleet.orchestrator.records.summary import Result
 
 FLOW_NAME = "sweepfleet"
 
@@ -49,14 +49,14 @@ def ended_by(error: SweepfleetError) -> State[Any]:
     return Failed(message=str(error))
 
 
-def follow(batch: RunningBatch) -> BatchResult:
+def follow(batch: RunningBatch) -> Result:
     """Follow a batch in a flow run of its own. Inside the user's flow, that is a subflow."""
-    outcome: Future[BatchResult] = Future()
+    outcome: Future[Result] = Future()
     is_subflow = in_flow_run()
     server = Attendance() if is_subflow else Attendance(_PATIENCE_SECONDS)
 
     @flow(name=FLOW_NAME, flow_run_name=run_name(batch), persist_result=False, retries=0)
-    def run() -> BatchResult | State[Any]:
+    def run() -> Result | State[Any]:
         try:
             outcome.set_result(mirror(batch, server))
         except Exception as error:

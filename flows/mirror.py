@@ -22,7 +22,7 @@ from sweepfleet.flows.server import Attendance
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.launch import BatchCancelledError
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, SubsetState
-from sweepfleet.orchestrator.records.summary import BatchResult, raise_if_failed, summarise
+from sweepfleet.orchestrator.records.summary import Result, raise_if_failed, summarise
 
 _POLL_SECONDS = 0.2
 _SUBSETS_POLLED_PER_SECOND = 20_000
@@ -35,7 +35,7 @@ _AT_ONCE, _PER_SECOND = 100, 8
 _MAX_WITHOUT_WORK = 100
 
 
-def mirror(batch: RunningBatch, server: Attendance) -> BatchResult:
+def mirror(batch: RunningBatch, server: Attendance) -> Result:
     """Follow a batch to its end, from inside a flow run. Raises if a subset failed, once the others have finished."""
     artifacts, task_runs = Artifacts(batch.records), _TaskRuns(batch)
     ended = False

@@ -14,12 +14,11 @@ from sweepfleet.cache.targets import open_target
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.forecast_steps import one_host
 from sweepfleet.orchestrator.batch.forecast_writer import ForecastWriter
-from sweepfleet.orchestrator.batch.rows import RowsFinder
-from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor
 from sweepfleet.orchestrator.batch.lane_tasks import lane_config
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
+from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
@@ -28,6 +27,7 @@ from sweepfleet.orchestrator.batch.store_executor import StoreExecutor
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.batches import BatchState
 
 _TICK_SECONDS = 0.5
@@ -99,7 +99,9 @@ class Batch(RunningBatch):
         if spec.request.trains:
             spec.describe_fleet(subsets)
         reader = SubsetReader(spec, snapshots)
-        store = stack.enter_context(closing(StoreExecutor(batch, reader, RowsFinder(spec, snapshots, predicts=True), tell)))
+        store = stack.enter_context(
+            closing(StoreExecutor(batch, reader, RowsFinder(spec, snapshots, predicts=True), tell))
+        )
         lanes = LaneExecutor(config, cluster, reader, SweepHistory(spec, reader.winners), tell)
         stack.callback(lanes.close)
         stack.callback(self._abort.set)

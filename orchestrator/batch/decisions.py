@@ -246,7 +246,9 @@ def _with_its_model(fleet: Fleet, stored: StoredSubset, winner: WinnerRecord, fi
     return Finish("done", winner)
 
 
-def _with_its_verdict(policy: Policy, stored: StoredSubset, model: WinnerRecord, judged: Verdict | None) -> Run | Finish:
+def _with_its_verdict(
+    policy: Policy, stored: StoredSubset, model: WinnerRecord, judged: Verdict | None
+) -> Run | Finish:
     """A model is judged once. So a batch that finds the same one again undoes no rollback."""
     serving, known = stored.serving, (stored.winner, stored.serving and stored.serving.model)
     if policy.is_backtest(serving) or any(each and each.id == model.id for each in known):

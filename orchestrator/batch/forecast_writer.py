@@ -48,4 +48,6 @@ class ForecastWriter:
 
     def _forecast(self, command: m.WriteForecast) -> Forecast:
         subset, rows = command.work.subset, command.rows
-        return Forecast(subset.values, self._spec.params_of(subset), rows.model, pa.ipc.open_stream(rows.content).read_all())
+        return Forecast(
+            subset.values, self._spec.params_of(subset), rows.model, pa.ipc.open_stream(rows.content).read_all()
+        )

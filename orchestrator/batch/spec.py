@@ -55,6 +55,10 @@ class Request:
             raise SweepfleetError(f'params is a dict, such as {{"as_of": "2026-01-31"}}, not {self.params!r:.80}.')
         if not isinstance(self.priority, int):
             raise SweepfleetError(f"priority is a whole number, not {self.priority!r:.80}.")
+        if not isinstance(self.predict_to, str | None):
+            raise SweepfleetError(
+                f"A target is a folder, a URL or snowflake:DB.SCHEMA.TABLE, not {self.predict_to!r:.80}."
+            )
         if not self.trains and self.predict_to is None:
             raise SweepfleetError("Say where the forecasts go: a folder, a URL or snowflake:DB.SCHEMA.TABLE.")
 
@@ -178,7 +182,9 @@ class BatchSpec:
                 self.source.check(query)
         for what, sql in (("The query", fleet.query), ("predict_query", predict_query)):
             if sql and (unused := [name for name in subset.values if name not in parameters(sql)]):
-                self.warnings.append(f"{what} has no :{unused[0]}, so subsets that differ only in it get the same rows.")
+                self.warnings.append(
+                    f"{what} has no :{unused[0]}, so subsets that differ only in it get the same rows."
+                )
 
 
 def _require_values(sql: str, what: str, values: Mapping[str, Value], lack: str) -> None:

@@ -46,7 +46,9 @@ class StoreExecutor:
 
     def _found(self, work: Work, rows: ChosenRows, pull_seconds: float | None = None) -> m.Event:
         if work.predicts:
-            return m.Found(work.position, ToForecast(rows, self._spec.records.serving_model(work.subset.id)), pull_seconds)
+            return m.Found(
+                work.position, ToForecast(rows, self._spec.records.serving_model(work.subset.id)), pull_seconds
+            )
         return m.Found(work.position, self._reader.read(work.subset, rows), pull_seconds)
 
     def _publish(self, work: Work) -> m.Event:

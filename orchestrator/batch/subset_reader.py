@@ -47,7 +47,9 @@ class SubsetReader:
         self._outcomes.update({subset.id: outcome}) if outcome else self._outcomes.pop(subset.id, None)
 
     def pin(self, subset: Subset, rows: ChosenRows) -> None:
-        self.spec.records.pin(self.pin_key(subset), Pin(snapshot=rows.snapshot, time=rows.as_of, tables=dict(rows.tables)))
+        self.spec.records.pin(
+            self.pin_key(subset), Pin(snapshot=rows.snapshot, time=rows.as_of, tables=dict(rows.tables))
+        )
 
     def read(self, subset: Subset, rows: ChosenRows, *, holding: bool = False) -> StoredSubset:
         """`holding` says that the caller has the subset's lease."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -62,13 +63,9 @@ class EvaluationTask(Task):
         # Last night's final fit has seen most of the rows that tonight holds out, and would never lose.
         model = context.fetch(record.before_final_fit, role)
 
-        def evaluate(code: UserCode) -> float:
-            if (score := as_score(value := code["evaluate"](model, Data(staged)))) is None:
-                raise SweepfleetError(f"evaluate returned {value!r:.40}. Return the model's score, a finite number.")
-            return score
-
         if not self.rule.evaluates:
             return model
+        evaluate = partial(score_with, model=model, data=Data(staged))
         return replace(model, score=context.call(f"evaluate-{role}", evaluate, context.config.prepare_timeout))
 
     def _ask(self, context: TaskContext, new: Model, old: Model) -> bool:
@@ -78,6 +75,12 @@ class EvaluationTask(Task):
             return bool(answer)
 
         return context.call("promote", promote, context.config.prepare_timeout)
+
+
+def score_with(code: UserCode, model: Model, data: Data) -> float:
+    if (score := as_score(value := code["evaluate"](model, data))) is None:
+        raise SweepfleetError(f"evaluate returned {value!r:.40}. Return the model's score, a finite number.")
+    return score
 
 
 def _or_failure(call: Callable[[], T]) -> T | Failure:

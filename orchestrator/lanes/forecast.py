@@ -36,7 +36,11 @@ def forecast_with(code: UserCode, model: Model | None, data: Data) -> pa.Table:
     if (pandas := sys.modules.get("pandas")) and isinstance(value, pandas.DataFrame):
         return _from_pandas(name, value)
     # An array or a series speaks the same protocol as a table.
-    if not hasattr(value, "__arrow_c_stream__") or isinstance(value, pa.ChunkedArray) or len(getattr(value, "shape", ())) == 1:
+    if (
+        not hasattr(value, "__arrow_c_stream__")
+        or isinstance(value, pa.ChunkedArray)
+        or len(getattr(value, "shape", ())) == 1
+    ):
         raise SweepfleetError(
             f"{name} returned {'None' if value is None else f'a {type(value).__name__}'}, which is no table. "
             'Return pa.table({"units": ...}), or a pandas or polars frame.'

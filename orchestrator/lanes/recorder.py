@@ -11,7 +11,7 @@ from sweepfleet.orchestrator.records.attempts import Attempt, AttemptWriter
 from sweepfleet.orchestrator.records.models import Conclusion, Failure, StopReason, Trial, TrialProgress, best_trial
 from sweepfleet.orchestrator.search import Proposal, label, plain
 
-_NO_FINAL_MODEL = Failure.of("No model", "it saved no checkpoint. Send one: tune.report({}, checkpoint=...).")
+NO_FINAL_MODEL = Failure.of("No model", "it saved no checkpoint. Send one: tune.report({}, checkpoint=...).")
 
 
 class Recorder:
@@ -37,7 +37,7 @@ class Recorder:
         settings, checkpoints, failure = self._settings, live.checkpoints, live.failure
         begun, score = checkpoints.progress, checkpoints.scores.score
         if held_out := settings.held_out:
-            score, failure = held_out.score, failure or (None if checkpoints.has_model else _NO_FINAL_MODEL)
+            score, failure = held_out.score, failure or (None if checkpoints.has_model else NO_FINAL_MODEL)
         elif not failure and score is None:
             failure = live.reported.lack_of_score(settings.metric)
         log = self._attempt.save_log(f"trial-{begun.number}", live.output())

@@ -3,14 +3,11 @@
 import os
 import uuid
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.model import Model
 from sweepfleet.cache.store import Store, StoreError
-from sweepfleet.orchestrator.fleet.configs import decode
-from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress, WinnerRecord
+from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
 
 
 @dataclass(frozen=True)

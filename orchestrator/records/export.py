@@ -33,7 +33,14 @@ _WINNER_FACTS = {
 # The types are stated, so that a night without failures gives the same schema as one with some.
 _WINNER_COLUMNS = {"status": pa.string(), "stale": pa.bool_(), **_WINNER_FACTS, "error": pa.string()}
 # Programs may know a key by one of these names, so here it is the column that gives way.
-_YIELDING_COLUMNS = {"reason": pa.string(), "listed": pa.bool_(), "work": pa.string(), "rows": pa.int64()}
+_YIELDING_COLUMNS = {
+    "reason": pa.string(),
+    "listed": pa.bool_(),
+    "work": pa.string(),
+    "rows": pa.int64(),
+    "model": pa.string(),
+    "serves": pa.bool_(),
+}
 _TRIAL_COLUMNS = {
     "trial": pa.int64(),
     "score": pa.float64(),
@@ -61,7 +68,15 @@ def winners_table(outcomes: Sequence[SubsetOutcome], summary: FleetSummary) -> p
 
 def night_facts(outcome: SubsetOutcome, summary: FleetSummary) -> dict[str, Any]:
     facts = {name: outcome.winner and getattr(outcome.winner, name) for name in ("work", "rows", "metrics", "params")}
+    facts |= {"model": outcome.winner and outcome.winner.id, "serves": serves(outcome)}
     return {"reason": skip_reason(outcome), "listed": summary.lists(Subset(outcome.subset).id), **facts}
+
+
+def serves(outcome: SubsetOutcome) -> bool:
+    """Say whether the model that is shown as the winner serves. In format 1 it does."""
+    if outcome.winner and outcome.promoted:
+        return outcome.winner.id == outcome.promoted.model.id
+    return outcome.winner is not None and outcome.backtest is None
 
 
 def skip_reason(outcome: SubsetOutcome) -> str | None:

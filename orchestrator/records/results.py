@@ -3,7 +3,7 @@
 import difflib
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -15,19 +15,27 @@ from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.values import Kind, Scalar, Value, spell
 from sweepfleet.cache.store import DamagedRecordError, MissingFileError, Store, is_url
 from sweepfleet.orchestrator.fleet.configs import decode
-from sweepfleet.orchestrator.fleet.definition import check_name
+from sweepfleet.orchestrator.fleet.definition import Fleet, check_name
+from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.fleet.settings import load_settings
 from sweepfleet.orchestrator.fleet.subsets import Subset, check_shape, label_of, make_subset
 from sweepfleet.orchestrator.records.attempts import download_checkpoint
 from sweepfleet.orchestrator.records.damage import damage_warning
-from sweepfleet.orchestrator.records.export import key_values, skip_reason, trials_table, winner_facts, winners_table
+from sweepfleet.orchestrator.records.export import (
+    key_values,
+    serves,
+    skip_reason,
+    trials_table,
+    winner_facts,
+    winners_table,
+)
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import Checkpoint, FleetSummary, SubsetOutcome, WinnerRecord, WorkKind
+from sweepfleet.orchestrator.records.models import FleetSummary, SubsetOutcome, WinnerRecord, WorkKind
 
 
 @dataclass(frozen=True)
 class Winner:
-    """A subset's best trial. `stale` means that the subset has since failed, or been empty or skipped."""
+    """One of a subset's models. `stale` means that the subset has since failed, or been empty or skipped."""
 
     subset: dict[str, Scalar]
     config: dict[str, Any]
@@ -45,20 +53,23 @@ class Winner:
     rows: int
     work: WorkKind
     listed: bool
+    id: str
+    serves: bool
     _records: FleetRecords = field(repr=False, compare=False)
-    _checkpoint: Checkpoint | None = field(repr=False, compare=False)
+    _model: WinnerRecord = field(repr=False, compare=False)
 
     def download(self, folder: str | os.PathLike[str]) -> Path:
-        """Copy the winning checkpoint's files into a folder, and return that folder."""
-        if self._checkpoint is None:
+        """Copy the checkpoint's files, and any values from `data.save`, into a folder. Return that folder."""
+        if (checkpoint := self._model.checkpoint) is None:
             raise SweepfleetError(
                 f"The winner of {label_of(self.subset)} has no checkpoint. "
                 "Send one with its score: tune.report(metrics, checkpoint=...)."
             )
         try:
-            download_checkpoint(self._records.store, self._checkpoint, Path(folder))
+            for files in filter(None, (checkpoint, self._model.saved)):
+                download_checkpoint(self._records.store, files, Path(folder))
         except MissingFileError:
-            if not self._records.is_removed(self._checkpoint.folder):
+            if not self._records.is_removed(checkpoint.folder):
                 raise
             raise SweepfleetError(
                 f"`sweepfleet gc` has removed this model of {label_of(self.subset)}, since the fleet's `keep` "
@@ -77,35 +88,36 @@ class Results:
         self._records = records
 
     def best(self, subset: Mapping[str, Any]) -> Winner:
-        """Give one subset's current winner."""
+        """Give the model that serves one subset."""
         damaged: list[DamagedRecordError] = []
         outcome, summary = find_outcome(self._records, subset, damaged)[1], self._records.summary(damaged)
         self._warn(damaged)
-        if outcome.winner is None:
+        if outcome.serving is None:
             why = f"it failed: {outcome.error.summary}" if outcome.error else "it has no rows"
             why = f"it was skipped: {skip_reason(outcome)}" if outcome.skipped else why
+            why = "its models are all from batches with --no-promote" if outcome.backtest else why
             raise SweepfleetError(f"{label_of(outcome.subset)} has no winner, since {why}")
-        return self._winner(outcome, outcome.winner, summary)
+        return winner_of(self._records, as_served(outcome), summary)
 
     def history(self, subset: Mapping[str, Any]) -> list[Winner]:
-        """Give each winner that a subset has had, oldest first."""
+        """Give each model that a subset has had, oldest first, whether or not it has served."""
         damaged: list[DamagedRecordError] = []
         outcomes = winning_outcomes(self._records, find_outcome(self._records, subset, damaged)[0], damaged)
         summary = self._records.summary(damaged)
         self._warn(damaged)
-        return [self._winner(each, each.winner, summary) for each in outcomes if each.winner]
+        return [winner_of(self._records, each, summary) for each in outcomes]
 
     def table(self) -> pa.Table:
-        """One row per subset: its key, its status and its winner, with a column per parameter."""
+        """One row per subset: its key, its status and its serving model, with a column per parameter."""
         damaged: list[DamagedRecordError] = []
-        table = winners_table(sorted_outcomes(self._records, damaged), self._records.summary(damaged))
+        table = winners_table(served_outcomes(self._records, damaged), self._records.summary(damaged))
         self._warn(damaged)
         return table
 
     def trials(self) -> pa.Table:
-        """One row per trial of the sweeps and refits that gave the current winners."""
+        """One row per trial of the sweeps and refits that gave the serving models."""
         damaged: list[DamagedRecordError] = []
-        table = trials_table(self._records, sorted_outcomes(self._records, damaged), damaged)
+        table = trials_table(self._records, served_outcomes(self._records, damaged), damaged)
         self._warn(damaged)
         return table
 
@@ -113,17 +125,22 @@ class Results:
         for error in damaged:
             warnings.warn(damage_warning(self._records.store, error), stacklevel=3)
 
-    def _winner(self, outcome: SubsetOutcome, record: WinnerRecord, summary: FleetSummary) -> Winner:
-        return Winner(
-            subset=outcome.subset,
-            config=record.config if record.exact_config is None else decode(record.exact_config),
-            stale=outcome.stale,
-            **winner_facts(record),
-            **record.model_dump(include={"metrics", "params", "rows", "work"}),
-            listed=summary.lists(Subset(outcome.subset).id),
-            _records=self._records,
-            _checkpoint=record.checkpoint,
-        )
+
+def winner_of(records: FleetRecords, outcome: SubsetOutcome, summary: FleetSummary) -> Winner:
+    model = outcome.winner
+    assert model is not None
+    return Winner(
+        subset=outcome.subset,
+        config=model.config if model.exact_config is None else decode(model.exact_config),
+        stale=outcome.stale,
+        **winner_facts(model),
+        **model.model_dump(include={"metrics", "params", "rows", "work"}),
+        listed=summary.lists(Subset(outcome.subset).id),
+        id=model.id,
+        serves=serves(outcome),
+        _records=records,
+        _model=model,
+    )
 
 
 def results(name: str, *, store: str | os.PathLike[str] | None = None) -> Results:
@@ -149,6 +166,23 @@ def open_records(name: str, location: str | os.PathLike[str] | None) -> FleetRec
     return FleetRecords(store, name)
 
 
+def records_of(fleet: Fleet | str | os.PathLike[str], location: str | os.PathLike[str] | None) -> FleetRecords:
+    """Open the records of a fleet that is given itself, by its file or by its name."""
+    if isinstance(fleet, str) and not (fleet.endswith(".py") or ":" in fleet):
+        return open_records(fleet, location)
+    project = load_project(fleet)
+    return open_records(project.fleet.name, location or project.settings.store)
+
+
+def as_served(outcome: SubsetOutcome) -> SubsetOutcome:
+    """For showing: the same outcome, with the model that serves as its winner."""
+    return outcome.model_copy(update={"winner": outcome.promoted.model}) if outcome.promoted else outcome
+
+
+def served_outcomes(records: FleetRecords, damaged: list[DamagedRecordError]) -> list[SubsetOutcome]:
+    return list(map(as_served, sorted_outcomes(records, damaged)))
+
+
 def sorted_outcomes(records: FleetRecords, damaged: list[DamagedRecordError]) -> list[SubsetOutcome]:
     return sorted(records.outcomes(damaged).values(), key=lambda outcome: key_order(key_values(outcome)))
 
@@ -162,10 +196,26 @@ def key_order(subset: Mapping[str, Value]) -> list[tuple[str, str, Any]]:
 
 
 def winning_outcomes(records: FleetRecords, subset: str, damaged: list[DamagedRecordError]) -> list[SubsetOutcome]:
-    """The outcomes that gave a subset a new winner, oldest first. One that outlasts a failure is still one winner."""
+    """For showing: an outcome for each of a subset's models, oldest first, with that model as its winner."""
     history = records.history(subset, damaged)
-    before = [None, *(each.winner for each in history)]
-    return [each for each, earlier in zip(history, before, strict=False) if each.winner != earlier]
+    before, serving = [None, *(each.newest for each in history)], history[-1].serving if history else None
+    new = (each for each, earlier in zip(history, before, strict=False) if each.newest and each.newest != earlier)
+    return [
+        each.model_copy(
+            update={"winner": each.newest, "promoted": serving, "status": "done", "error": None, "skipped": None}
+        )
+        for each in new
+    ]
+
+
+def outcome_with_model(
+    records: FleetRecords, subsets: Iterable[str], model: str, damaged: list[DamagedRecordError]
+) -> SubsetOutcome:
+    for subset in subsets:
+        for outcome in winning_outcomes(records, subset, damaged):
+            if outcome.winner and outcome.winner.id == model:
+                return outcome
+    raise SweepfleetError(f'There is no such model, "{model}". `best --subset S --history` lists a subset\'s models.')
 
 
 def find_outcome(

@@ -117,7 +117,9 @@ def _roll_back(records: FleetRecords, subset: str, batch: str | None) -> tuple[C
     def back(last: SubsetOutcome) -> tuple[WinnerRecord, SubsetOutcome]:
         label, serving = label_of(last.subset), last.serving
         if serving and batch and serving.batch != batch:
-            raise UnchangeableError(f"{label} is served by {serving.model.id} by now, which that batch did not promote.")
+            raise UnchangeableError(
+                f"{label} is served by {serving.model.id} by now, which that batch did not promote."
+            )
         if serving and serving.pinned:
             raise _is_pinned(last, "Take the pin off first, with `promote --unpin`.")
         if (earlier := _served_before(records, subset, last)) is None:

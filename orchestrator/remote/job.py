@@ -81,7 +81,7 @@ def _run(url: str, batch_id: str) -> int:
     batch.raise_if_broken()
     counts = batch.state().counts()
     print(", ".join(f"{count} {state}" for state, count in counts.items()))
-    return SUBSET_FAILED if "failed" in counts else 0
+    return SUBSET_FAILED if batch.state().has_failures else 0
 
 
 def _watch_caller(store: "Store", batch_id: str, stop: threading.Event) -> None:

@@ -9,7 +9,8 @@ from sweepfleet.base.record import Record
 from sweepfleet.base.values import Kind, Value, as_value, kind_of, parse, spell
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.store import Store
-from sweepfleet.orchestrator.batch.spec import Request
+from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
+from sweepfleet.orchestrator.remote.jobs_api import is_jobs_api
 
 # The job ends once its caller has been silent for this long.
 CALLER_SILENCE_SECONDS = 60.0
@@ -24,6 +25,16 @@ class JobRequest(Record, frozen=True):
     subsets_file: str | None
     params: _Typed
     flags: dict[str, Any]
+
+
+def refuse_relative_target(spec: BatchSpec) -> None:
+    """The job would write to a folder of its own on the head, where nobody looks."""
+    given, is_folder = spec.request.predict_to, spec.target and Path(spec.target).is_absolute()
+    if given and is_folder and is_jobs_api(spec.settings.cluster.address) and not given.startswith(("/", "file:///")):
+        raise SweepfleetError(
+            f"The forecasts are written by the cluster's head, which does not have this machine's folder \"{given}\". "
+            "Give a URL, a Snowflake table, or the absolute path of a shared folder."
+        )
 
 
 def place_request(store: Store, batch: str, bundle: str, request: Request) -> None:

@@ -13,7 +13,12 @@ from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState, new_batch_id
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.remote import job
-from sweepfleet.orchestrator.remote.job_request import caller_lease, place_request, remove_request
+from sweepfleet.orchestrator.remote.job_request import (
+    caller_lease,
+    place_request,
+    refuse_relative_target,
+    remove_request,
+)
 from sweepfleet.orchestrator.remote.jobs_api import JobExit, JobsApi
 from sweepfleet.orchestrator.remote.stored_project import store_project
 
@@ -28,6 +33,7 @@ class JobFailedError(SweepfleetError):
 
 class RemoteBatch(RunningBatch):
     def __init__(self, spec: BatchSpec, batch: str | None = None) -> None:
+        refuse_relative_target(spec)
         self._id = batch or new_batch_id()
         self._job = f"sweepfleet-{spec.fleet.name}-{self._id}"
         self._saved: BatchState | None = None

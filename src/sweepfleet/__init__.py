@@ -4,14 +4,14 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from sweepfleet.api import run
+    from sweepfleet.api import predict, promote, rollback, run
     from sweepfleet.base.errors import Skip, SweepfleetError
     from sweepfleet.cache.data import Data
     from sweepfleet.orchestrator.fleet.definition import Fleet
     from sweepfleet.orchestrator.fleet.resources import Resources
     from sweepfleet.orchestrator.records.results import results
 
-__all__ = ["Data", "Fleet", "Resources", "Skip", "SweepfleetError", "results", "run"]
+__all__ = ["Data", "Fleet", "Resources", "Skip", "SweepfleetError", "predict", "promote", "results", "rollback", "run"]
 
 _HOMES = {
     "Data": "cache.data",
@@ -19,6 +19,9 @@ _HOMES = {
     "Resources": "orchestrator.fleet.resources",
     "Skip": "base.errors",
     "SweepfleetError": "base.errors",
+    "predict": "api",
+    "promote": "api",
+    "rollback": "api",
     "results": "orchestrator.records.results",
     "run": "api",
 }

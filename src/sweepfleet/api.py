@@ -1,25 +1,32 @@
-"""`sweepfleet.run`."""
+"""`sweepfleet.run`, `predict`, `promote` and `rollback`."""
 
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.fleet.definition import Fleet
 
 if TYPE_CHECKING:
-    from sweepfleet.orchestrator.records.summary import BatchResult
+    from sweepfleet.orchestrator.batch.spec import Request
+    from sweepfleet.orchestrator.records.serving import Change, Rollback
+    from sweepfleet.orchestrator.records.summary import BatchResult, PredictResult, Result
+
+FleetReference: TypeAlias = Fleet | str | os.PathLike[str]
 
 
 def run(
-    fleet: Fleet | str | os.PathLike[str],
+    fleet: FleetReference,
     *,
     subsets: Sequence[Mapping[str, Any]] | None = None,
     params: Mapping[str, Any] | None = None,
     refresh: bool = False,
     force: bool = False,
     priority: int = 0,
+    predict_to: str | os.PathLike[str] | None = None,
+    no_promote: bool = False,
 ) -> "BatchResult":
     """Run a batch: pull what is not fresh, and train what has changed. Running it again does what is left.
 
@@ -30,17 +37,97 @@ def run(
         refresh: Pull again, however fresh the snapshots are.
         force: Train again, although nothing has changed.
         priority: A batch with a higher number gets lanes first.
+        predict_to: After training, write forecasts to this folder, URL or "snowflake:DB.SCHEMA.TABLE".
+        no_promote: Train, but change neither what serves nor when sweeps are due.
 
     Raises:
         SweepfleetError: For bad input, or after the batch if a subset failed. Then its `result` has every subset.
     """
+    from sweepfleet.orchestrator.batch.spec import Request
+
+    request = Request(subsets, params=params or {}, refresh=refresh, force=force, priority=priority)
+    request = replace(request, predict_to=_as_text(predict_to), no_promote=no_promote)
+    return cast("BatchResult", _run(fleet, request))
+
+
+def predict(
+    fleet: FleetReference,
+    *,
+    to: str | os.PathLike[str],
+    subsets: Sequence[Mapping[str, Any]] | None = None,
+    params: Mapping[str, Any] | None = None,
+    refresh: bool = False,
+    priority: int = 0,
+) -> "PredictResult":
+    """Write each subset's forecast from the model that serves it. The other arguments are those of `run`.
+
+    Args:
+        to: A folder or URL for a Parquet data set, or "snowflake:DB.SCHEMA.TABLE".
+
+    Raises:
+        SweepfleetError: For bad input, or after the batch if a subset failed or has no model. See its `result`.
+    """
+    from sweepfleet.orchestrator.batch.spec import Request
+
+    request = Request(subsets, None, params or {}, refresh, priority=priority, predict_to=_as_text(to), trains=False)
+    return cast("PredictResult", _run(fleet, request))
+
+
+def promote(
+    fleet: FleetReference,
+    *,
+    subset: Mapping[str, Any],
+    model: str | None = None,
+    pin: bool | None = None,
+    store: str | os.PathLike[str] | None = None,
+) -> "Change":
+    """Make one of a subset's models serve.
+
+    Args:
+        fleet: A Fleet, its file or its name.
+        model: A model's id. By default, the newest.
+        pin: True keeps any batch from replacing the model. False takes the pin off and, with no `model`, does no more.
+        store: The store's folder or URL. By default, the settings name it.
+    """
+    from sweepfleet.orchestrator.records import serving
+    from sweepfleet.orchestrator.records.results import find_outcome, records_of
+
+    records = records_of(fleet, store)
+    return serving.promote(records, find_outcome(records, subset, [])[0], model, pin=pin)
+
+
+def rollback(
+    fleet: FleetReference,
+    *,
+    subset: Mapping[str, Any] | None = None,
+    batch: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+) -> "Rollback":
+    """Go back to the model that served before, for one subset or for all that one batch promoted.
+
+    The result's `forecasts` are those that came from the withdrawn models. They stay until you predict again.
+    """
+    from sweepfleet.orchestrator.records import serving
+    from sweepfleet.orchestrator.records.results import find_outcome, records_of
+
+    if (subset is None) == (batch is None):
+        raise SweepfleetError("Say what to roll back: either one subset, or one batch. `status` lists the batches.")
+    records = records_of(fleet, store)
+    if subset is None:
+        return serving.rollback_batch(records, str(batch))
+    return serving.rollback_subset(records, find_outcome(records, subset, [])[0])
+
+
+def _as_text(target: str | os.PathLike[str] | None) -> str | None:
+    return os.fspath(target) if isinstance(target, os.PathLike) else target
+
+
+def _run(fleet: FleetReference, request: "Request") -> "Result":
     from sweepfleet.base.overrides import steady_environment
     from sweepfleet.display.progress import showing
-    from sweepfleet.orchestrator.batch.spec import Request
     from sweepfleet.orchestrator.fleet.project import load_project
     from sweepfleet.orchestrator.launch import launched
 
-    request = Request(subsets, params=params or {}, refresh=refresh, force=force, priority=priority)
     # Only a program that has imported Prefect can be in a flow run, and any other should not wait for that import.
     if "prefect" in sys.modules:
         from sweepfleet.flows.flow import scheduled_date

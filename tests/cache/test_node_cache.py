@@ -127,7 +127,7 @@ def test_a_value_is_prepared_once_and_again_if_its_file_is_lost(store, tmp_path)
     make = mock.Mock(side_effect=lambda: prepared.write(store, "key", [1, 2]))
 
     def value_on(node):
-        with prepared.pinned(store, NodeCache(tmp_path / node), "key", "rows", make) as path:
+        with prepared.pinned(store, NodeCache(tmp_path / node), "key", "rows", make) as (path, _):
             return mapped.load(path)
 
     assert (value_on("a"), value_on("b"), make.call_count) == ([1, 2], [1, 2], 1)

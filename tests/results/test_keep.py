@@ -12,6 +12,7 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.batches import BatchState
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.garbage import find_garbage, remove
+from tests.support.history import publish
 from tests.support.played_nights import PlayedNights
 
 STORE = {"store": 0}
@@ -170,7 +171,7 @@ def test_a_batch_that_slept_through_gc_cannot_publish_a_removed_model(fleet):
     gc(nights)
 
     with pytest.raises(sf.SweepfleetError, match="gc removed the model of store=0"):
-        nights.records.publish(Subset(STORE), "done", "asleep", winner=chosen)
+        publish(nights.records, Subset(STORE), "done", "asleep", winner=chosen)
     assert current_model() == "b sweep"
 
 

@@ -10,6 +10,7 @@ from sweepfleet.orchestrator.fleet.configs import encode
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
 from sweepfleet.orchestrator.records.status import StatusReader
+from tests.support.history import publish
 from tests.support.played_nights import PlayedNights
 
 
@@ -76,7 +77,7 @@ def test_a_winner_s_config_is_what_train_was_given_and_json_stays_plain(history,
     history.batch().done(amer, [1.0], configs=[plain]).end()
     changes = {"exact_config": encode(exact, str), "trials": 2}
     winner = history.records.outcome(amer.id).winner.model_copy(update=changes)
-    history.records.publish(amer, "done", "later", winner=winner)
+    publish(history.records, amer, "done", "later", winner=winner)
 
     assert sf.results("demand").best({"region": "amer"}).config == exact
     assert command("best", "demand", "--json").json["subsets"][0]["config"] == plain

@@ -24,6 +24,7 @@ from sweepfleet.orchestrator.records.models import (
     best_trial,
     commonest_error,
 )
+from sweepfleet.orchestrator.records.outcomes import News, unasked
 
 SPACE = {
     "dropout": {"kind": "float", "low": 0.0, "high": 0.5, "log": False, "step": None},
@@ -183,7 +184,14 @@ class PlayedBatch:
 
     def _publish(self, subset, status, at, **outcome):
         with mock.patch("sweepfleet.orchestrator.records.fleet_records.time", mock.Mock(time=lambda: at)):
-            self._records.publish(subset, status, self.id, **outcome)
+            publish(self._records, subset, status, self.id, **outcome)
+
+
+def publish(records, subset, status, batch, winner=None, verdict=None, **more):
+    """As a batch does under promote="always", unless a verdict is given."""
+    last = records.latest(subset.id)
+    verdict = verdict or (winner and unasked(last and last.serving, winner))
+    return records.publish(News(subset, status, batch, winner, verdict=verdict, **more))
 
 
 def large_fleet(store, subsets=1000, trials=20, lanes=24):

@@ -22,6 +22,7 @@ from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.records.attempts import Attempt, AttemptWriter
 from sweepfleet.orchestrator.records.batches import BatchState, SubsetState
 from sweepfleet.orchestrator.records.models import Conclusion, Opening, Trial
+from sweepfleet.orchestrator.records.outcomes import News
 
 FLEET_FILE = """
 import sweepfleet as sf
@@ -83,7 +84,9 @@ class PlayedNights:
             for subset in subsets:
                 finish = self._subset(reader, subset, tasks, among_worst)
                 if publish:
-                    spec.records.publish(subset, finish.status, self._batch, winner=finish.winner)
+                    spec.records.publish(
+                        News(subset, finish.status, self._batch, finish.winner, verdict=finish.verdict)
+                    )
                 states.append(SubsetState(subset=subset.json, state=finish.status, trials=finish.winner.trials))
             times = {"started": self.time, "ended": self.time + 60, "subsets": tuple(states)}
             spec.records.save_batch(BatchState.new(spec.fleet, self._batch).model_copy(update=times))
@@ -109,7 +112,7 @@ class PlayedNights:
         facts = {"checked": self.time, "stamp": self.spec.source.stamp(query), "watermark": None, "writer": writer}
         store.create(f"pulls/{key}/{latest_pull(store, key)[0] + 1}.json", Pull(snapshot=snapshot, **facts))
         self._leave(prepared.prepared_lease(store, digest))
-        manifest = prepared.Prepared(snapshot=digest, file=prepared.write(store, digest, 1))
+        manifest = prepared.Prepared(snapshot=digest, file=prepared.write(store, digest, 1).value)
         store.replace(f"prepared/{digest}/manifest.json", manifest)
         return snapshot
 

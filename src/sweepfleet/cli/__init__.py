@@ -10,7 +10,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Parameter
 
 from sweepfleet.base.errors import BAD_INPUT, INTERRUPTED, SweepfleetError
-from sweepfleet.cli import best, check, deploy, gc, plan, project, report, run, status, trial
+from sweepfleet.cli import best, check, deploy, gc, plan, project, report, run, serving, status, trial
 from sweepfleet.cli.common import Output
 
 app = App(
@@ -27,9 +27,12 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "plan": plan.plan,
     "check": check.check,
     "run": run.run,
+    "predict": run.predict,
     "deploy": deploy.deploy,
     "status": status.status,
     "best": best.best,
+    "promote": serving.promote,
+    "rollback": serving.rollback,
     "report": report.report,
     "gc": gc.gc,
 }

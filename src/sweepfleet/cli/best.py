@@ -1,5 +1,6 @@
 """`sweepfleet best`."""
 
+from itertools import compress
 from pathlib import Path
 from typing import Annotated
 
@@ -14,38 +15,59 @@ def best(
     /,
     *,
     subset: Annotated[str | None, Parameter(help="Only this subset: k=v, k=v,k=v or a JSON object.")] = None,
-    history: Annotated[bool, Parameter(help="With --subset: every winner that it has had, oldest first.")] = False,
-    download: Annotated[Path | None, Parameter(help="With --subset: copy its model into this folder.")] = None,
+    history: Annotated[bool, Parameter(help="With --subset: every model that it has had, oldest first.")] = False,
+    model: Annotated[str | None, Parameter(help="The model with this id, whether or not it serves.")] = None,
+    download: Annotated[
+        Path | None, Parameter(help="Copy the model into this folder, or each into one inside it.")
+    ] = None,
     out: Annotated[Path | None, Parameter(help="Write the winners to a .csv or a .parquet file.")] = None,
     store: StoreOption = None,
     json: Json = False,
 ) -> None:
-    """Show the winners, export them, or download one's model."""
+    """Show the models that serve, export their scores and configs, or download them."""
     from sweepfleet.cache.store import DamagedRecordError
     from sweepfleet.display.winners import print_winners, winners_document
-    from sweepfleet.orchestrator.fleet.subsets import parse_subset
+    from sweepfleet.display.words import some_of
+    from sweepfleet.orchestrator.fleet.subsets import label_of, parse_subset
+    from sweepfleet.orchestrator.records import results
     from sweepfleet.orchestrator.records.damage import damage_warning
+    from sweepfleet.orchestrator.records.downloads import download_all
     from sweepfleet.orchestrator.records.export import export, winners_table
-    from sweepfleet.orchestrator.records.results import Results, find_outcome, sorted_outcomes, winning_outcomes
 
-    if subset is None and (history or download):
-        raise SweepfleetError("--history and --download are for one subset. Name it with --subset k=v.")
+    if history and (subset is None or model):
+        raise SweepfleetError("--history lists one subset's models. Name it with --subset k=v, and leave out --model.")
     records, damaged = records_of(fleet, store), list[DamagedRecordError]()
-    summary = records.summary(damaged)
-    if subset is None:
-        outcomes = sorted_outcomes(records, damaged)
+    summary, found = records.summary(damaged), subset and results.find_outcome(records, parse_subset(subset), damaged)
+    if model is not None:
+        outcomes = [results.outcome_with_model(records, [found[0]] if found else records.outcomes(), model, damaged)]
+    elif found:
+        outcomes = results.winning_outcomes(records, found[0], damaged) if history else [results.as_served(found[1])]
     else:
-        key, outcome = find_outcome(records, parse_subset(subset), damaged)
-        outcomes = winning_outcomes(records, key, damaged) if history else [outcome]
-        if download:
-            Results(records).best(parse_subset(subset)).download(download)
+        outcomes = results.served_outcomes(records, damaged)
     warnings = [damage_warning(records.store, error) for error in damaged]
+    folders: list[Path | None] = [None] * len(outcomes)
+    if download and model is not None:
+        folders = [results.winner_of(records, outcomes[0], summary).download(download)]
+    elif download and subset:
+        results.Results(records).best(parse_subset(subset)).download(download)
+        folders = folders if history else [download]
+    elif download:
+        stored = [bool(each.winner and each.winner.checkpoint) for each in outcomes]
+        made = iter(
+            download_all([results.winner_of(records, each, summary) for each in compress(outcomes, stored)], download)
+        )
+        folders = [next(made) if has_one else None for has_one in stored]
+        if lacking := [label_of(each.subset) for each, has_one in zip(outcomes, stored, strict=True) if not has_one]:
+            warnings.append(f"These subsets have no checkpoint to download: {some_of(lacking)}.")
     warn(warnings)
     if out:
         export(winners_table(outcomes, summary), out)
     if json:
-        Output.json(winners_document(records, outcomes, summary, earlier=history) | {"warnings": warnings})
+        document = winners_document(records, outcomes, summary, earlier=history or model is not None)
+        for each, folder in zip(document["subsets"], folders if download else (), strict=False):
+            each["downloaded"] = folder and str(folder)
+        Output.json(document | {"warnings": warnings})
     elif not out:
-        print_winners(outcomes, summary, in_full=subset is not None)
+        print_winners(outcomes, summary, in_full=bool(subset or model))
     for written in filter(None, (download, out)):
         print(f"Wrote {written}.")

@@ -24,20 +24,29 @@ Json = Annotated[bool, Parameter(help="Print one JSON document, and nothing else
 Params = Annotated[
     list[str] | None, Parameter(help="A param, for the SQL or data.params: name=value. May be repeated.")
 ]
+Subsets = Annotated[
+    list[str] | None,
+    Parameter(help="Run only this subset: k=v, k=v,k=v or a JSON object. May be repeated.", json_list=False),
+]
+SubsetsFile = Annotated[Path | None, Parameter(help="Run only the subsets in this CSV or text file.")]
+Refresh = Annotated[bool, Parameter(help="Pull again, however fresh the snapshots are.")]
+Priority = Annotated[int, Parameter(help="A batch with a higher number gets lanes first.")]
+PredictTo = Annotated[
+    str | None, Parameter(help="After training, write forecasts to this folder, URL or snowflake:DB.SCHEMA.TABLE.")
+]
+NoPromote = Annotated[bool, Parameter(help="Train, but change neither what serves nor when sweeps are due.")]
 
 
 @Parameter(name="*")
 @dataclass(frozen=True)
 class BatchFlags:
-    subset: Annotated[
-        list[str] | None,
-        Parameter(help="Run only this subset: k=v, k=v,k=v or a JSON object. May be repeated.", json_list=False),
-    ] = None
-    subsets_file: Annotated[Path | None, Parameter(help="Run only the subsets in this CSV or text file.")] = None
+    subset: Subsets = None
+    subsets_file: SubsetsFile = None
     param: Params = None
-    refresh: Annotated[bool, Parameter(help="Pull again, however fresh the snapshots are.")] = False
+    refresh: Refresh = False
     force: Annotated[bool, Parameter(help="Train again, although nothing has changed.")] = False
-    priority: Annotated[int, Parameter(help="A batch with a higher number gets lanes first.")] = 0
+    priority: Priority = 0
+    no_promote: NoPromote = False
 
     def request(self) -> "Request":
         from sweepfleet.orchestrator.batch.spec import Request
@@ -49,7 +58,9 @@ class BatchFlags:
             if not (name and sign):
                 raise SweepfleetError(f'--param "{text}" cannot be read. Write it like --param as_of=2026-01-31.')
         subsets = [parse_subset(text) for text in self.subset] if self.subset else None
-        return Request(subsets, self.subsets_file, params, self.refresh, self.force, self.priority)
+        return Request(
+            subsets, self.subsets_file, params, self.refresh, self.force, self.priority, no_promote=self.no_promote
+        )
 
 
 class Output:
@@ -89,14 +100,9 @@ class Output:
 
 
 def records_of(fleet: str, store: str | None) -> "FleetRecords":
-    """Open the records of a fleet given by its file or by its name."""
-    from sweepfleet.orchestrator.fleet.project import load_project
-    from sweepfleet.orchestrator.records.results import open_records
+    from sweepfleet.orchestrator.records import results
 
-    if not (fleet.endswith(".py") or ":" in fleet):
-        return open_records(fleet, store)
-    project = load_project(fleet)
-    return open_records(project.fleet.name, store or project.settings.store)
+    return results.records_of(fleet, store)
 
 
 def warn(warnings: Iterable[str]) -> None:

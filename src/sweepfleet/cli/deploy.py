@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted, format_size
-from sweepfleet.cli.common import FleetFile, Json, Output
+from sweepfleet.cli.common import FleetFile, Json, NoPromote, Output, PredictTo
 
 
 def deploy(
@@ -21,6 +21,8 @@ def deploy(
     image: Annotated[
         str | None, Parameter(help="For a Docker or Kubernetes pool: an image that has sweepfleet.")
     ] = None,
+    predict_to: PredictTo = None,
+    no_promote: NoPromote = False,
     json: Json = False,
 ) -> None:
     """Make or update the Prefect deployment `sweepfleet/NAME`, where NAME is the fleet's."""
@@ -36,13 +38,18 @@ def deploy(
     from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 
     schedule = deployment.cron_schedule(cron, timezone)
-    deployed = deployment.deploy(BatchSpec(project, Request()), pool or None, schedule, image)
+    spec = BatchSpec(project, Request(predict_to=predict_to, no_promote=no_promote))
+    deployed = deployment.deploy(spec, pool or None, schedule, image)
     stored = deployed.stored
     for warning in deployed.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     where = f'on the work pool "{pool}"' if pool else "to be served from here"
     print(f"Deployed {deployed.name} {where}." if deployed.changed else f"{deployed.name} is up to date.")
     print(f"  Schedule  {f'{schedule.cron} ({schedule.timezone})' if schedule else 'none'}")
+    if spec.target:
+        print(f"  Forecasts {spec.target}")
+    if no_promote:
+        print("  Its runs promote no model.")
     if deployed.image:
         print(f"  Image     {deployed.image}")
     print(f"  Bundle    {stored.url} ({counted(stored.files, 'file')}, {format_size(stored.size)})")
@@ -58,6 +65,8 @@ def deploy(
             "cron": schedule and schedule.cron,
             "timezone": schedule and schedule.timezone,
             "bundle": stored.url,
+            "predict_to": spec.target,
+            "no_promote": no_promote,
             "warnings": deployed.warnings,
         }
     )

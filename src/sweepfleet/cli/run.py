@@ -1,21 +1,57 @@
-"""`sweepfleet run`."""
+"""`sweepfleet run` and `sweepfleet predict`."""
 
 import os
 import sys
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
 
 from sweepfleet.base.errors import INTERRUPTED, SUBSET_FAILED, SweepfleetError
 from sweepfleet.base.importing import lasting_imports
 from sweepfleet.base.overrides import steady_environment
-from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output
+from sweepfleet.cli.common import (
+    BatchFlags,
+    FleetFile,
+    Json,
+    Output,
+    Params,
+    PredictTo,
+    Priority,
+    Refresh,
+    Subsets,
+    SubsetsFile,
+)
 
 if TYPE_CHECKING:
     from sweepfleet.orchestrator.batch.running import RunningBatch
 
 
-def run(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = False) -> int:
+def run(
+    fleet: FleetFile, /, *, flags: BatchFlags | None = None, predict_to: PredictTo = None, json: Json = False
+) -> int:
     """Run a batch. Run it again to resume it, or with --subset to backfill."""
+    return _run(fleet, flags or BatchFlags(), predict_to, trains=True)
+
+
+def predict(
+    fleet: FleetFile,
+    /,
+    *,
+    to: Annotated[str, Parameter(help="A folder or URL for a Parquet data set, or snowflake:DB.SCHEMA.TABLE.")],
+    subset: Subsets = None,
+    subsets_file: SubsetsFile = None,
+    param: Params = None,
+    refresh: Refresh = False,
+    priority: Priority = 0,
+    json: Json = False,
+) -> int:
+    """Write each subset's forecast from the model that serves it."""
+    return _run(fleet, BatchFlags(subset, subsets_file, param, refresh, priority=priority), to, trains=False)
+
+
+def _run(fleet: str, flags: BatchFlags, target: str | None, *, trains: bool) -> int:
     with lasting_imports():
         from sweepfleet.orchestrator.fleet.project import load_project
 
@@ -30,13 +66,13 @@ def run(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = Fa
 
         require_server()
     try:
-        with launched(project, (flags or BatchFlags()).request()) as batch:
+        with launched(project, replace(flags.request(), predict_to=target, trains=trains)) as batch:
             _watch(batch)
     except (BatchCancelledError, JobFailedError) as error:
         print(error, file=sys.stderr)
         Output.json({"error": str(error)})
         return SUBSET_FAILED if isinstance(error, JobFailedError) else INTERRUPTED
-    return SUBSET_FAILED if "failed" in batch.state().counts() else 0
+    return SUBSET_FAILED if batch.state().has_failures else 0
 
 
 def _watch(batch: "RunningBatch") -> None:

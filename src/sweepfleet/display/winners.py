@@ -9,7 +9,7 @@ from rich.text import Text
 from sweepfleet.base.units import counted
 from sweepfleet.display.words import console, harmless, number, settings_line, state_word, table
 from sweepfleet.orchestrator.fleet.subsets import Subset, label_of
-from sweepfleet.orchestrator.records.export import night_facts, winner_facts
+from sweepfleet.orchestrator.records.export import night_facts, serves, winner_facts
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import FleetSummary, SubsetOutcome
 
@@ -21,7 +21,15 @@ def print_winners(outcomes: Sequence[SubsetOutcome], summary: FleetSummary, *, i
         return
     metrics = {each.winner.metric for each in outcomes if each.winner}
     metric = harmless(min(metrics)) if len(metrics) == 1 else "score"
-    headings = ["subset", "status", metric, "trained", "configuration", *(("snapshot", "code", "batch") * in_full)]
+    headings = [
+        "subset",
+        "status",
+        "model",
+        metric,
+        "trained",
+        "configuration",
+        *(("snapshot", "code", "batch") * in_full),
+    ]
     others = [_other_metrics(each) for each in outcomes]
     headings += ["work", "rows", "params"] * in_full + ["other metrics"] * any(others)
     rows = []
@@ -32,13 +40,15 @@ def print_winners(outcomes: Sequence[SubsetOutcome], summary: FleetSummary, *, i
         if winner := each.winner:
             when = f"{datetime.fromtimestamp(winner.time):%Y-%m-%d %H:%M}"
             score = number(winner.score) if len(metrics) == 1 else f"{harmless(winner.metric)} {number(winner.score)}"
-            row += [score, when, settings_line(winner.config)]
+            row += [f"{winner.id}{' serves' * (in_full and serves(each))}", score, when, settings_line(winner.config)]
             row += [winner.parts["rows"][:8], winner.code[:8], winner.batch] * in_full
             row += [winner.work, f"{winner.rows:,}", settings_line(winner.params)] * in_full + [other] * any(others)
         elif each.skipped:
-            row += ["", "", harmless(each.skipped.reason)]
+            row += ["", "", "", harmless(each.skipped.reason)]
         rows.append(row)
     console().print(table(headings, rows, right=(metric,)))
+    if not in_full and (count := sum(each.held_back is not None for each in outcomes)):
+        print(f"\nA newer model is held back for {counted(count, 'subset')}. `sweepfleet status` says why.")
     for status in ("failed", "skipped"):
         if count := sum(each.status == status for each in outcomes):
             print(f"\n{counted(count, 'subset')} {status}. `sweepfleet status` says why.")

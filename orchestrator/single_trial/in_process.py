@@ -1,32 +1,25 @@
-"""One trial in this process and on this thread, where a debugger works. Nothing but the snapshot is stored."""
+"""One call of `train` on this thread, scored as a lane would score it."""
 
 import inspect
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, chdir, contextmanager
-from dataclasses import dataclass, field, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import ray
 from ray import tune
 from ray.util.queue import Queue
 
-from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache import mapped
-from sweepfleet.cache.data import Data, Staged, TrainPlacement
-from sweepfleet.cache.node_cache import NodeCache, node_folder
-from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.batch.spec import BatchSpec
+from sweepfleet.cache.data import Data, TrainPlacement
 from sweepfleet.orchestrator.capacity import Amount, LaneShape, train_placement
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.definition import Fleet, with_data
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.lanes.faults import classify
 from sweepfleet.orchestrator.lanes.scoring import (
-    NO_MODEL,
     TRAIN_CHECKPOINT,
     BestScores,
     ReportedValues,
@@ -51,6 +44,9 @@ class TriedTrial:
     scores: BestScores = field(default_factory=BestScores)
     failure: Failure | None = None
     exception: BaseException | None = None
+    model: str | None = None
+    """The id of the stored model that it was given."""
+    forecast: pa.Table | None = None
 
 
 class _Stopped(BaseException):
@@ -66,60 +62,14 @@ def _until_it_ends() -> Iterator[None]:
             raise
 
 
-def try_trial(
-    spec: BatchSpec, on_start: Callable[[TriedTrial], None], on_report: Callable[[dict[str, Any]], None]
-) -> TriedTrial:
-    """Run a sampled configuration on the first subset that has rows."""
-    fleet, store = spec.fleet, spec.store
-    store.initialise()
-    snapshots = spec.snapshots_here()
-    for subset in spec.list_subsets(lambda query, rows: snapshots.query(query, max_rows=rows)):
-        if (snapshot := snapshots.fresh(spec.need(subset)) or snapshots.obtain(spec.need(subset))[0]).rows:
-            break
-    else:
-        raise SweepfleetError(f"The query gives no rows for {subset.label}. Try another with --subset.")
-
-    config = spec.space.sample(fleet.seed)
-    tried = TriedTrial(subset, snapshot.rows, search.plain(config), warnings=list(spec.warnings))
-    on_start(tried)
-    cache = NodeCache(node_folder(None) / "cache", spec.settings.limits.node_cache)
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        parquet = stack.enter_context(cache.pinned(store, snapshot.file, ".parquet"))
-        placement = _train_placement(fleet, folder, stack) if fleet.resources.workers_per_trial else None
-        # As under Tune, a trial works in a folder of its own.
-        stack.enter_context(chdir(folder))
-        try:
-            staged = _prepare(
-                fleet, Staged(subset.values, cache, parquet, snapshot.memory, params=spec.params_of(subset)), folder
-            )
-            _TrialInProcess(fleet, tried, on_report).run(config, Data(staged, placement), folder)
-        except (Exception, SystemExit) as error:
-            tried.failure, tried.exception = classify(error), error
-    if tried.scores.score is None and not tried.failure:
-        tried.failure = tried.reported.lack_of_score(fleet.metric)
-    if not tried.failure:
-        tried.warnings += tried.reported.unused_stop_keys(fleet.stop) + ([] if tried.has_model else [NO_MODEL])
-    return tried
-
-
-def _prepare(fleet: Fleet, staged: Staged, folder: Path) -> Staged:
-    if fleet.prepare is None:
-        return staged
-    value = fleet.prepare(Data(staged))
-    with (folder / "prepared").open("wb") as file:
-        mapped.dump(value, file)
-    return replace(staged, prepared=folder / "prepared")
-
-
-def _train_placement(fleet: Fleet, folder: Path, stack: ExitStack) -> TrainPlacement:
+def train_placement_here(fleet: Fleet, folder: Path, stack: ExitStack) -> TrainPlacement:
     """Ray Train needs a Ray. Its workers run on this machine, with no CPU or GPU booked, so that any number fits."""
     stack.enter_context(ray_session.connected(ClusterSettings()))
     shape = LaneShape(Amount(cpu=0.01), workers_per_trial=fleet.resources.workers_per_trial)
     return TrainPlacement(train_placement(shape, ray.get_runtime_context().get_node_id()), False, folder / "train")
 
 
-class _TrialInProcess:
+class TrialInProcess:
     def __init__(self, fleet: Fleet, tried: TriedTrial, on_report: Callable[[dict[str, Any]], None]) -> None:
         self._fleet, self._tried, self._on_report = fleet, tried, on_report
         self._began = time.monotonic()
