@@ -1,4 +1,4 @@
-"""A batch's forecasts, which follow its training. They wait for pulls and lanes as training does, in subset_steps.py."""
+"""A batch's forecasts, which follow its training. They wait for pulls and lanes in subset_steps.py."""
 
 from dataclasses import replace
 

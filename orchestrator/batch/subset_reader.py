@@ -102,7 +102,7 @@ class SubsetReader:
         return replace(attempts, final=self._attempts(final, is_final=True))
 
     def _with_serving_config(self, latest: RefitBasis, serving: Serving | None, parts: Mapping[str, str]) -> RefitBasis:
-        """A refit takes the serving model's config, if that is of this code. The latest sweep still sets the due date."""
+        """A refit takes the serving model's config, if that is of this code. The latest sweep sets the due date."""
         if serving is None or not set(changes(serving.model, parts)) <= set(NIGHTLY_PARTS):
             return latest
         own = serving.model.basis or self._basis_of(serving.model)

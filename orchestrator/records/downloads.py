@@ -15,7 +15,7 @@ _LONGEST_NAME = 120
 
 def download_all(winners: Sequence[Winner], folder: Path) -> list[Path]:
     subsets = [Subset(each.subset) for each in winners]
-    names = [quote(each.label.replace(", ", ","), safe="=,")[:_LONGEST_NAME] for each in subsets]
+    names = [quote(each.label, safe="=,")[:_LONGEST_NAME] for each in subsets]
     # Some file systems take "A" and "a" for one name.
     uses = Counter(name.lower() for name in names)
     names = [

@@ -4,9 +4,11 @@ import shlex
 from collections import defaultdict
 
 from sweepfleet.base.units import counted
-from sweepfleet.display.words import harmless, some_of
+from sweepfleet.display.words import harmless
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.serving import Change, Rollback, WithdrawnForecast
+
+_SUBSETS_IN_A_COMMAND = 20
 
 
 def print_change(change: Change) -> None:
@@ -29,16 +31,17 @@ def print_rollback(rollback: Rollback, fleet: str) -> None:
         print("No forecast came from a withdrawn model.")
     else:
         print("\nThese forecasts came from a withdrawn model, and stay until you replace them:")
-    by_command: dict[str, list[WithdrawnForecast]] = defaultdict(list)
+    by_batch: dict[str, list[WithdrawnForecast]] = defaultdict(list)
     for forecast in rollback.forecasts:
-        by_command[_command(forecast, fleet if fleet.endswith(".py") or ":" in fleet else "FLEET.py")].append(forecast)
-    for command, forecasts in by_command.items():
-        labels = some_of([label_of(each.subset) for each in forecasts])
-        print(harmless(f"  {counted(len(forecasts), 'subset')} ({labels}):\n    {command}"))
-
-
-def _command(forecast: WithdrawnForecast, fleet: str) -> str:
-    params = (
-        word for name, value in forecast.params.items() if value is not None for word in ("--param", f"{name}={value}")
-    )
-    return shlex.join(["sweepfleet", "predict", fleet, "--to", forecast.to, *params])
+        by_batch[forecast.batch].append(forecast)
+    for batch, forecasts in by_batch.items():
+        labels = [label_of(each.subset) for each in forecasts]
+        words = ["sweepfleet", "predict", fleet if fleet.endswith(".py") or ":" in fleet else "FLEET.py"]
+        words += ["--to", forecasts[0].to]
+        words += [f"--param={name}={value}" for name, value in forecasts[0].params.items() if value is not None]
+        if len(labels) <= _SUBSETS_IN_A_COMMAND:
+            words += [f"--subset={label}" for label in labels]
+            what = "To replace them:"
+        else:
+            what = "--json lists them. To predict every subset again:"
+        print(harmless(f"  {counted(len(labels), 'subset')} of the batch {batch}. {what}\n    {shlex.join(words)}"))
