@@ -13,10 +13,10 @@ from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.scan_keys import ScanMismatchError
 from sweepfleet.cache.scan_split import Split, Wanted, for_each
 from sweepfleet.cache.snapshots import Pull, RowsRequest, Snapshot, Snapshots, latest_pull
+from sweepfleet.cache.sources import SourceError
 from sweepfleet.cache.sql import Query, parameters
-from sweepfleet.cache.store import Store
 
-__all__ = ["Scan", "ScanMismatchError", "is_scanning"]
+__all__ = ["Scan", "ScanMismatchError", "is_worth_a_scan"]
 
 # A scan is run for at least so many subsets, if they are also at least this share of the batch.
 MANY = 10
@@ -37,7 +37,10 @@ class _Stale:
 
 
 class Scan:
-    """Stands in for `Snapshots.obtain` in one batch. `subsets` has each subset's keys and its request."""
+    """Stands in for `Snapshots.obtain` in one batch. `subsets` has each subset's keys and its request.
+
+    Snapshots are published in that order.
+    """
 
     def __init__(
         self,
@@ -82,6 +85,10 @@ class Scan:
         if pull and not need.refresh and self._snapshots.intact(pull, need):
             return pull.snapshot, False
         return self._snapshots.obtain(need)
+
+    def owes(self, need: RowsRequest) -> bool:
+        """Say whether these rows are the scan's, and no call of `obtain` has been told so yet."""
+        return bool(self._pulled) and self._snapshots.key(need.query) in self._pulled
 
     def join(self) -> None:
         """Wait until a scan that has begun has ended, and has given back its lease and its slot."""
@@ -143,7 +150,7 @@ class Scan:
         return replace(each, number=number, earlier=earlier)
 
     def _are_many(self, stale: Sequence[object]) -> bool:
-        return len(stale) >= max(MANY, MANY_SHARE * len(self._askers))
+        return is_worth_a_scan(len(stale), len(self._askers))
 
     def _still_stale(self, stale: Sequence[_Stale]) -> list[_Stale]:
         """A pull that ended during the wait for the lease is as fresh as one that this batch could make."""
@@ -185,7 +192,10 @@ class Scan:
         self._planned.set()
         for_each(self._store, lambda job: split.commit(*job), confirmed)
         if split.wanted:
-            snapshots.place(split)
+            try:
+                snapshots.place(split)
+            except SourceError as error:
+                raise type(error)(f"`{self._name}` failed. {error}") from error
 
     def _watermarks(self, stale: Sequence[_Stale]) -> list[str | None]:
         """A watermark for each subset would cost the queries that a scan is there to save, so then none is asked."""
@@ -195,6 +205,5 @@ class Scan:
         return [answers.get(key) if key else None for key in keys]
 
 
-def is_scanning(store: Store) -> bool:
-    """Say whether a scan may be between a snapshot's file and its manifest. It holds no lease of a single pull."""
-    return not all(Lease(store, f"{_LEASES}/{name}").is_free() for name in store.names(f"leases/{_LEASES}"))
+def is_worth_a_scan(to_pull: int, subsets: int) -> bool:
+    return to_pull >= max(MANY, MANY_SHARE * subsets)

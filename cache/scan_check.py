@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -10,12 +10,12 @@ import pyarrow as pa
 from sweepfleet.base.record import Record
 from sweepfleet.base.values import Value, spell
 from sweepfleet.cache.digest import RowDigest
-from sweepfleet.cache.ordering import Ordering, ordering_of
+from sweepfleet.cache.ordering import Ordering, SortedScan, ordering_of, sorted_like
 from sweepfleet.cache.scan_keys import ScanMismatchError, find_column
 from sweepfleet.cache.scan_spill import Spill
 from sweepfleet.cache.sources import Source
 from sweepfleet.cache.sources.transfer import with_retries
-from sweepfleet.cache.sql import Query
+from sweepfleet.cache.sql import Dialect, Query
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def check(
     for sample in samples:
         ordering = ordering_of(sample.query, source.dialect)
         schema, asked = _ask(source, ordering, cancel)
-        projection = _projection(spill.schema, schema, name)
+        projection = projection_of(spill.schema, schema, name)
         scanned = _digest(projection.apply(spill.stream(sample.group)), schema, ordering)
         label = ",".join(f"{key}={spell(value)}" for key, value in sample.keys.items())
         if scanned.rows != asked.rows:
@@ -70,6 +70,16 @@ def check(
     return projection, proven
 
 
+def sorted_scan(scan: Query, query: Query, dialect: Dialect, names: Callable[[], Sequence[str]], name: str) -> SortedScan:
+    """Give the scan the query's ORDER BY. `names` gives the query's columns."""
+    if (found := sorted_like(scan, query, dialect, names)) is None:
+        raise ScanMismatchError(
+            f"The rows of `{name}` cannot be sorted by the query's ORDER BY. Sort by columns that both give, "
+            f"without a parameter or a subquery, or remove `{name}`."
+        )
+    return found
+
+
 def _ask(source: Source, ordering: Ordering, cancel: threading.Event) -> tuple[pa.Schema, RowDigest]:
     def attempt() -> tuple[pa.Schema, RowDigest]:
         with source.read(ordering.query, cancel) as reader:
@@ -85,7 +95,7 @@ def _digest(batches: Iterable[pa.RecordBatch], schema: pa.Schema, ordering: Orde
     return digest
 
 
-def _projection(scan: pa.Schema, query: pa.Schema, name: str) -> Projection:
+def projection_of(scan: pa.Schema, query: pa.Schema, name: str) -> Projection:
     columns, differences = {}, []
     for field in query:
         if (theirs := find_column(scan.names, field.name)) is None:

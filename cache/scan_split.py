@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from sweepfleet.base.values import Value, key_of, spell
 from sweepfleet.cache import sources
-from sweepfleet.cache.ordering import ordering_of, sorted_like
-from sweepfleet.cache.scan_check import Projection, Sample, check
+from sweepfleet.cache.ordering import ordering_of
+from sweepfleet.cache.scan_check import Projection, Sample, check, sorted_scan
 from sweepfleet.cache.scan_keys import Groups, ScanMismatchError, find_column
 from sweepfleet.cache.scan_spill import Spill, spill_file
 from sweepfleet.cache.snapshots import Pull, Snapshot
@@ -65,12 +65,7 @@ class Split:
     def _spill(self, file: IO[bytes], cancel: threading.Event) -> Spill:
         source, name = self.source, self.name
         names = cache(lambda: sources.columns(source, self.query, cancel).names)
-        scan = sorted_like(self.scan, self.query, source.dialect, names)
-        if scan is None:
-            raise ScanMismatchError(
-                f"The rows of `{name}` cannot be sorted by the query's ORDER BY. Sort by columns that both give, "
-                f"without a parameter or a subquery, or remove `{name}`."
-            )
+        scan = sorted_scan(self.scan, self.query, source.dialect, names, name)
 
         def attempt() -> Spill:
             with source.read(scan.query, cancel) as stream:

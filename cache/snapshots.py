@@ -50,6 +50,8 @@ class RowsRequest:
     max_age: float
     watermark: Query | None = None
     refresh: bool = False
+    fresh_at: float | None = None
+    """The time at which the age is taken, if that is not now."""
 
 
 class SourceRunner(Protocol):
@@ -81,7 +83,8 @@ class Snapshots:
         return pull.snapshot if pull and self.is_fresh(pull, need) else None
 
     def is_fresh(self, pull: Pull, need: RowsRequest) -> bool:
-        return not need.refresh and time.time() - pull.checked < need.max_age and self.intact(pull, need)
+        age = (need.fresh_at or time.time()) - pull.checked
+        return not need.refresh and age < need.max_age and self.intact(pull, need)
 
     def obtain(self, need: RowsRequest) -> tuple[Snapshot, bool]:
         """Give a fresh snapshot, and whether this call pulled it."""

@@ -7,7 +7,9 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.units import counted
 from sweepfleet.cache import sources
+from sweepfleet.cache.scan import is_worth_a_scan
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Blob, DamagedRecordError, is_url
 from sweepfleet.orchestrator.batch.costs import Cost, Costs
@@ -41,6 +43,8 @@ class PlannedSubset:
     work: WorkKind | None = None
     trials: int = 0
     data_bytes: int | None = None
+    is_pulled: bool = False
+    """Whether its own rows have no fresh snapshot."""
 
     @property
     def action(self) -> Literal["run", "skip"]:
@@ -110,6 +114,9 @@ def preview(spec: BatchSpec) -> Preview:
     sizes = [each.data_bytes for each in planned if each.data_bytes is not None]
     shape, typical = fit(statistics.median_low(sizes or [0]))
     notes = [f"Time zone of queries: {spec.source.declared_zone()}."]
+    if fleet.scan and (to_pull := sum(each.is_pulled for each in planned)):
+        how = "one `scan`" if is_worth_a_scan(to_pull, len(planned)) else "`query`, since they are too few for `scan`"
+        notes.append(f"The rows of {counted(to_pull, 'subset')} come from {how}.")
     if not sizes and fleet.resources.memory is None:
         notes.append("Nothing has been pulled yet, so memory is planned as for a small subset.")
     if (largest := fit(max(sizes, default=0))[1]).concurrent_sweeps < typical.concurrent_sweeps:
@@ -153,7 +160,8 @@ def _plan_subset(reader: SubsetReader, subset: Subset) -> PlannedSubset:
     try:
         if rows := reader.rows_at_hand(subset):
             return _planned(reader.spec, subset, reader.read(subset, rows))
-        return _planned_before_its_pull(reader, subset)
+        is_pulled = reader.snapshots.fresh(reader.spec.need(subset)) is None
+        return replace(_planned_before_its_pull(reader, subset, is_pulled=is_pulled), is_pulled=is_pulled)
     except DamagedRecordError as error:
         return PlannedSubset(subset, damage(error).summary)
 
@@ -176,11 +184,15 @@ def _planned(spec: BatchSpec, subset: Subset, stored: StoredSubset) -> PlannedSu
             return PlannedSubset(subset, reason, "sweep", max(0, fleet.trials - finished) + fleet.final_fit, size)
 
 
-def _planned_before_its_pull(reader: SubsetReader, subset: Subset) -> PlannedSubset:
+def _planned_before_its_pull(reader: SubsetReader, subset: Subset, *, is_pulled: bool) -> PlannedSubset:
     """Nobody knows the rows yet, so plan for new ones."""
     spec, winner = reader.spec, reader.winners.get(subset.id)
     latest = reader.snapshots.latest(spec.need(subset).query)
-    size = latest.snapshot.memory if latest else winner.data_bytes if winner else None
+    tables = reader.rows.tables(subset)
+    size = winner.data_bytes if winner else None
+    if latest:
+        pulls = [latest, *(reader.snapshots.latest(need.query) for need in tables.values())]
+        size = sum(pull.snapshot.memory for pull in pulls if pull)
     unknown = Snapshot(digest="unknown", rows=1, memory=0, file=Blob(path="", size=0, checksum=""))
     stored = reader.read(subset, ChosenRows(unknown, 0))
     found = replace(_planned(spec, subset, stored), data_bytes=size)
@@ -193,6 +205,8 @@ def _planned_before_its_pull(reader: SubsetReader, subset: Subset) -> PlannedSub
             found, reason=found.reason if spec.fleet.retune else "it has no snapshot for this query and params"
         )
     why = "--refresh" if spec.request.refresh else "its snapshot is out of date"
+    if not is_pulled and (stale := [name for name, need in tables.items() if not reader.snapshots.fresh(need)]):
+        why = f'the table "{stale[0]}" has no fresh snapshot'
     if found.work == "sweep" and spec.fleet.retune:
         why = found.reason
     return replace(found, reason=f"{why}: it trains again if its rows have changed")

@@ -98,8 +98,9 @@ class Batch(RunningBatch):
         writer = self._open_writer(stack, subsets)
         if spec.request.trains:
             spec.describe_fleet(subsets)
-        reader = SubsetReader(spec, snapshots)
-        store = stack.enter_context(closing(StoreExecutor(batch, reader, RowsFinder(spec, snapshots, predicts=True), tell)))
+        reader = SubsetReader(spec, snapshots, subsets)
+        forecast_rows = RowsFinder(spec, snapshots, subsets, predicts=True)
+        store = stack.enter_context(closing(StoreExecutor(batch, reader, forecast_rows, tell)))
         lanes = LaneExecutor(config, cluster, reader, SweepHistory(spec, reader.winners), tell)
         stack.callback(lanes.close)
         stack.callback(self._abort.set)

@@ -2,14 +2,20 @@
 
 import bisect
 import statistics
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.models import WinnerRecord
 
 _NEIGHBOURS = 3
 _MOSTLY_LIBRARIES = 500_000_000
+
+
+def largest_first(winners: Mapping[str, WinnerRecord]) -> Callable[[Subset], int]:
+    """Give the order of pulls: those that were large last time come first, since they are to start first."""
+    return lambda subset: -winner.data_bytes if (winner := winners.get(subset.id)) else 0
 
 
 class Cost(NamedTuple):

@@ -109,7 +109,7 @@ class BatchSpec:
             raise SweepfleetError(
                 f'There are no subsets of "{self.fleet.name}" to run. Check its `subsets`, or give one with --subset.'
             )
-        self._check_queries(subsets[0])
+        self.check_queries(subsets[0], predicts=self.target is not None)
         return subsets
 
     def need(self, subset: Subset, sql: str | None = None) -> RowsRequest:
@@ -159,18 +159,18 @@ class BatchSpec:
     def _keys_in_query(self) -> Kinds:
         return {name: None for name in parameters(self.fleet.query) if name not in self.params.own}
 
-    def _check_queries(self, subset: Subset) -> None:
+    def check_queries(self, subset: Subset, *, predicts: bool) -> None:
         if both := sorted(subset.values.keys() & self.params.own.keys()):
             raise SweepfleetError(f'"{both[0]}" is a subset key, so it cannot be a param. Choose it with --subset.')
         fleet, need = self.fleet, self.need(subset)
-        predict_query = fleet.predict_query if self.target else None
+        predict_query = fleet.predict_query if predicts else None
         tables = {f'The table "{name}"': sql for name, sql in (fleet.tables or {}).items()}
         others = {"The query": fleet.query, "The watermark": fleet.watermark, "predict_query": predict_query, **tables}
         for what, sql in others.items():
             if sql:
                 _require_values(sql, what, need.query.values, "is neither a subset key nor in params")
                 self.source.check(replace(need.query, sql=sql))
-        for name in ("scan", "predict_scan") if self.target else ("scan",):
+        for name in ("scan", "predict_scan") if predicts else ("scan",):
             if query := self.scan(name):
                 if keys := [key for key in parameters(query.sql) if key in subset.values]:
                     raise SweepfleetError(f"{name} uses :{keys[0]}, but it must give every subset. Select {keys[0]}.")

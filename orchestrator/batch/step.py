@@ -9,7 +9,7 @@ from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.batch import forecast_steps, lane_steps, subset_steps
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.costs import Costs
+from sweepfleet.orchestrator.batch.costs import Costs, largest_first
 from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
@@ -27,9 +27,8 @@ def begin(
     if not rules.trains:
         state = forecast_steps.begin(state)
         return replace(state, commands=()), state.commands
-    # Those that were large last time are pulled first, since they are to start first.
-    sizes = {subset: winner.data_bytes for subset, winner in winners.items()}
-    return state, tuple(map(m.LookUp, sorted(works.values(), key=lambda work: -sizes.get(work.subset.id, 0))))
+    turn = largest_first(winners)
+    return state, tuple(map(m.LookUp, sorted(works.values(), key=lambda work: turn(work.subset))))
 
 
 def step(state: LoopState, event: m.Event, now: float) -> tuple[LoopState, tuple[m.Command, ...]]:

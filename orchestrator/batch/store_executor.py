@@ -33,6 +33,8 @@ class StoreExecutor:
     def close(self) -> None:
         for threads, _ in self._kinds.values():
             threads.shutdown(cancel_futures=True)
+        self._reader.rows.close()
+        self._forecast_rows.close()
 
     def _look_up(self, work: Work) -> m.Event:
         at_hand = self._forecast_rows.at_hand if work.predicts else self._reader.rows_at_hand
@@ -41,7 +43,7 @@ class StoreExecutor:
 
     def _pull(self, work: Work) -> m.Event:
         finder, began = self._forecast_rows if work.predicts else self._reader.rows, time.monotonic()
-        rows, pulled = finder.obtain(work.subset, again=work.pulled_again)
+        rows, pulled = finder.obtain(work.subset, damaged=work.rows if work.pulled_again else None)
         return self._found(work, rows, time.monotonic() - began if pulled else None)
 
     def _found(self, work: Work, rows: ChosenRows, pull_seconds: float | None = None) -> m.Event:

@@ -1,13 +1,14 @@
 """Reads from the store what `decide` needs to know of a subset."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import DamagedRecordError
+from sweepfleet.orchestrator.batch.costs import largest_first
 from sweepfleet.orchestrator.batch.decisions import NIGHTLY_PARTS, Attempts, ChosenRows, StoredSubset, changes
 from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.batch.spec import BatchSpec
@@ -17,15 +18,15 @@ from sweepfleet.orchestrator.records.models import Pin, RefitBasis, Serving, Win
 
 
 class SubsetReader:
-    """Subsets' outcomes are read as it is made, and again only by `refresh`."""
+    """Subsets' outcomes are read as it is made, and again only by `refresh`. `subsets` are those of a scan."""
 
-    def __init__(self, spec: BatchSpec, snapshots: Snapshots) -> None:
+    def __init__(self, spec: BatchSpec, snapshots: Snapshots, subsets: Sequence[Subset] = ()) -> None:
         self.spec, self.snapshots = spec, snapshots
-        self.rows = RowsFinder(spec, snapshots)
         damaged: list[DamagedRecordError] = []
         self._outcomes = spec.records.outcomes(damaged)
         spec.warnings += [f"{error.path} in the store is damaged. Running its subset mends it." for error in damaged]
         self.winners = {subset: outcome.winner for subset, outcome in self._outcomes.items() if outcome.winner}
+        self.rows = RowsFinder(spec, snapshots, sorted(subsets, key=largest_first(self.winners)))
         # A lease remembers how long its holder has been silent, so those that others hold are kept.
         self._watched: dict[str, Lease] = {}
 

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -11,13 +11,16 @@ import ray
 
 from sweepfleet.base.units import counted
 from sweepfleet.cache import sources
-from sweepfleet.cache.sql import Query
+from sweepfleet.cache.scan_check import projection_of, sorted_scan
+from sweepfleet.cache.scan_keys import Groups
+from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import has_resource
 from sweepfleet.orchestrator.checks.checklist import LINE_SECONDS, Checklist, Verdict
 from sweepfleet.orchestrator.checks.lines import DECIMALS, LOADS, QUERIES, SIGN_IN, SOURCE, TIME_ZONE
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.cluster.connection import PULL_RESOURCE, Cluster
+from sweepfleet.orchestrator.fleet.subsets import Subset
 
 T = TypeVar("T")
 
@@ -65,7 +68,8 @@ class _SourceProbes:
     def time_zone(self, cancel: threading.Event) -> str | Verdict:
         source, fleet = self._spec.source, self._spec.fleet
         zone = self._ask(source.time_zone, cancel)
-        statements = [sql for sql in (fleet.query, fleet.watermark, fleet.subsets) if isinstance(sql, str)]
+        texts = [fleet.query, fleet.watermark, fleet.subsets, fleet.predict_query, fleet.scan, fleet.predict_scan]
+        statements = [sql for sql in (*texts, *(fleet.tables or {}).values()) if isinstance(sql, str)]
         if zone in (source.declared_zone(), "UTC") or not (use := _READS_THE_ZONE.search("\n".join(statements))):
             return f"Queries run in {zone}."
         return Verdict(
@@ -77,10 +81,17 @@ class _SourceProbes:
     def queries(self, cancel: threading.Event) -> Verdict:
         known = len(self._spec.warnings)
         subsets = self._spec.list_subsets(partial(self._fetch, cancel=cancel))
-        need, warnings = self._spec.need(subsets[0]), self._spec.warnings[known:]
+        self._spec.check_queries(subsets[0], predicts=True)
+        need, warnings = self._spec.need(subsets[0]), dict.fromkeys(self._spec.warnings[known:])
         self._schema = schema = self._columns_of(need.query, "The query", cancel)
         if need.watermark:
             self._columns_of(need.watermark, "The watermark", cancel)
+        self._try_scan("scan", need.query, schema, subsets, cancel)
+        if sql := self._spec.fleet.predict_query:
+            query = self._spec.need(subsets[0], sql).query
+            self._try_scan("predict_scan", query, self._columns_of(query, "predict_query", cancel), subsets, cancel)
+        for name, sql in (self._spec.fleet.tables or {}).items():
+            self._columns_of(self._spec.need(subsets[0], sql).query, f'The table "{name}"', cancel)
         shown = ", ".join(f"{field.name} ({field.type})" for field in list(schema)[:_COLUMNS_SHOWN])
         more = f" and {rest:,} more" if (rest := len(schema) - _COLUMNS_SHOWN) > 0 else ""
         said = f"{counted(len(subsets), 'subset')}, with the columns {shown}{more}."
@@ -97,6 +108,20 @@ class _SourceProbes:
             f"Your code gets {', '.join(names)} as Decimal objects, which NumPy and torch do not compute with. "
             f"For a feature or a target, write {names[0]}::double as {names[0]} in the query.",
         )
+
+    def _try_scan(
+        self, name: str, query: Query, schema: pa.Schema, subsets: Sequence[Subset], cancel: threading.Event
+    ) -> None:
+        """Refuse what a batch would, as far as columns show it. `query` is what the scan stands for."""
+        if (scan := self._spec.scan(name)) is None:
+            return
+        source, bound = self._spec.source, parameters(query.sql)
+        given = self._columns_of(scan, name, cancel)
+        keys = [{key: value for key, value in subset.values.items() if key in bound} for subset in subsets]
+        if keys[0]:
+            Groups(given, keys, self._ask(source.time_zone, cancel), name)
+        projection_of(given, schema, name)
+        self._columns_of(sorted_scan(scan, query, source.dialect, lambda: schema.names, name).query, name, cancel)
 
     def _columns_of(self, query: Query, what: str, cancel: threading.Event) -> pa.Schema:
         try:

@@ -158,7 +158,7 @@ class _GarbageScan:
         self._add_unfinished(self._pins)
         if not self._running:
             self._add("leftovers", (file for file in self._files["leases"] if file.modified < self._idle_before))
-            parents = ["pulls", "prepared", "leases/pulls", "leases/prepared"]
+            parents = ["pulls", "prepared", "leases/pulls", "leases/prepared", "leases/scans"]
             parents += [f"leases/sweeps/{each.fleet}" for each in self._fleets]
             self._found.folders |= {f"{parent}/{name}" for parent in parents for name in self._store.names(parent)}
         self._found.garbage = list(self._garbage.values())

@@ -148,6 +148,16 @@ def test_a_source_that_is_not_there(check, workspace):
         ({"subsets": '"select distinct regoin from sales"'}, "regoin"),
         ({"query": '"select unitz from sales where region = :region"'}, "unitz"),
         ({"watermark": '"select max(dayy) from sales"'}, "dayy"),
+        ({"tables": '{"all": "select unitz from sales"}'}, 'The table "all" fails'),
+        ({"scan": '"select region, unitz from sales"'}, "scan fails"),
+        ({"scan": '"select units from sales"'}, '`scan` gives no column "region"'),
+        ({"scan": '"select region from sales"'}, 'lacks the column "units"'),
+        ({"predict": "train", "predict_query": '"select unitz from sales"'}, "predict_query fails"),
+        ({"predict": "train", "predict_query": '"select :day"'}, "predict_query uses :day"),
+        (
+            {"predict": "train", "predict_query": '"select 1 as n"', "predict_scan": '"select 1.5::double as n"'},
+            "`predict_scan` does not give the rows that `predict_query` gives",
+        ),
     ],
 )
 def test_a_query_with_a_wrong_column(check, workspace, arguments, expected):

@@ -2,12 +2,16 @@
 
 import io
 import pickle
+import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +22,8 @@ from hypothesis import strategies as st
 
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache import scan, scan_spill
-from sweepfleet.cache.scan import Scan, ScanMismatchError, is_scanning
+from sweepfleet.cache.leases import Lease
+from sweepfleet.cache.scan import Scan, ScanMismatchError
 from sweepfleet.cache.snapshots import RowsRequest, Snapshots
 from sweepfleet.cache.sources import FilesSource, SourceError
 from sweepfleet.cache.sql import Query
@@ -231,6 +236,10 @@ def test_one_unchanged_watermark_saves_the_scan_and_one_for_each_subset_is_not_a
     assert source.queries == [watermark, SCAN]
 
 
+def is_scanning(store):
+    return not all(Lease(store, f"scans/{name}").is_free() for name in store.names("leases/scans"))
+
+
 def test_two_batches_scan_once_and_hold_a_lease_meanwhile(store, source):
     seen = []
     source.before_reading = lambda: seen.append(is_scanning(store))
@@ -260,6 +269,36 @@ def test_a_scan_that_fails_halfway_publishes_nothing_and_is_not_run_again(store,
             batch.scan.obtain(need)
 
     assert (source.queries, store.walk("pulls")) == ([SCAN], [])
+
+
+KILLED_IN_THE_SECOND_FILE = """
+import os, signal, sys
+from pathlib import Path
+from sweepfleet.cache import scan, store
+from tests.sources.test_scan import Batch, FilesSource
+
+write, sinks = store._ChecksumSink.write, set()
+
+def write_or_die(sink, content):
+    sinks.add(sink)
+    if len(sinks) == 2 and sink.tell():
+        os.kill(os.getpid(), signal.SIGKILL)
+    return write(sink, content)
+
+scan.MANY, store._ChecksumSink.write = 2, write_or_die
+Batch(store.Store(sys.argv[1]), FilesSource(Path(sys.argv[2]))).run()
+"""
+
+
+def test_a_scan_that_is_killed_leaves_whole_subsets_and_the_next_pulls_the_rest(store, source, tmp_path):
+    command = [sys.executable, "-c", KILLED_IN_THE_SECOND_FILE, store.url, tmp_path]
+    assert subprocess.run(command, cwd=Path(__file__).parents[2], check=False).returncode == -signal.SIGKILL
+
+    answers = Batch(store, source).run()
+
+    assert [pulled for _, pulled in answers] == [False, True, True, True]
+    stored = [pq.read_table(store.locate(snapshot.file.path)).num_rows for snapshot, _ in answers]
+    assert stored == assert_same_as_query(store, source)
 
 
 def test_a_cancelled_scan_publishes_nothing(store, source):

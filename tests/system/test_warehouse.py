@@ -88,6 +88,20 @@ def test_a_fleet_runs_from_the_warehouse_to_s3_on_two_nodes(warehouse, make_work
     assert not any(PASSWORD.encode() in store.read_bytes(file.path) for file in store.walk(""))
 
 
+def test_one_scan_on_the_node_for_pulls_stands_for_every_query(warehouse, make_workspace):
+    workspace = make_workspace(limits={"sweeps": 1})
+    subsets = [{"region": region} for region in ("O'Hare", *map(str, range(10)))]
+    code = "def train(config, data):\n    report(0, saved=sorted(data.table()['units'].to_pylist()))"
+    workspace.write_fleet(code, subsets=subsets, trials=1, scan='"select units, region from sales"')
+
+    assert workspace.run().counts() == {"done": 1, "empty": 10}
+    assert (pulls(warehouse), workspace.saved("O'Hare")) == ({}, "[3, 10]")
+    assert [query.values for query in warehouse.queries() if "sales" in query.sql] == [[], ["O'Hare"], ["0"]]
+
+    assert workspace.run(subsets=subsets[:1], refresh=True).counts() == {"unchanged": 1}
+    assert pulls(warehouse) == {"region=O'Hare": 1}
+
+
 @pytest.mark.slow
 def test_two_clusters_on_one_store_send_one_query_per_subset(warehouse, make_workspace):
     workspaces = [make_workspace("joined"), make_workspace("embedded", joined=False)]

@@ -1,0 +1,172 @@
+"""One scan for many subsets, and further tables, through real batches on files."""
+
+from collections import Counter
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from sweepfleet import SweepfleetError
+from sweepfleet.cache.scan import ScanMismatchError
+from sweepfleet.cache.sources import FilesSource
+from sweepfleet.orchestrator.preview import preview
+from sweepfleet.orchestrator.records import garbage
+from tests.support.workspace import by_region, statuses
+
+# Only these two have rows, since a subset that is empty needs no lane.
+SALES = {"amer": [1, 2, 3], "emea": [4, 5]}
+SUBSETS = [{"region": region} for region in (*SALES, *(f"gone-{number}" for number in range(10)))]
+QUERY, SCAN = "select units from sales where region = :region order by units desc", "select * from sales"
+UPCOMING, UPCOMING_SCAN = "select -units as units from sales where region = :region", "select region, -units as units from sales"
+TABLES = {"prices": "select price from prices", "best": "select max(units) as units from sales where region = :region"}
+
+CODE = """
+def train(config, data):
+    report(config["x"], saved=data.table()["units"].to_pylist())
+
+def predict(model, data):
+    return data.table()
+"""
+CODE_WITH_TABLES = """
+import pyarrow as pa
+
+def seen(data):
+    return [data.table("prices")["price"][0].as_py(), data.table("best")["units"][0].as_py()]
+
+def prepare(data):
+    return seen(data)
+
+def train(config, data):
+    report(config["x"], saved=[data.prepared, seen(data)])
+
+def predict(model, data):
+    return pa.table({"units": seen(data)})
+"""
+
+
+@pytest.fixture
+def queries(monkeypatch):
+    """Counts the queries by what they were asked for. A scan is wrapped in the query's ORDER BY."""
+    counts, read = Counter(), FilesSource.read
+
+    def counting(source, query, cancel):
+        counts[SCAN if SCAN in query.sql else query.sql] += 1
+        return read(source, query, cancel)
+
+    monkeypatch.setattr(FilesSource, "read", counting)
+    return counts
+
+
+@pytest.fixture
+def workspace(make_workspace):
+    made = make_workspace()
+    made.set_sales(SALES)
+    return made
+
+
+def write_fleet(workspace, code=CODE, subsets=SUBSETS, **more):
+    texts = {name: repr(value) for name, value in {"query": QUERY, **more}.items()}
+    functions = {name: name for name in ("prepare", "predict") if f"def {name}" in code}
+    workspace.write_fleet(code, subsets=subsets, trials=1, **texts, **functions)
+
+
+def set_price(workspace, price):
+    pq.write_table(pa.table({"price": [price]}), workspace.folder / "data" / "prices.parquet")
+
+
+def forecasts(folder):
+    rows = pq.read_table(folder).to_pylist()
+    return {region: sorted(row["units"] for row in rows if row["region"] == region) for region in SALES}
+
+
+def planned(workspace):
+    return {each.subset.values["region"]: (each.work, each.reason) for each in preview(workspace.spec()).subsets}
+
+
+def test_a_batch_scans_once_and_trains_on_what_the_query_would_give(workspace, queries, tmp_path):
+    write_fleet(workspace, scan=SCAN)
+    assert "The rows of 12 subsets come from one `scan`." in preview(workspace.spec()).explanation
+
+    first = workspace.run(predict_to=str(tmp_path / "out"))
+
+    assert first.counts() == {"done": 2, "empty": 10}
+    assert all(subset.pulled for subset in first.subsets)
+    assert queries == {SCAN: 1, QUERY: 2}
+    assert (workspace.saved("amer"), forecasts(tmp_path / "out")) == ("[3, 2, 1]", SALES)
+
+    queries.clear()
+    assert workspace.run(refresh=True).counts() == {"unchanged": 2, "empty": 10}
+    assert queries == {SCAN: 1}
+
+    queries.clear()
+    assert workspace.run(subsets=SUBSETS[:3], refresh=True).counts() == {"unchanged": 2, "empty": 1}
+    assert queries == {QUERY: 3}
+
+    queries.clear()
+    write_fleet(workspace, scan=SCAN, predict_query=UPCOMING, predict_scan=UPCOMING_SCAN)
+    workspace.run(trains=False, predict_to=str(tmp_path / "out"))
+    assert queries == {UPCOMING_SCAN: 1, UPCOMING: 2}
+    assert forecasts(tmp_path / "out") == {"amer": [-3, -2, -1], "emea": [-5, -4]}
+
+
+def test_a_scan_that_differs_from_the_query_refuses_the_batch(workspace):
+    write_fleet(workspace, scan=f"{SCAN} where units % 2 = 0")
+
+    with pytest.raises(ScanMismatchError, match="region=amer it gives 1 rows, and the query 3"):
+        workspace.run()
+    assert workspace.store.walk("pulls") == workspace.store.walk("fleets/demand/history") == []
+
+
+def test_a_scan_that_fails_is_named_and_is_not_run_for_each_subset(workspace, queries):
+    write_fleet(workspace, scan=f"{SCAN} where error('the disk broke')")
+
+    with pytest.raises(SweepfleetError, match=r"`scan` failed.*the disk broke"):
+        workspace.run()
+    assert (queries, workspace.store.walk("pulls")) == ({SCAN: 1}, [])
+
+
+def test_a_table_with_a_typo_costs_no_scan(workspace, queries):
+    write_fleet(workspace, scan=SCAN, tables={"prices": "select prize from sales"})
+
+    with pytest.raises(SweepfleetError, match="prize"):
+        workspace.run()
+    assert SCAN not in queries
+
+
+def test_tables_reach_every_function_are_pulled_once_and_count_as_rows(workspace, queries, tmp_path):
+    set_price(workspace, 10)
+    write_fleet(workspace, CODE_WITH_TABLES, SUBSETS[:2], tables=TABLES)
+
+    assert workspace.run(refresh=True, predict_to=str(tmp_path / "out")).counts() == {"done": 2}
+    assert queries == {TABLES["prices"]: 1, TABLES["best"]: 2, QUERY: 2}
+    assert workspace.saved("amer") == "[[10, 3], [10, 3]]"
+    assert forecasts(tmp_path / "out") == {"amer": [3, 10], "emea": [5, 10]}
+    assert set(planned(workspace).values()) == {(None, "unchanged")}
+
+    queries.clear()
+    set_price(workspace, 10)
+    assert planned(workspace)["amer"][1].startswith('the table "prices" has no fresh snapshot')
+    assert workspace.run().counts() == {"unchanged": 2}
+    assert queries == {TABLES["prices"]: 1}
+
+    set_price(workspace, 20)
+    assert by_region(workspace.run(subsets=SUBSETS[:1]))["amer"].work == "sweep"
+    assert workspace.saved("amer") == "[[20, 3], [20, 3]]"
+    assert planned(workspace) == {"amer": (None, "unchanged"), "emea": ("sweep", "rows changed")}
+
+    queries.clear()
+    removed = garbage.remove(workspace.store, garbage.find_garbage(workspace.store, older_than=3600))
+    assert sum(each.kind == "snapshots" for each in removed) == 2
+    assert set(planned(workspace).values()) == {(None, "unchanged"), ("sweep", "rows changed")}
+    assert not queries
+
+
+def test_a_damaged_table_is_pulled_again_once_for_all_subsets(workspace, queries):
+    set_price(workspace, 30)
+    write_fleet(workspace, CODE_WITH_TABLES, SUBSETS[:2], tables=TABLES)
+    spec = workspace.spec()
+    table, _ = spec.snapshots_here().obtain(spec.need(spec.list_subsets(None)[0], TABLES["prices"]))
+    spec.store.replace(table.file.path, b"damaged")
+
+    assert statuses(workspace.run()) == {"amer": "done", "emea": "done"}
+    assert (queries[TABLES["prices"]], workspace.saved("emea")) == (2, "[[30, 5], [30, 5]]")
