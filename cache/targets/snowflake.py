@@ -86,7 +86,7 @@ class SnowflakeTarget(TableTarget):
             self._attempt(lambda: self._run(create))
         except _RefusedError as error:
             self._try_writing()
-            raise UnfitError(str(error)) from None
+            raise UnfitError(f"{self.name} cannot be made with the forecast's columns. {error.__cause__}") from None
 
     def _try_writing(self) -> None:
         if columns := self._columns:

@@ -21,7 +21,7 @@ from pathlib import Path
 import jwt
 import pyarrow as pa
 import uvicorn
-from fakesnow import arrow
+from fakesnow import arrow, info_schema
 from fakesnow.converter import from_binding
 from starlette.applications import Starlette
 from starlette.responses import FileResponse, JSONResponse, Response
@@ -51,6 +51,11 @@ state = {
 session_ids = {}
 session_zones = {}
 chunks_in_flight = set()
+# The one session that is in a transaction, and since when it has been idle.
+writer = {"token": None, "idle_since": None}
+ABANDONED_AFTER = 3  # seconds; Snowflake waits five minutes
+ended_tokens = set()
+creating = asyncio.Lock()
 
 
 def masked_timestamps(column, unmasked=arrow.timestamp_to_sf_struct):
@@ -58,6 +63,17 @@ def masked_timestamps(column, unmasked=arrow.timestamp_to_sf_struct):
     column = column.combine_chunks()
     struct = unmasked(column.fill_null(pa.scalar(0, column.type)))
     return pa.StructArray.from_arrays(struct.flatten(), fields=list(struct.type), mask=column.is_null())
+
+
+def escaping(make_sql):
+    """fakesnow puts comments and the names of text columns into its own SQL as they are."""
+
+    def escaped(thing):
+        if isinstance(thing, list | tuple):
+            return [escaped(each) for each in thing]
+        return thing.replace("'", "''") if isinstance(thing, str) else thing
+
+    return lambda *arguments: make_sql(*escaped(arguments))
 
 
 async def body_of(request):
@@ -102,6 +118,37 @@ async def login(request):
         masterToken="master", sessionId=session, validityInSeconds=3600, masterValidityInSeconds=14400
     )
     return JSONResponse(answer)
+
+
+async def query_in_turn(request):
+    """Snowflake makes a second writer wait for the table's lock. DuckDB would let it go on, blind to the first."""
+    sql, token = (await body_of(request))["sqlText"].upper(), server.to_token(request)
+    clock = asyncio.get_running_loop().time
+    if token in ended_tokens:
+        return refusal("390111", "Session no longer exists.")
+    if sql.startswith("CREATE TABLE IF NOT EXISTS"):
+        async with creating:
+            return await query(request)
+    while sql == "BEGIN" and writer["token"] not in (None, token):
+        if writer["idle_since"] and clock() > writer["idle_since"] + ABANDONED_AFTER:
+            ended_tokens.add(writer["token"])
+            if abandoned := server.sessions.get(writer["token"]):
+                abandoned.rollback()
+            break
+        await asyncio.sleep(0.01)
+    if sql == "BEGIN" or writer["token"] == token:
+        writer.update(token=token, idle_since=None)
+    try:
+        return await query(request)
+    finally:
+        if writer["token"] == token:
+            writer.update(token=None if sql in ("COMMIT", "ROLLBACK") else token, idle_since=clock())
+
+
+def stage_on_this_server(request, statement, upload, presigned=server.gcs_stage_info):
+    """Connector 5 needs a region. Unless it is to overwrite, it asks the cloud whether the file is there."""
+    upload["overwrite"] = True
+    return {**presigned(request, statement, upload), "region": "local"}
 
 
 async def query(request):
@@ -222,12 +269,15 @@ def end_with_parent():
 
 
 arrow.timestamp_to_sf_struct = masked_timestamps
+info_schema.insert_table_comment_sql = escaping(info_schema.insert_table_comment_sql)
+info_schema.insert_text_lengths_sql = escaping(info_schema.insert_text_lengths_sql)
 server.from_binding = bound
+server.gcs_stage_info = stage_on_this_server
 admin = server.shared_fs.connect("DB", "PUBLIC")
 routes = [
     Route("/session/v1/login-request", login, methods=["POST"]),
     Route("/session/token-request", lambda _: refusal("390113", "Master token not found."), methods=["POST"]),
-    Route("/queries/v1/query-request", query, methods=["POST"]),
+    Route("/queries/v1/query-request", query_in_turn, methods=["POST"]),
     Route("/telemetry/send", lambda _: JSONResponse({"success": True}), methods=["POST"]),
     Route("/chunks/{file}", chunk),
     Route("/control", control, methods=["POST"]),
