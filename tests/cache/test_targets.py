@@ -230,7 +230,7 @@ def test_a_kill_between_delete_and_insert_leaves_the_old_rows(table):
 
 def test_stored_files_keep_their_names(folder):
     folder.write(forecast("emea"))
-    assert sorted(os.listdir(folder.name)) == [
+    assert sorted(file.name for file in Path(folder.name).iterdir()) == [
         "0-columns.parquet",
         "forecast-emea-2026-01-31-af2bd68c6e6d7282b12f78d6d48dfba0.parquet",
     ]
@@ -254,7 +254,7 @@ def test_check_refuses_a_place_that_is_not_for_forecasts(tmp_path, s3_server):
     ]:
         with pytest.raises(SweepfleetError, match=cause):
             Place(str(name)).open(forecast("a"))
-    assert os.listdir(tmp_path) == ["notes.txt"]
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
 def test_a_write_to_s3_is_one_request(bucket, s3_server):
