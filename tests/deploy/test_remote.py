@@ -39,9 +39,9 @@ def test_job_uses_the_heads_login_and_its_own_libraries_and_a_failed_subset_give
     variables = {"PYTHONPATH": str(tmp_path / "libraries"), "TRACKER_API_KEY": "hunter2"}
     cluster = {"address": head.url, "runtime_env": {"env_vars": variables}}
     workspace = Workspace(tmp_path / "project", cluster=cluster, source={"snowflake": "test"}, limits={"sweeps": 1})
-    workspace.write("checks.py", "def check(region):\n    assert region != 'apac', 'too few rows'")
+    workspace.write("src/shop/checks.py", "def check(region):\n    assert region != 'apac', 'too few rows'")
     code = """
-        from checks import check
+        from shop.checks import check
 
         def train(config, data):
             import boosting
@@ -49,12 +49,12 @@ def test_job_uses_the_heads_login_and_its_own_libraries_and_a_failed_subset_give
             check(data.subset["region"])
             return dict(loss=boosting.LOSS)
     """
-    workspace.write_fleet(code, name="remote")
+    workspace.write_fleet(code, name="remote").rename(workspace.write("fleets/demand.py", ""))
     workspace.write("some.csv", "region\napac\n")
     no_login = server.env | {"SNOWFLAKE_HOME": str(tmp_path), "RAY_ADDRESS": f"http://127.0.0.1:{free_port()}"}
 
     flags = ["--subset", "region=emea", "--subsets-file", "some.csv", "--json"]
-    printed = workspace.cli("run", "fleet.py", *flags, env=no_login, status=1)
+    printed = workspace.cli("run", "fleets.demand:fleet", *flags, env=no_login, status=1)
 
     emea, apac = printed.json["subsets"]
     assert (emea["status"], emea["score"], emea["trials"], emea["pulled"]) == ("done", 0.25, 2, True)

@@ -285,5 +285,6 @@ routes = [
     *server.routes,
 ]
 threading.Thread(target=end_with_parent, daemon=True).start()
-config = uvicorn.Config(Starlette(debug=True, routes=routes), log_level="warning")
+# On a busy machine, the usual five seconds can close a connection whose next request has arrived, which costs a try.
+config = uvicorn.Config(Starlette(debug=True, routes=routes), log_level="warning", timeout_keep_alive=3600)
 uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[2]))])
