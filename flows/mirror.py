@@ -1,11 +1,10 @@
-"""Shows a batch in a Prefect flow run: a task run for each subset, and the artifacts.
+"""Shows a batch in a Prefect flow run: task runs for its subsets, its artifacts, and its failures in the log.
 
-The batch does not wait for Prefect. A subset's task run starts when its sweep gets a lane, or when it ends without
-one, so that a thousand subsets need only as many threads as there are lanes.
+The batch does not wait for Prefect. A subset's task run starts when it gets a lane, or when it ends without one, so
+that a thousand subsets need only as many threads as there are lanes.
 """
 
 import logging
-import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from contextvars import copy_context
@@ -15,29 +14,30 @@ from prefect import State, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.states import Cancelled, Completed, Failed
 
+from sweepfleet.base.units import counted
+from sweepfleet.cache.store import Store
 from sweepfleet.flows.artifacts import Artifacts
 from sweepfleet.flows.cancellation import cancellation
-from sweepfleet.flows.pace import Pace
+from sweepfleet.flows.rationing import Rationing, SubsetStep
 from sweepfleet.flows.server import Attendance
 from sweepfleet.orchestrator.batch.running import RunningBatch
+from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.launch import BatchCancelledError
-from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, SubsetState
-from sweepfleet.orchestrator.records.summary import BatchResult, raise_if_failed, summarise
+from sweepfleet.orchestrator.records.batches import STATES, BatchState, ForecastState, SubsetState
+from sweepfleet.orchestrator.records.overview import forecast_causes, held_back, in_words, poll_seconds, training_causes
+from sweepfleet.orchestrator.records.summary import Result, raise_if_failed, summarise
 
 _POLL_SECONDS = 0.2
-_SUBSETS_POLLED_PER_SECOND = 20_000
 _MAX_THREADS = 1_000
 # Task runs for subsets that have ended already are made this many at a time.
 _CATCHING_UP = 2
 _CATCHING_UP_SECONDS = 2
-# A task run is three events, and Prefect Cloud takes 2,000 a minute. These figures allow 1,740.
-_AT_ONCE, _PER_SECOND = 100, 8
-_MAX_WITHOUT_WORK = 100
+_CAUSES_LOGGED = 10
 
 
-def mirror(batch: RunningBatch, server: Attendance) -> BatchResult:
+def mirror(batch: RunningBatch, server: Attendance) -> Result:
     """Follow a batch to its end, from inside a flow run. Raises if a subset failed, once the others have finished."""
-    artifacts, task_runs = Artifacts(batch.records), _TaskRuns(batch)
+    artifacts, task_runs = Artifacts(batch.records), _TaskRuns(batch.records.store)
     ended = False
     with ExitStack() as ending, cancellation() as cancelled:
         # Prefect cancels by a signal that raises here, and leaves the task runs' threads running.
@@ -45,108 +45,108 @@ def mirror(batch: RunningBatch, server: Attendance) -> BatchResult:
         ending.callback(lambda: artifacts.finish(batch.state()) if server.answers(wait=ended) else None)
         ending.callback(lambda: task_runs.close(batch.state()))
         ending.callback(batch.stop)
-        while not cancelled.is_set():
+        while not (ended or cancelled.is_set()):
             ended = batch.wait(0)
-            state = batch.state()
-            caught_up = task_runs.update(state)
-            artifacts.update(state)
-            if ended and (not server.answers() or caught_up):
-                break
-            pause = max(_POLL_SECONDS, len(state.subsets) / _SUBSETS_POLLED_PER_SECOND)
-            task_runs.pause(_CATCHING_UP_SECONDS) if ended else batch.wait(pause)
+            task_runs.update(state := batch.state())
+            if not ended:
+                artifacts.update(state)
+                batch.wait(poll_seconds(state, _POLL_SECONDS))
+        while not cancelled.is_set() and server.answers() and not task_runs.wait(_CATCHING_UP_SECONDS):
+            pass
     if cancelled.is_set():
         raise BatchCancelledError("Cancelled in Prefect. Finished trials are kept, and the next run goes on from them.")
-    if task_runs.left_out:
-        get_run_logger().info("%s more subsets had no work to do, and have no task run.", f"{task_runs.left_out:,}")
-    for warning in filter(None, (*state.warnings, state.stopped_early)):
-        get_run_logger().warning("%s", warning)
+    _log_ending(state, task_runs.rationing, batch.records.store)
     batch.raise_if_broken()
     return raise_if_failed(summarise(state, batch.records.store))
 
 
+def _log_ending(state: BatchState, rationing: Rationing, store: Store) -> None:
+    logger, left_out = get_run_logger(), rationing.left_out()
+    if left_out:
+        kinds = ", ".join(f"{count:,} {ration}" for ration, count in left_out.items())
+        total = counted(sum(left_out.values()), "task run")
+        logger.info("Left out, to spare Prefect's server: %s (%s). `sweepfleet status` has every subset.", total, kinds)
+    for warning in filter(None, (*state.warnings, state.stopped_early)):
+        logger.warning("%s", warning)
+    for noun, causes in (("subset", training_causes(state)), ("forecast", forecast_causes(state))):
+        for cause in causes[:_CAUSES_LOGGED]:
+            failed, first, log = counted(len(cause.subsets), noun), label_of(cause.subsets[0][0]), cause.example.log
+            output = f"\nIts output is in {store.locate(log)}" if log else ""
+            logger.warning("%s failed, such as %s: %s%s", failed, first, cause.headline, output)
+
+
 class _TaskRuns:
-    def __init__(self, batch: RunningBatch) -> None:
-        self._store = batch.records.store
+    def __init__(self, store: Store) -> None:
+        self.rationing, self._store = Rationing(), store
         self._threads = ThreadPoolExecutor(_MAX_THREADS, "sweepfleet-task")
         self._catching_up = ThreadPoolExecutor(_CATCHING_UP, "sweepfleet-task")
-        self._unseen = list(range(len(batch.state().subsets)))
-        self._outcomes: dict[int, Future[SubsetState]] = {}
+        self._outcomes: dict[SubsetStep, Future[SubsetState | ForecastState]] = {}
         self._active: set[Future[Any]] = set()
-        self._pace, self._closing = Pace(_AT_ONCE, _PER_SECOND), threading.Event()
-        self._without_work = 0
         logging.getLogger("prefect.task_runs").addFilter(_without_empty_traceback)
 
         @task(name="subset", task_run_name="{subset}", cache_policy=NO_CACHE, persist_result=False)
-        def follow(subset: str, position: int) -> State[Any]:
-            return self._state_of(self._outcomes[position].result())
+        def training(subset: str, position: int) -> State[Any]:
+            return self._state_of(self._outcomes[SubsetStep(position, False)].result())
 
-        self._task = follow
+        @task(name="forecast", task_run_name="forecast {subset}", cache_policy=NO_CACHE, persist_result=False)
+        def forecast(subset: str, position: int) -> State[Any]:
+            return self._state_of(self._outcomes[SubsetStep(position, True)].result())
 
-    @property
-    def left_out(self) -> int:
-        return max(0, self._without_work - _MAX_WITHOUT_WORK)
+        self._training, self._forecast = training, forecast
 
-    def update(self, state: BatchState) -> bool:
-        """Start and end task runs to match the batch. Returns whether none is left to end."""
-        unseen = []
-        for position in self._unseen:
-            subset = state.subsets[position]
-            if subset.state == "running":
-                self._start(self._threads, subset, position)
-            elif subset.state not in FINAL_STATES:
-                unseen.append(position)
-            elif subset.state not in ("unchanged", "empty", "skipped", "not_run"):
-                self._start(self._catching_up, subset, position)
-            elif not (subset.state == "not_run" and (state.cancelled or state.error)):
-                self._without_work += 1
-                if not self.left_out:
-                    self._start(self._catching_up, subset, position)
-        self._unseen = unseen
-        for position, outcome in list(self._outcomes.items()):
-            if not outcome.done() and state.subsets[position].state in FINAL_STATES:
-                outcome.set_result(state.subsets[position])
-        return not self._active
+    def update(self, state: BatchState) -> None:
+        """Start and end task runs to match the batch."""
+        for step in self.rationing.due(state):
+            threads = self._threads if step.of(state).state == "running" else self._catching_up
+            self._start(threads, step, state.subsets[step.position].label)
+        for step, outcome in list(self._outcomes.items()):
+            if not outcome.done() and (state.ended or step.of(state).state not in STATES[:4]):
+                outcome.set_result(step.of(state))
 
-    def pause(self, seconds: float) -> None:
-        wait(list(self._active), timeout=seconds)
+    def wait(self, seconds: float) -> bool:
+        """Say whether every task run has ended."""
+        return not wait(list(self._active), timeout=seconds).not_done
 
     def close(self, state: BatchState) -> None:
-        self._closing.set()
         self._catching_up.shutdown(wait=False, cancel_futures=True)
-        for position, outcome in list(self._outcomes.items()):
+        for step, outcome in list(self._outcomes.items()):
             if not outcome.done():
-                outcome.set_result(state.subsets[position])
+                outcome.set_result(step.of(state))
         self._threads.shutdown()
         self._catching_up.shutdown()
 
-    def _start(self, threads: ThreadPoolExecutor, subset: SubsetState, position: int) -> None:
+    def _start(self, threads: ThreadPoolExecutor, step: SubsetStep, label: str) -> None:
         def ended(future: "Future[Any]") -> None:
-            self._outcomes.pop(position)
+            self._outcomes.pop(step)
             self._active.discard(future)
 
         def run() -> None:
-            self._closing.wait(self._pace.delay())
-            self._task(subset.label, position, return_state=True)
+            (self._forecast if step.is_forecast else self._training)(label, step.position, return_state=True)
 
-        self._outcomes[position] = Future()
+        self._outcomes[step] = Future()
         future = threads.submit(copy_context().run, run)
         self._active.add(future)
         future.add_done_callback(ended)
 
-    def _state_of(self, subset: SubsetState) -> State[Any]:
-        if error := subset.error:
+    def _state_of(self, step: SubsetState | ForecastState) -> State[Any]:
+        if error := step.error:
             log = f"Its output is in {self._store.locate(error.log)}" if error.log else None
             if details := "\n".join(filter(None, (error.traceback, log))):
                 get_run_logger().error("%s", details)
             return Failed(message=error.summary)
-        if subset.state == "empty":
+        if step.state == "empty":
             return Completed(name="Empty", message="The query gave no rows.")
-        if subset.state == "skipped":
-            return Completed(name="Skipped", message=subset.reason)
-        if subset.score is None:
+        if step.state == "skipped":
+            return Completed(name="Skipped", message=step.reason)
+        if isinstance(step, ForecastState) and step.state in ("done", "fallback"):
+            message = f"Wrote {counted(step.rows, 'row')} from {step.model or 'the fallback'}."
+            return Completed(name="Completed" if step.state == "done" else "Fallback", message=message)
+        if isinstance(step, ForecastState) or step.score is None:
             return Cancelled(name="NotRun", message="The batch stopped before this subset had finished.")
-        message = f"Score {subset.score:.6g} after {subset.trials} trials."
-        return Completed(name="Unchanged" if subset.state == "unchanged" else "Completed", message=message)
+        name, message = "Completed", f"Score {step.score:.6g} after {step.trials} trials."
+        if verdict := held_back(step):
+            name, message = "HeldBack", f"{message} {in_words(verdict)}."
+        return Completed(name="Unchanged" if step.state == "unchanged" else name, message=message)
 
 
 def _without_empty_traceback(record: logging.LogRecord) -> bool:

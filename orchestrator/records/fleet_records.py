@@ -1,9 +1,9 @@
 """All that the store holds of one fleet: its attempts, where each subset stands, and its batches."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
@@ -80,6 +80,11 @@ class FleetRecords:
             paths = (self._current_path(subset) for subset, (number, _) in last.items() if number)
             damaged += [lost(self.store, path) for path in paths if not self._read_if_sound(path, SubsetOutcome)]
         return current | {subset: outcome for subset, (_, outcome) in last.items() if outcome}
+
+    def some_outcomes(self, subsets: Iterable[str]) -> dict[str, SubsetOutcome]:
+        """Read these subsets' outcomes side by side, leaving out those that are damaged or missing."""
+        paths = {self._current_path(subset): subset for subset in subsets}
+        return {paths[path]: found for path, found in self.store.read_all(list(paths), SubsetOutcome, []).items()}
 
     def outcome(self, subset: str) -> SubsetOutcome | None:
         try:
@@ -166,6 +171,14 @@ class FleetRecords:
             self.store.replace(mark, b"{}", durable=False)
         else:
             self.store.delete(mark)
+        if state.ended or not state.subsets:
+            # Hourly forecasts would otherwise push the night's training out of sight, and backfills its forecasts.
+            for kind in ("training",) * state.trains + ("forecasts",) * bool(state.to):
+                self.store.replace(f"{self.folder}/last/{kind}", state.id.encode(), durable=False)
+
+    def last_batch(self, kind: Literal["training", "forecasts"]) -> str | None:
+        """Give the id of the batch of this kind that last began or ended."""
+        return (self.store.read_bytes(f"{self.folder}/last/{kind}") or b"").decode(errors="replace") or None
 
     def batch(self, batch: str) -> BatchState | None:
         return self.store.read(self.batch_path(batch), BatchState)

@@ -1,20 +1,40 @@
-"""What is printed once a batch has ended: its winners, and its failures by cause."""
+"""What is printed once a batch has ended: its winners, its forecasts, and its failures by cause."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from rich.console import Console
 from rich.text import Text
 
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import Store
-from sweepfleet.display.words import harmless, number, settings_line, some_of, state_counts, state_word, table
+from sweepfleet.display.words import (
+    forecasts_line,
+    harmless,
+    held_back_view,
+    number,
+    settings_line,
+    some_of,
+    state_counts,
+    state_word,
+    table,
+)
 from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.records.batches import BatchState, SubsetState
-from sweepfleet.orchestrator.records.failures import Cause, by_cause
+from sweepfleet.orchestrator.records.batches import BatchState, ForecastState, SubsetState
+from sweepfleet.orchestrator.records.failures import Cause
 from sweepfleet.orchestrator.records.models import Failure
+from sweepfleet.orchestrator.records.overview import (
+    forecast_causes,
+    forecast_counts,
+    forecasts_of,
+    held_back,
+    rows_written,
+    training_causes,
+)
 
 _ROWS_SHOWN = 200
+_CAUSES_SHOWN = 20
 _TRACEBACK_LINES = 12
 
 
@@ -30,25 +50,50 @@ def failed_trials(subsets: Iterable[tuple[str, int, str | None]]) -> Iterator[tu
 
 
 def print_ending(out: Console, state: BatchState, store: Store) -> None:
-    shown = [subset for subset in state.subsets if subset.state != "not_run"]
-    rows = (
-        (each.label, state_word(each.state), each.work or "", _trials(each), number(each.score), _result(each))
-        for each in shown[:_ROWS_SHOWN]
-    )
-    if shown:
-        headings = ("subset", "status", "work", "trials", state.metric, "winning configuration")
-        out.print(table(headings, rows, right=("trials", state.metric)))
-    if len(shown) > _ROWS_SHOWN:
-        out.print(f"and {len(shown) - _ROWS_SHOWN:,} more: `sweepfleet best` lists them all.")
-    for cause in by_cause((each.subset, each.error) for each in state.subsets if each.error):
-        _print_cause(out, cause, store)
-    for error, subsets in failed_trials((each.label, each.failed_trials, each.trial_error) for each in shown):
-        out.print(Text(f"\n{harmless(error)}\n  in {subsets}", "yellow"), soft_wrap=True)
+    forecasts = forecasts_of(state)
+    _print_training(out, state, store) if state.trains else _print_forecasts(out, state, forecasts)
+    _print_causes(out, "Forecast failed", forecast_causes(state), store)
     pulls = counted(sum(subset.pulled for subset in state.subsets), "pull")
     took = format_duration((state.ended or state.updated) - state.started)
-    out.print(Text.assemble(f"\n{state.fleet}: ", state_counts(state.counts()), f"; {pulls}; {took}."))
+    counts = (state_counts(state.counts()), "; ") if state.trains else ()
+    out.print(Text.assemble(f"\n{state.fleet}: ", *counts, f"{pulls}; {took}."))
+    if state.to:
+        out.print(forecasts_line(state.to, forecast_counts(forecasts), rows_written(forecasts)) + ".", soft_wrap=True)
     if state.stopped_early and not state.error:
         out.print(f"{state.stopped_early} Mend that, and run again.")
+
+
+def _print_training(out: Console, state: BatchState, store: Store) -> None:
+    def row(each: SubsetState) -> tuple[str | Text, ...]:
+        forecast = [state_word(each.forecast.state if each.forecast else "not_run")] if state.to else []
+        facts = each.label, state_word(each.state), each.work or "", _trials(each), number(each.score)
+        return *facts, *forecast, _result(each)
+
+    shown = [subset for subset in state.subsets if subset.state != "not_run"]
+    if shown:
+        headings = ["subset", "status", "work", "trials", state.metric, *["forecast"] * bool(state.to)]
+        rows = map(row, shown[:_ROWS_SHOWN])
+        out.print(table([*headings, "winning configuration"], rows, right=("trials", state.metric)))
+    if len(shown) > _ROWS_SHOWN:
+        out.print(f"and {len(shown) - _ROWS_SHOWN:,} more: `sweepfleet best` lists them all.")
+    for part in held_back_view([(each.label, verdict) for each in shown if (verdict := held_back(each))]):
+        out.print(part)
+    _print_causes(out, "Failed", training_causes(state), store)
+    with_lost_trials = ((each.label, each.failed_trials, each.trial_error) for each in shown if each.failed_trials)
+    for error, subsets in islice(failed_trials(with_lost_trials), _CAUSES_SHOWN):
+        out.print(Text(f"\n{harmless(error)}\n  in {subsets}", "yellow"), soft_wrap=True)
+
+
+def _print_forecasts(out: Console, state: BatchState, forecasts: list[ForecastState]) -> None:
+    shown = [(each, made) for each, made in zip(state.subsets, forecasts, strict=True) if made.state != "not_run"]
+    rows = (
+        (each.label, state_word(made.state), f"{made.rows:,}" if made.rows else "", made.model or "")
+        for each, made in shown[:_ROWS_SHOWN]
+    )
+    if shown:
+        out.print(table(("subset", "forecast", "rows", "model"), rows, right=("rows",)))
+    if len(shown) > _ROWS_SHOWN:
+        out.print(f"and {len(shown) - _ROWS_SHOWN:,} more: `sweepfleet status --json` lists them all.")
 
 
 def _trials(subset: SubsetState) -> str:
@@ -59,10 +104,18 @@ def _result(subset: SubsetState) -> str:
     return harmless(subset.reason or "") if subset.state == "skipped" else settings_line(subset.config)
 
 
-def _print_cause(out: Console, cause: Cause, store: Store) -> None:
+def _print_causes(out: Console, heading: str, causes: list[Cause], store: Store) -> None:
+    for cause in causes[:_CAUSES_SHOWN]:
+        _print_cause(out, heading, cause, store)
+    if len(causes) > _CAUSES_SHOWN:
+        more = counted(len(causes) - _CAUSES_SHOWN, "more cause")
+        out.print(Text(f"\nand {more}: `sweepfleet status --json` lists them all.", "red"))
+
+
+def _print_cause(out: Console, heading: str, cause: Cause, store: Store) -> None:
     """Print the subsets that failed so, and the first one's traceback and log."""
     failure, labels = cause.example, [label_of(subset) for subset, _ in cause.subsets]
-    out.print(Text(f"\nFailed: {some_of(labels)}", "red bold"), soft_wrap=True)
+    out.print(Text(f"\n{heading}: {some_of(labels)}", "red bold"), soft_wrap=True)
     lines = (failure.traceback or "").rstrip().splitlines()
     if len(lines) > _TRACEBACK_LINES:
         # The first frame is the user's own, and the last ones say what went wrong.

@@ -13,27 +13,48 @@ from rich.text import Text
 
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.display.words import console, harmless, number, state_counts
-from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, LaneState, SubsetState
+from sweepfleet.orchestrator.records.batches import (
+    FINAL_STATES,
+    STATES,
+    BatchState,
+    ForecastState,
+    LaneState,
+    SubsetState,
+)
+from sweepfleet.orchestrator.records.models import Failure
+from sweepfleet.orchestrator.records.overview import (
+    changed,
+    forecast_counts,
+    forecasts_of,
+    held_back,
+    is_predicting,
+    poll_seconds,
+    reason_for,
+    seconds_left,
+)
 
 _REFRESH_SECONDS = 0.5
 _SUMMARY_SECONDS = 60
 _LANES_SHOWN = 16
+# A batch of more subsets gives a line only to those that fail.
+_SUBSETS_TOLD = 1_000
+_FAILURES_TOLD = 100
 
 
 @contextmanager
 def showing(state: Callable[[], BatchState]) -> Iterator[None]:
-    out, stop = console(stderr=True), threading.Event()
+    out, stop, first = console(stderr=True), threading.Event(), state()
     lines = _Lines(out)
-    view = Live(live_view(state()), console=out, auto_refresh=False, transient=True, redirect_stdout=False)
+    view = Live(live_view(first), console=out, auto_refresh=False, transient=True, redirect_stdout=False)
 
-    def keep_telling() -> None:
-        while not stop.wait(_REFRESH_SECONDS):
-            lines.tell(state())
+    def keep_telling(now: BatchState) -> None:
+        while not stop.wait(poll_seconds(now, _REFRESH_SECONDS)):
+            lines.tell(now := state())
             if view.is_started:
-                view.update(live_view(state()), refresh=True)
+                view.update(live_view(now), refresh=True)
 
-    lines.tell(state())
-    thread = threading.Thread(target=keep_telling, daemon=True)
+    lines.tell(first)
+    thread = threading.Thread(target=keep_telling, args=(first,), daemon=True)
     with view if out.is_terminal else nullcontext():
         thread.start()
         try:
@@ -45,59 +66,99 @@ def showing(state: Callable[[], BatchState]) -> Iterator[None]:
 
 
 def live_view(state: BatchState) -> RenderableType:
-    ended = sum(subset.state in FINAL_STATES for subset in state.subsets)
+    counts, total = state.counts(), len(state.subsets)
+    ended, lines = sum(counts.get(each, 0) for each in FINAL_STATES), [state_counts(counts)] * state.trains
+    if is_predicting(state):
+        forecasts = forecast_counts(forecasts_of(state))
+        ended = sum(count for stage, count in forecasts.items() if stage not in STATES[:4])
+        lines.append(Text(harmless(f"forecasts to {state.to}: ")) + state_counts(forecasts))
     heading = Table.grid(padding=(0, 2))
-    bar = ProgressBar(len(state.subsets), ended, width=24)
-    heading.add_row(Text(state.fleet, "bold"), bar, f"{ended:,}/{len(state.subsets):,}", _times(state))
-    open_lanes = [lane for lane in state.lanes if lane.closed is None]
+    heading.add_row(
+        Text(state.fleet, "bold"), ProgressBar(total, ended, width=24), f"{ended:,}/{total:,}", _times(state)
+    )
+    open_lanes = [(place, lane) for place, lane in enumerate(state.lanes, start=1) if lane.closed is None]
     lanes = Table.grid(padding=(0, 2))
-    for lane in open_lanes[:_LANES_SHOWN]:
+    for place, lane in open_lanes[:_LANES_SHOWN]:
         node = f"node {lane.node[:6]}" if lane.node else ""
-        lanes.add_row(f"  lane {state.lanes.index(lane) + 1}", Text(node, "dim"), Text(_doing(state, lane)))
+        lanes.add_row(f"  lane {place}", Text(node, "dim"), Text(_doing(state, lane)))
     more = [f"  and {counted(len(open_lanes) - _LANES_SHOWN, 'more lane')}"] if len(open_lanes) > _LANES_SHOWN else []
     waiting = [Text(f"  waiting: {state.waiting_for}", "yellow")] if state.waiting_for else []
-    return Group(heading, state_counts(state.counts()), lanes, *more, *waiting)
+    return Group(heading, *lines, lanes, *more, *waiting)
 
 
 class _Lines:
     """Tells each thing once. Above a live view, only warnings and failures are worth a line."""
 
     def __init__(self, out: Console) -> None:
-        self._out, self._every_subset = out, not out.is_terminal
-        self._told: dict[int, str] = {}
-        self._warned = 0
+        self._out = out
+        self._seen: tuple[SubsetState, ...] = ()
+        self._told: dict[tuple[int, bool], str] = {}
+        self._warned = self._failures = 0
         self._summary_due = 0.0
 
     def tell(self, state: BatchState) -> None:
         for warning in state.warnings[self._warned :]:
             self._say(f"Warning: {warning}", "yellow")
         self._warned = len(state.warnings)
-        if self._every_subset and time.monotonic() >= self._summary_due:
-            why = f" ({state.waiting_for})" if state.waiting_for else ""
-            self._say(f"{state.fleet}: {state_counts(state.counts())}{why}; {_times(state)}")
+        if not self._out.is_terminal and time.monotonic() >= self._summary_due:
+            self._say(_summary(state))
             self._summary_due = time.monotonic() + _SUMMARY_SECONDS
-        for position, subset in enumerate(state.subsets):
-            if self._told.get(position) != subset.state and subset.state not in ("queued", "waiting", "not_run"):
-                self._told[position] = subset.state
-                if self._every_subset or subset.error:
-                    self._say(f"{subset.label}: {_news(state, subset)}", "red" if subset.error else "")
+        tells_all = not self._out.is_terminal and len(state.subsets) <= _SUBSETS_TOLD
+        for position in changed(self._seen, state.subsets):
+            subset = state.subsets[position]
+            for step in filter(None, (subset if state.trains else None, subset.forecast)):
+                if not (tells_all or step.error) or step.state in ("queued", "waiting", "not_run"):
+                    continue
+                if self._told.get(key := (position, step is subset)) != step.state:
+                    self._told[key] = step.state
+                    news = _forecast_news(step) if isinstance(step, ForecastState) else _news(state, step)
+                    (self._say_failed if step.error else self._say)(f"{subset.label}: {news}")
+        self._seen = state.subsets
+
+    def _say_failed(self, line: str) -> None:
+        self._failures += 1
+        if self._failures <= _FAILURES_TOLD:
+            self._say(line, "red")
+        elif self._failures == _FAILURES_TOLD + 1:
+            self._say("More have failed. They are listed by cause when the batch ends.", "red")
 
     def _say(self, line: str, style: str = "") -> None:
         self._out.print(Text(harmless(line), style), soft_wrap=True)
 
 
+def _summary(state: BatchState) -> str:
+    counts = [str(state_counts(state.counts()))] * state.trains
+    if is_predicting(state):
+        counts.append(f"forecasts: {state_counts(forecast_counts(forecasts_of(state)))}")
+    why = f" ({state.waiting_for})" if state.waiting_for else ""
+    return f"{state.fleet}: {'; '.join(counts)}{why}; {_times(state)}"
+
+
 def _news(state: BatchState, subset: SubsetState) -> str:
     if subset.error:
-        return f"failed: {subset.error.summary.splitlines()[0]}"
+        return _failed(subset.error)
     if subset.score is None:
         return subset.state
-    return f"{subset.state}, {state.metric} {number(subset.score)} after {counted(subset.trials, 'trial')}"
+    held = f"; held back, since {reason_for(verdict)}" if (verdict := held_back(subset)) else ""
+    return f"{subset.state}, {state.metric} {number(subset.score)} after {counted(subset.trials, 'trial')}{held}"
+
+
+def _forecast_news(forecast: ForecastState) -> str:
+    if forecast.error:
+        return f"forecast {_failed(forecast.error)}"
+    return f"forecast {forecast.state}" + (f", {counted(forecast.rows, 'row')}" if forecast.rows else "")
+
+
+def _failed(error: Failure) -> str:
+    return "failed: " + error.summary.partition("\n")[0]
 
 
 def _times(state: BatchState) -> str:
-    left = state.seconds_left()
     elapsed = f"{format_duration(state.updated - state.started)} so far"
-    return elapsed if left is None else f"{elapsed}, about {format_duration(left)} left"
+    if (left := seconds_left(state)) is None:
+        return elapsed
+    of_training = " of training" if state.to and not is_predicting(state) else ""
+    return f"{elapsed}, about {format_duration(left)}{of_training} left"
 
 
 def _doing(state: BatchState, lane: LaneState) -> str:
@@ -105,5 +166,6 @@ def _doing(state: BatchState, lane: LaneState) -> str:
         return "warming up" if lane.node else "waiting for a node"
     if not lane.spans or lane.spans[-1].ended:
         return "idle"
-    subset = state.subsets[lane.spans[-1].subset]
-    return f"{subset.label:.60}  {subset.reason or f'{subset.trials} of {state.trials} trials'}"
+    subset, task = state.subsets[lane.spans[-1].subset], lane.spans[-1].task or "sweep"
+    doing = f"{subset.trials} of {state.trials} trials" if task == "sweep" else task
+    return f"{subset.label:.60}  {doing if task == 'forecast' else subset.reason or doing}"

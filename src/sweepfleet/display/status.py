@@ -11,19 +11,43 @@ from rich.text import Text
 
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import Store
-from sweepfleet.display.words import harmless, number, some_of, state_counts, state_word, table
+from sweepfleet.display.words import (
+    forecasts_line,
+    harmless,
+    held_back_view,
+    number,
+    some_of,
+    state_counts,
+    state_word,
+    table,
+)
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import FINAL_STATES, STATES
 from sweepfleet.orchestrator.records.failures import Cause
-from sweepfleet.orchestrator.records.models import Failure, Night, badness
-from sweepfleet.orchestrator.records.status import BatchStatus, FleetStatus, Phase, SubsetStatus
+from sweepfleet.orchestrator.records.models import Failure, Night, Verdict, badness
+from sweepfleet.orchestrator.records.overview import forecast_counts, is_predicting
+from sweepfleet.orchestrator.records.status import (
+    BatchStatus,
+    FleetStatus,
+    LastForecast,
+    Phase,
+    SubsetStatus,
+    TargetStatus,
+)
 
 _CAUSES_SHOWN = 10
 _LOGS_SHOWN = 5
 _TRENDS_SHOWN = 10
+_SERVING_SHOWN = 10
 _BARS = "▁▂▃▄▅▆▇█"
 _SWEEP_MARK = "•"
 _STALE_BECAUSE = {"failed": "its last run failed", "empty": "it has no rows now", "skipped": "it was skipped"}
+_FORECAST_BECAUSE = {"empty": "it has no rows to predict", "fallback": "no model serves it"}
+_SERVED_BY = {
+    "latest": "by the latest winner",
+    "held_back": "by an earlier model",
+    "none": "without a model",
+}
 _PHASE_STYLES: Mapping[Phase, str] = {
     "running": "cyan",
     "finished": "green",
@@ -35,38 +59,59 @@ _PHASE_STYLES: Mapping[Phase, str] = {
 
 def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
     heading = Text.assemble((status.fleet, "bold"), f": {counted(len(status.subsets), 'subset')}")
-    yield Text("; ").join(filter(None, (heading, state_counts(status.counts()))))
+    heading = Text("; ").join(filter(None, (heading, state_counts(status.counts()))))
+    yield Text("\n").join([heading, *(forecasts_line(each.to, each.counts(), each.rows) for each in status.targets)])
     if batches := status.current_batches():
         yield Text()
         yield table(("batch", "state", "started", "time", "subsets"), map(_batch_row, batches))
     for batch in batches:
         if batch.phase == "died":
-            yield Text(f"Batch {batch.state.id} died. Run it again: its finished trials are kept.", "red")
+            kept = ": its finished trials are kept" if batch.state.trains else ""
+            yield Text(f"Batch {batch.state.id} died. Run it again{kept}.", "red")
         elif batch.error:
             yield Text(harmless(f"Batch {batch.state.id}: {batch.error}"), "red")
     for warning in status.warnings():
         yield Text(harmless(f"Warning: {warning}"), "yellow")
-    if rows := list(_unsettled_rows(status)):
+    if rows := [*_unsettled_rows(status), *(row for each in status.targets for row in _unsettled_forecasts(each))]:
         yield Text()
         yield table(("state", "subsets", "why", "which"), rows, right=("subsets",))
+    yield from _serving_view(status)
+    yield from held_back_view([(each.label, each.held_back) for each in status.held_back() if each.held_back])
     yield from _nights_view(status)
     for count, cause in status.trial_causes()[:_CAUSES_SHOWN]:
         labels = some_of([label_of(subset) for subset, _ in cause.subsets])
         yield Text(f"\n{counted(count, 'trial')} failed: {harmless(cause.headline)}\n  in {labels}", "yellow")
-    causes = status.causes()
-    for cause in causes[:_CAUSES_SHOWN]:
-        yield from _cause_lines(cause, store)
-    if len(causes) > _CAUSES_SHOWN:
-        yield Text(f"\nand {counted(len(causes) - _CAUSES_SHOWN, 'more cause')}: --json lists them all.")
+    for to, causes in _causes(status):
+        for cause in causes[:_CAUSES_SHOWN]:
+            yield from _cause_lines(cause, to, store)
+        if len(causes) > _CAUSES_SHOWN:
+            yield Text(f"\nand {counted(len(causes) - _CAUSES_SHOWN, 'more cause')}: --json lists them all.")
 
 
 def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
     def log_of(failure: Failure | None) -> str | None:
         return store.locate(failure.log) if failure and failure.log else None
 
+    def failure_facts(failure: Failure | None) -> dict[str, str | None]:
+        return {"error": failure and failure.summary, "log": log_of(failure)}
+
+    def verdict_facts(verdict: Verdict) -> dict[str, Any]:
+        facts = verdict.model_dump(include={"model", "score", "rival", "rival_score", "evaluated", "why"})
+        return facts | failure_facts(verdict.error)
+
+    def forecast_facts(last: LastForecast) -> dict[str, Any]:
+        made, batch = last.made, last.batch.state
+        facts = {"to": last.to, "status": made.state, "reason": last.reason, "rows": made.rows, "model": made.model}
+        return facts | {"batch": batch.id, "params": batch.params} | failure_facts(made.error)
+
     return {
         "fleet": status.fleet,
         "counts": status.counts(),
+        "serving": status.serving_counts(),
+        "forecasts": [
+            {"to": each.to, "batch": each.batch.state.id, "counts": each.counts(), "rows": each.rows}
+            for each in status.targets
+        ],
         "batches": [
             {
                 "batch": batch.state.id,
@@ -76,6 +121,9 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "seconds_left": batch.seconds_left,
                 "counts": batch.counts(),
                 "error": batch.error,
+                "trains": batch.state.trains,
+                "to": batch.state.to,
+                "forecasts": forecast_counts(batch.forecasts()) if batch.state.to else None,
             }
             for batch in status.current_batches()
         ],
@@ -88,13 +136,21 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "trials": each.trials,
                 "score": each.winner and each.winner.score,
                 "batch": each.batch,
-                "error": each.error and each.error.summary,
-                "log": log_of(each.error),
+                **failure_facts(each.error),
                 "listed": each.listed,
                 "failed_trials": each.failed_trials,
                 "trial_error": each.winner and each.winner.trial_error,
                 "nights": [night.model_dump(mode="json") for night in each.nights],
                 "next_sweep": each.next_sweep and each.next_sweep.isoformat(),
+                "model": each.winner and each.winner.id,
+                "serving": each.serving and each.serving.model.id,
+                "serving_score": each.serving and each.serving.model.score,
+                "serving_since": each.serving and _instant(each.serving.since),
+                "pinned": each.pinned,
+                "promotion": each.serving and verdict_facts(each.serving.verdict),
+                "held_back": each.held_back and verdict_facts(each.held_back),
+                "backtest": each.backtest and {"model": each.backtest.id, "score": each.backtest.score},
+                "forecasts": [forecast_facts(last) for last in each.forecasts],
             }
             for each in status.subsets
         ],
@@ -103,19 +159,30 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "error": cause.example.summary,
                 "traceback": cause.example.traceback,
                 "subsets": [subset for subset, _ in cause.subsets],
+                "to": to,
             }
-            for cause in status.causes()
+            for to, causes in _causes(status)
+            for cause in causes
         ],
         "warnings": status.warnings(),
     }
 
 
+def _causes(status: FleetStatus) -> list[tuple[str | None, list[Cause]]]:
+    """Those of training, which has no target, and then those of each target's forecasts."""
+    return [(None, status.causes()), *((each.to, each.causes()) for each in status.targets)]
+
+
 def _batch_row(batch: BatchStatus) -> tuple[str | Text, ...]:
-    took = format_duration(batch.until - batch.state.started)
+    state, took = batch.state, format_duration(batch.until - batch.state.started)
     if (left := batch.seconds_left) is not None:
-        took += f", about {format_duration(left)} left"
-    started = f"{datetime.fromtimestamp(batch.state.started):%Y-%m-%d %H:%M}"
-    return batch.state.id, Text(batch.phase, _PHASE_STYLES[batch.phase]), started, took, state_counts(batch.counts())
+        of_training = " of training" if state.to and not is_predicting(state) else ""
+        took += f", about {format_duration(left)}{of_training} left"
+    counts = [state_counts(batch.counts())] if state.trains else []
+    if forecasts := batch.forecasts():
+        counts.append(Text("forecasts: ") + state_counts(forecast_counts(forecasts)))
+    style = "yellow" if batch.phase == "finished" and state.has_failures else _PHASE_STYLES[batch.phase]
+    return state.id, Text(batch.phase, style), _local(state.started), took, Text("; ").join(counts)
 
 
 def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
@@ -138,6 +205,44 @@ def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
         yield state_word(state), f"{len(labels):,}", harmless(reason), some_of(labels)
     if unlisted := [each.label for each in status.subsets if not each.listed]:
         yield Text("unlisted", "dim"), f"{len(unlisted):,}", "the last full batch did not list it", some_of(unlisted)
+
+
+def _unsettled_forecasts(target: TargetStatus) -> Iterator[tuple[str | Text, ...]]:
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for each, last in target.forecasts:
+        if last.made.state not in ("done", "failed", "no_model"):
+            groups[last.made.state, last.reason or _FORECAST_BECAUSE.get(last.made.state, "")].append(each.label)
+    for (state, reason), labels in groups.items():
+        yield Text("forecast ") + state_word(state), f"{len(labels):,}", harmless(reason), some_of(labels)
+
+
+def _serving_view(status: FleetStatus) -> Iterator[RenderableType]:
+    served = [(each, each.serving) for each in status.subsets if each.serving]
+    if not served:
+        return
+    counts = status.serving_counts()
+    parts = (f"{counts[name]:,} {words}" for name, words in _SERVED_BY.items() if counts[name])
+    pinned = f"; {counts['pinned']:,} pinned" if counts["pinned"] else ""
+    yield Text(f"\nServing: {', '.join(parts)}{pinned}.")
+    shown = sorted(served, key=lambda entry: (not entry[1].pinned, entry[1].since // 60))[:_SERVING_SHOWN]
+    rows = (
+        (
+            each.label,
+            it.model.id,
+            number(it.model.score),
+            _local(it.since),
+            "pinned" * it.pinned,
+            harmless(it.verdict.why),
+        )
+        for each, it in shown
+    )
+    yield table(("subset", "serves", "score", "since", "", "why"), rows, right=("score",))
+    if len(shown) < len(served):
+        yield Text(
+            f"These {len(shown)} of {len(served):,} are pinned or have served longest. The report and --json have all."
+        )
+    if backtests := [each.label for each in status.subsets if each.backtest]:
+        yield Text(f"A newer model from a backtest does not serve in {some_of(backtests)}.")
 
 
 def _nights_view(status: FleetStatus) -> Iterator[RenderableType]:
@@ -172,8 +277,9 @@ def _trend(nights: Sequence[Night]) -> Text:
     return trend
 
 
-def _cause_lines(cause: Cause, store: Store) -> Iterator[Text]:
-    yield Text(f"\n{len(cause.subsets):,} failed: {harmless(cause.headline)}", "red bold")
+def _cause_lines(cause: Cause, to: str | None, store: Store) -> Iterator[Text]:
+    what = f"{counted(len(cause.subsets), 'forecast')} to {to}" if to else f"{len(cause.subsets):,}"
+    yield Text(harmless(f"\n{what} failed: {cause.headline}"), "red bold")
     for line in cause.example.summary.splitlines()[1:_LOGS_SHOWN]:
         yield Text(f"  {harmless(line)}", "red")
     logs = [(subset, failure.log) for subset, failure in cause.subsets if failure.log][:_LOGS_SHOWN]
@@ -183,6 +289,10 @@ def _cause_lines(cause: Cause, store: Store) -> Iterator[Text]:
     if rest := [(subset, failure) for subset, failure in cause.subsets if subset not in named]:
         where = " (--json gives each one's log)" if any(failure.log for _, failure in rest) else ""
         yield Text(f"  {some_of([label_of(subset) for subset, _ in rest])}{where}")
+
+
+def _local(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
 
 
 def _instant(seconds: float) -> str:

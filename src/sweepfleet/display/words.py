@@ -1,16 +1,19 @@
 """Small pieces of text that several displays share. The user's text is never read as markup."""
 
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from sweepfleet.base.units import counted
 from sweepfleet.orchestrator.records.batches import State
 from sweepfleet.orchestrator.records.export import flatten
+from sweepfleet.orchestrator.records.models import Verdict
+from sweepfleet.orchestrator.records.overview import ForecastStage, reason_for, scored_on
 
 STYLES: Mapping[str, str] = {
     "queued": "dim",
@@ -24,10 +27,13 @@ STYLES: Mapping[str, str] = {
     "failed": "red",
     "not_run": "yellow dim",
     "stale": "yellow",
+    "fallback": "yellow",
+    "no_model": "red",
 }
 
 _WIDTH_OFF_TERMINAL = 200
 _LABELS_SHOWN = 8
+_HELD_BACK_SHOWN = 20
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -38,6 +44,8 @@ def console(*, stderr: bool = False) -> Console:
 
 def harmless(text: str) -> str:
     """Keep an error message from moving the cursor or retitling the terminal."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() or each in "\n\t" else ascii(each)[1:-1] for each in text)
 
 
@@ -45,8 +53,36 @@ def state_word(state: str) -> Text:
     return Text(state.replace("_", " "), STYLES[state])
 
 
-def state_counts(counts: Mapping[State, int]) -> Text:
+def state_counts(counts: Mapping[State, int] | Mapping[ForecastStage, int]) -> Text:
     return Text(", ").join(Text(f"{count:,} ", STYLES[state]) + state_word(state) for state, count in counts.items())
+
+
+def forecasts_line(to: str, counts: Mapping[ForecastStage, int], rows: int) -> Text:
+    written = f"{counted(rows, 'row')} written"
+    return Text(harmless(f"Forecasts to {to}: ")) + Text("; ").join(filter(None, (state_counts(counts), Text(written))))
+
+
+def held_back_view(held: Sequence[tuple[str, Verdict]]) -> Iterator[RenderableType]:
+    """From the subsets' labels, and the verdicts on their newest models."""
+
+    def scored(model: str | None, score: float | None) -> str:
+        return f"{model} ({number(score) or 'no score'})"
+
+    rows = (
+        (
+            label,
+            scored(each.model, each.score),
+            scored(each.rival, each.rival_score),
+            scored_on(each),
+            harmless(reason_for(each)),
+        )
+        for label, each in held[:_HELD_BACK_SHOWN]
+    )
+    if held:
+        yield Text(f"\nHeld back: {counted(len(held), 'model')}. `sweepfleet promote` makes one serve.", "yellow")
+        yield table(("subset", "held back", "serves", "scored on", "why"), rows)
+    if len(held) > _HELD_BACK_SHOWN:
+        yield Text(f"and {len(held) - _HELD_BACK_SHOWN:,} more: `sweepfleet status --json` lists them all.")
 
 
 def some_of(labels: Sequence[str]) -> str:
