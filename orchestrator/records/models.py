@@ -231,6 +231,8 @@ class RollbackModel(Record, frozen=True):
     id: str
     sequence: int
     checkpoints: tuple[str, ...]
+    may_be_gone: bool = False
+    """Only a rollback has made it the next to go back to, so nothing kept `gc` from it until then."""
 
 
 class Serving(Record, frozen=True):
@@ -304,6 +306,14 @@ class SubsetOutcome(Record, frozen=True):
     @property
     def newest(self) -> WinnerRecord | None:
         return self.backtest or self.winner
+
+    @property
+    def surely_whole(self) -> set[str]:
+        """The checkpoint folders that have been protected ever since they began to serve, marked by `gc` or not."""
+        if (serving := self.serving) is None:
+            return set()
+        before = serving.before.checkpoints if serving.before and not serving.before.may_be_gone else ()
+        return {*serving.model.checkpoint_folders, *before}
 
     @property
     def protected(self) -> set[str]:

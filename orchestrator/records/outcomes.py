@@ -94,7 +94,9 @@ def after_promotion(last: SubsetOutcome, model: WinnerRecord, now: float, *, pin
 def after_rollback(last: SubsetOutcome, earlier: Serving, now: float) -> SubsetOutcome:
     """The model that comes back keeps its own `before`, so a second rollback goes further back."""
     verdict = verdict_on(earlier.model, last.serving, True, "it was rolled back to")
-    return _served_by(last, earlier.model_copy(update={"since": now, "verdict": verdict, "pinned": False}))
+    before = earlier.before and earlier.before.model_copy(update={"may_be_gone": True})
+    changes = {"since": now, "verdict": verdict, "pinned": False, "before": before}
+    return _served_by(last, earlier.model_copy(update=changes))
 
 
 def following(last: SubsetOutcome, **changes: object) -> SubsetOutcome:

@@ -161,7 +161,7 @@ def _switch(
         nonlocal before, has_switched
         last = _existing(found)
         before, (model, outcome) = last.serving, plan(last)
-        if outcome is not last and any(map(records.is_removed, model.checkpoint_folders)):
+        if any(map(records.is_removed, set(model.checkpoint_folders) - last.surely_whole)):
             raise UnchangeableError(
                 f"`sweepfleet gc` has removed the model {model.id} of {label_of(last.subset)}. "
                 "Choose another with `promote --model`. To hold more models, raise `keep`."
@@ -172,8 +172,8 @@ def _switch(
     while not has_switched:
         outcome = records.update(subset, next_outcome)
     assert outcome.serving is not None
-    model = before.model if before else None
-    return Change(outcome.subset, model and model.id, outcome.serving.model.id, outcome.serving.pinned), model
+    model, serving = before.model if before else None, outcome.serving
+    return Change(outcome.subset, model.id if model else None, serving.model.id, serving.pinned), model
 
 
 def _forecasts_from(records: FleetRecords, models: Sequence[WinnerRecord]) -> list[WithdrawnForecast]:

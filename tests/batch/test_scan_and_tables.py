@@ -17,7 +17,10 @@ from tests.support.workspace import by_region, statuses
 SALES = {"amer": [1, 2, 3], "emea": [4, 5]}
 SUBSETS = [{"region": region} for region in (*SALES, *(f"gone-{number}" for number in range(10)))]
 QUERY, SCAN = "select units from sales where region = :region order by units desc", "select * from sales"
-UPCOMING, UPCOMING_SCAN = "select -units as units from sales where region = :region", "select region, -units as units from sales"
+UPCOMING, UPCOMING_SCAN = (
+    "select -units as units from sales where region = :region",
+    "select region, -units as units from sales",
+)
 TABLES = {"prices": "select price from prices", "best": "select max(units) as units from sales where region = :region"}
 
 CODE = """

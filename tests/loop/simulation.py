@@ -30,8 +30,9 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.faults import SKIP, InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import TaskResult
-from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState
+from sweepfleet.orchestrator.records.batches import BatchState
 from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Failure, SubsetOutcome, Trial
+from sweepfleet.orchestrator.records.outcomes import News, after_news
 from tests.capacity.helpers import GB, kind
 
 FLEET = sf.Fleet("demand", query="select", subsets=[], train=lambda config, data: None, space={}, metric="m", trials=1)
@@ -77,16 +78,28 @@ class InStore:
     published: list = field(default_factory=list)
 
 
-def conclusion(score, peak=GB // 2, day=TODAY):
+def conclusion(score, peak=GB // 2, day=TODAY, attempt="sweep/1"):
     error = Failure.of("ValueError", "no good") if score is None else None
     facts = {"point": {}, "origin": "", "config": {}, "reports": 1, "batch": "", "node": "", "started": 0, "ended": 1}
-    trial = Trial(
-        number=0, checkpoint=Checkpoint(folder="", files={}), score=score, error=error, peak_memory=peak, **facts
-    )
+    checkpoint = Checkpoint(folder=f"{attempt}/checkpoints/0", files={})
+    trial = Trial(number=0, checkpoint=checkpoint, score=score, error=error, peak_memory=peak, **facts)
     return Conclusion(trials=[trial], ending="trials", patience=None, batch="", time=0, run_date=day)
 
 
+def earlier_night(position, days_ago, outcome):
+    """What a sweep of that night had to publish."""
+    day, folder = TODAY - timedelta(days_ago), f"{position}/night {days_ago}"
+    snapshot = Snapshot(digest="", rows=1, memory=10**6, file=Blob(path="", size=1, checksum=""))
+    sweep = Attempts(folder, 1, conclusion(1, day=day, attempt=f"{folder}/1"))
+    finish = decide_subset(
+        Policy(FLEET, "code", day), StoredSubset("0", ChosenRows(snapshot, 0), {}, sweep, outcome), 1
+    )
+    return News(Subset({"n": position}), "done", str(day), finish.winner, verdict=finish.verdict)
+
+
 class World:
+    trains, predicts = True, False
+
     def __init__(
         self, seed, subsets, odds=None, *, nodes=1, autoscaled=False, force=False, fleet=None, max_nodes=None, **limits
     ):
@@ -102,7 +115,9 @@ class World:
         self._final = {}
         self.store = [self._stored_subset(position) for position in range(subsets)]
         policy = Policy(replace(FLEET, **fleet or {}), "code", TODAY, force)
-        rules = BatchRules("batch", policy, Limits(nodes=max_nodes, **limits), (self.kind,))
+        rules = BatchRules(
+            "batch", policy, Limits(nodes=max_nodes, **limits), (self.kind,), 0, self.trains, self.predicts
+        )
         self.state, self._first = begin(rules, [Subset({"n": n}) for n in range(subsets)], {}, self.now)
 
     @property
@@ -121,10 +136,13 @@ class World:
             if self.state.has_ended:
                 self._check_end()
                 return self
-            self.now, _, happen = heapq.heappop(self._due)
-            assert self.now < LONGEST_BATCH_SECONDS, "The batch does not end."
-            event = happen()
+            event = self._next_event()
             self.state, commands = step(self.state, event, self.now) if event else (self.state, ())
+
+    def _next_event(self):
+        self.now, _, happen = heapq.heappop(self._due)
+        assert self.now < LONGEST_BATCH_SECONDS, "The batch does not end."
+        return happen()
 
     # What must hold
 
@@ -142,14 +160,15 @@ class World:
         attended = Counter(command.work.position for command in self.unanswered.values() if hasattr(command, "work"))
         for position, subset in enumerate(progress.subsets):
             assert attended[position] <= 1
-            if subset.state in FINAL_STATES:
-                assert self._final.setdefault(position, subset) == subset
+            part = subset.forecast if state.predicting else subset
+            if part.state not in ("queued", "pulling", "waiting", "running"):
+                assert self._final.setdefault((position, state.predicting), part) == part
                 assert not attended[position]
                 continue
-            assert position not in self._final
-            assert subset.state in ("pulling", "running") or progress.why_waiting(subset)
+            assert (position, state.predicting) not in self._final
+            assert part.state in ("pulling", "running") or progress.why_waiting(part)
             if state.starts_work and not attended[position]:
-                self._check_its_reason_holds(position, subset.reason, doing)
+                self._check_its_reason_holds(position, part.reason, doing)
 
     def _check_its_reason_holds(self, position, reason, doing):
         if reason == "waiting for its turn to pull":
@@ -164,7 +183,11 @@ class World:
 
     def _check_end(self):
         assert not self.lanes
-        assert not any(isinstance(each, m.StartTask | m.Publish) for each in self.unanswered.values())
+        assert not any(isinstance(each, m.StartTask | m.Publish | m.WriteForecast) for each in self.unanswered.values())
+        if self.trains:
+            self._check_training()
+
+    def _check_training(self):
         swept_for_worse = sum(each.work_reason == "its refit got worse" for each in self.progress.subsets)
         assert swept_for_worse <= max(1, len(self.store) // 10)
         ran_to_its_end = not (self.state.cancelled or self.state.error or self.state.stopped_early)
@@ -230,9 +253,10 @@ class World:
             wants_final = fleet.final_fit and found.conclusion and "final" not in folder
             return replace(found, final=attempts(f"final of {folder} {found.count}")) if wants_final else found
 
-        found = StoredSubset(key_of(position), ChosenRows(stored.snapshot, 1), {}, attempts("sweep"), stored.outcome)
-        if stored.outcome and fleet.retune and not found.sweep.count:
-            found = replace(found, basis=stored.outcome.winner.basis, refit=attempts("refit"))
+        rows = ChosenRows(stored.snapshot, 1)
+        found = StoredSubset(key_of(position), rows, {}, attempts(f"{position}/sweep"), stored.outcome)
+        if found.winner and fleet.retune and not found.sweep.count:
+            found = replace(found, basis=stored.outcome.winner.basis, refit=attempts(f"{position}/refit"))
         return replace(found, held_elsewhere=stored.held_until > self.now)
 
     def _pull(self, work):
@@ -252,7 +276,12 @@ class World:
                 assert stored.attempts[folder][0] == int(number)
                 assert stored.attempts[folder][1].trials[0].score is not None
             assert bool(winner.final_attempt) == self.state.rules.policy.fleet.final_fit
-        stored.published.append(work.status)
+        event = self._add_to_history(work)
+        if isinstance(event, m.Published):
+            stored.published.append(work.status)
+        return event
+
+    def _add_to_history(self, work):
         return m.Published(work.position)
 
     def _grant(self, request):
@@ -290,7 +319,8 @@ class World:
         if result.driver_spent:
             lane["stage"] = "dead"
         position = command.work.position
-        return m.TaskEnded(command.lane, position, result, stored=self._read(position) if result.value else None)
+        stored = self._read(position) if isinstance(result.value, Conclusion) else None
+        return m.TaskEnded(command.lane, position, result, stored=stored)
 
     def _result(self, work, stored):
         if self._read(work.position) != work.found:
@@ -306,20 +336,23 @@ class World:
         leave(None)
         if self._happens("displaced"):
             stored.held_until = self.now + self.draw.uniform(0, 30)
-            leave(self.draw.choice([conclusion(1), None]))
+            leave(self.draw.choice([conclusion(1, attempt=work.run.attempt), None]))
             return TaskResult()
-        if self._happens("lane_lost"):
-            return TaskResult(faults=[InfrastructureFault.of("Lane lost", "it died")], driver_spent=True)
-        if self._happens("out_of_memory"):
-            return TaskResult(faults=[InfrastructureFault.of("Out of memory", "raise it", shortage="memory")])
-        if self._happens("snapshot_missing"):
-            return TaskResult(snapshot_missing=True)
+        if fault := self._fault_of_the_machine():
+            return fault
         if self._happens("too_few_rows"):
             return TaskResult(failure=Failure.of(SKIP, "too few rows"))
         stored.tasks.append(work.run.task)
         score = None if self._happens("code_fails") else 2 + work.position if self._happens("got_worse") else 1
-        ending = leave(conclusion(score, self.draw.choice([1, 1, 3]) * GB // 2))
+        ending = leave(conclusion(score, self.draw.choice([1, 1, 3]) * GB // 2, attempt=work.run.attempt))
         return TaskResult(ending, cached=frozenset({stored.snapshot.file.checksum}))
+
+    def _fault_of_the_machine(self):
+        if self._happens("lane_lost"):
+            return TaskResult(faults=[InfrastructureFault.of("Lane lost", "it died")], driver_spent=True)
+        if self._happens("out_of_memory"):
+            return TaskResult(faults=[InfrastructureFault.of("Out of memory", "raise it", shortage="memory")])
+        return TaskResult(snapshot_missing=True) if self._happens("snapshot_missing") else None
 
     # The rest of the world
 
@@ -328,12 +361,10 @@ class World:
         file = Blob(path="", size=size, checksum=str(position))
         stored = InStore(Snapshot(digest=str(position), rows=rows, memory=size, file=file), self._happens("at_hand"))
         if self._happens("swept_before"):
-            stored.attempts["sweep"] = (1, conclusion(self.draw.choice([2, 2, None])))
+            score = self.draw.choice([2, 2, None])
+            stored.attempts[f"{position}/sweep"] = (1, conclusion(score, attempt=f"{position}/sweep/1"))
         if self._happens("has_a_model"):
-            sweep = Attempts("last night", 1, conclusion(1, day=TODAY - timedelta(1)))
-            rows = ChosenRows(stored.snapshot.model_copy(update={"rows": 1}), 0)
-            winner = decide_subset(Policy(FLEET, "code", TODAY), StoredSubset("0", rows, {}, sweep), 1).winner
-            stored.outcome = SubsetOutcome.model_construct(status="done", winner=winner)
+            stored.outcome = after_news(None, earlier_night(position, 1, None), 0)
         return stored
 
     def _add_node(self):

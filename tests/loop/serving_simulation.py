@@ -1,0 +1,258 @@
+"""The simulated batch with promotions and forecasts, while people promote, pin and roll back, and `gc` runs.
+
+Those are the product's own functions on its own records. Each pauses before every use of the store, so that anything
+else may happen in between.
+"""
+
+import time
+from dataclasses import dataclass
+
+from greenlet import getcurrent, greenlet
+
+from sweepfleet.cache.backends import FileInfo
+from sweepfleet.cache.store import StoreError
+from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.decisions import ChosenRows, ToForecast
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.lanes.messages import ForecastRows, TaskResult
+from sweepfleet.orchestrator.records import garbage, serving
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.models import Failure
+from sweepfleet.orchestrator.records.outcomes import News, ServingChangedError, verdict_on
+from sweepfleet.orchestrator.records.retention import retirements
+from tests.loop.simulation import HEADING, World, earlier_night
+
+BEFORE_THE_BATCH = 12
+
+
+@dataclass(frozen=True)
+class ServingOdds:
+    held_back: float = 0
+    predict_fails: float = 0
+    rows_refused: float = 0
+    target_fails: float = 0
+
+
+class PausingStore:
+    """As much of a store as the records need, in memory."""
+
+    def __init__(self):
+        self.files = {}
+
+    def _pause(self):
+        if waiting := getcurrent().parent:
+            waiting.switch()
+
+    def read(self, path, kind):
+        self._pause()
+        return self.files.get(path)
+
+    def read_all(self, paths, kind, damaged):
+        return {path: found for path in paths if (found := self.read(path, kind))}
+
+    def read_folder(self, folder, kind, damaged):
+        return list(self.read_all([file.path for file in self.walk(folder)], kind, damaged).values())
+
+    def exists(self, path):
+        return self.read(path, None) is not None
+
+    def replace(self, path, content, durable=True):
+        self._pause()
+        self.files[path] = content
+
+    def append(self, folder, number, record):
+        self._pause()
+        return self.files.setdefault(f"{folder}/{number}.json", record) is record
+
+    def delete(self, path):
+        self._pause()
+        self.files.pop(path, None)
+
+    def walk(self, folder):
+        self._pause()
+        return [FileInfo(path, 1, time.time()) for path in self.files if path.startswith(f"{folder}/")]
+
+    def names(self, folder):
+        return sorted({file.path.removeprefix(f"{folder}/").partition("/")[0] for file in self.walk(folder)})
+
+    def numbers(self, folder):
+        return sorted(int(name.removesuffix(".json")) for name in self.names(folder))
+
+    def last_number(self, folder):
+        return max(self.numbers(folder), default=0)
+
+
+class ServingWorld(World):
+    def __init__(self, seed, subsets, odds=None, serving_odds=None, *, trains=True, predicts=True, people=0, **more):
+        self.trains, self.predicts = trains, predicts
+        self.records, self.serving_odds = FleetRecords(PausingStore(), "demand"), serving_odds or ServingOdds()
+        self.ids = [Subset({"n": position}).id for position in range(subsets)]
+        self.deleted, self.target, self._people, self._acting = set(), {}, people, 0
+        self._judged = set()
+        super().__init__(seed, subsets, odds, **more)
+
+    def run(self):
+        """People and gc start before the batch does, and again after it."""
+        self._let_people_act(BEFORE_THE_BATCH, 3 * BEFORE_THE_BATCH)
+        self._later(BEFORE_THE_BATCH, lambda: "the batch starts")
+        self._pass_time_until(lambda event: event == "the batch starts")
+        self.records.save_batch(HEADING.model_copy(update={"updated": time.time()}))
+        for position, stored in enumerate(self.store):
+            stored.outcome = self.records.outcome(self.ids[position])
+        super().run()
+        self.records.save_batch(self.progress.at_end(None, cancelled=False))
+        self._let_people_act(BEFORE_THE_BATCH)
+        self._pass_time_until(lambda _: not self._acting)
+        self._check_histories()
+        return self
+
+    def _pass_time_until(self, is_over):
+        while not is_over(self._next_event()):
+            self._check_what_serves()
+
+    # What must hold
+
+    def _check(self):
+        super()._check()
+        self._check_what_serves()
+
+    def _check_what_serves(self):
+        for subset in self.ids if self.deleted else ():
+            if now := (outcome := self.records.latest(subset)) and outcome.serving:
+                assert self.deleted.isdisjoint(now.model.checkpoint_folders)
+                if now.before and now.verdict.why != "it was rolled back to":
+                    assert self.deleted.isdisjoint(now.before.checkpoints)
+
+    def _check_histories(self):
+        for subset in self.ids:
+            history = self.records.history(subset)
+            assert self.records.outcome(subset) == (history[-1] if history else None)
+            for before, after in zip(history, history[1:], strict=False):
+                if not before.serving or before.serving.model.id == (now := after.serving).model.id:
+                    continue
+                assert now.verdict.rival == before.serving.model.id, "It was judged against a model that had gone."
+                if now.batch == "batch" and now.verdict.why != "it was rolled back to":
+                    assert not before.serving.pinned
+                    assert (rule := self.state.rules.policy.fleet.promote) != "manual"
+                    assert rule == "always" or (now.model.id, before.serving.model.id) in self._judged
+                    self.seen["promoted by the batch"] += 1
+
+    def _check_end(self):
+        super()._check_end()
+        ran_to_its_end = not (self.state.cancelled or self.state.error)
+        for position, subset in enumerate(self.progress.at_end(None, cancelled=False).subsets):
+            forecast, written = subset.forecast, self.target.get(position, [])
+            state = forecast.state if forecast else "not_run"
+            assert state != "not_run" or not (ran_to_its_end and self.predicts)
+            assert written == ([forecast.model] if state in ("done", "fallback") else [])
+            self.seen[f"forecast {state}"] += 1
+
+    # The executors
+
+    def _execute(self, command):
+        if isinstance(command, m.WriteForecast):
+            self._answer(command, 2, lambda: self._write(command))
+        else:
+            super()._execute(command)
+
+    def _found(self, work, *, at_hand, pull_seconds=None):
+        found = super()._found(work, at_hand=at_hand, pull_seconds=pull_seconds)
+        if not (work.predicts and found.stored):
+            return found
+        rows = ChosenRows(self.store[work.position].snapshot, 1)
+        return found._replace(stored=ToForecast(rows, self.records.serving_model(work.subset.id)))
+
+    def _add_to_history(self, work):
+        stored, finish = self.store[work.position], work.finish
+        news = News(work.subset, finish.status, "batch", finish.winner, finish.failure, verdict=finish.verdict)
+        try:
+            return m.Published(work.position, self.records.publish(news))
+        except ServingChangedError:
+            stored.outcome = self.records.latest(work.subset.id)
+            self.seen["overtaken"] += 1
+            return m.Overtaken(work.position)
+
+    def _result(self, work, stored):
+        if work.task not in ("evaluate", "forecast"):
+            return super()._result(work, stored)
+        if fault := self._fault_of_the_machine():
+            return fault
+        if work.predicts:
+            model = self.records.serving_model(work.subset.id)
+            assert not model or self.deleted.isdisjoint(model.checkpoint_folders)
+            if self._befalls("predict_fails"):
+                return TaskResult(failure=Failure.of("ValueError", "no good"))
+            return TaskResult(ForecastRows(model and model.id, 1, b"rows"))
+        rival = work.found.serving
+        assert self.deleted.isdisjoint(rival.model.checkpoint_folders)
+        if serves := not self._befalls("held_back"):
+            self._judged.add((work.run.model.id, rival.model.id))
+        return TaskResult(verdict_on(work.run.model, rival, serves, "it was evaluated"))
+
+    def _write(self, command):
+        position = command.work.position
+        if self._befalls("target_fails"):
+            raise StoreError("the target is away")
+        if self._befalls("rows_refused"):
+            return m.Written(position, "its columns differ")
+        self.target.setdefault(position, []).append(command.rows.model)
+        return m.Written(position)
+
+    # People and gc
+
+    def _let_people_act(self, *within):
+        for seconds in within * self._people:
+            self._acting += 1
+            act = self.draw.choice([self._gc, self._gc, self._promote, self._promote, self._roll_back])
+            self._later(self.draw.uniform(0, seconds), self._by_steps(greenlet(act)))
+
+    def _by_steps(self, acting):
+        def one_step():
+            try:
+                acting.switch()
+            except serving.UnchangeableError as refusal:
+                self.seen["refused, since gc came first"] += "has removed" in str(refusal)
+                self.seen["refused for a pin"] += "is pinned" in str(refusal)
+            if acting.dead:
+                self._acting -= 1
+            else:
+                self._later(self.draw.choice([0, 0, 0, 0, 0, 0.1, 0.1, 2]), one_step)
+
+        return one_step
+
+    def _promote(self):
+        subset = self.draw.choice(self.ids)
+        models = [each.newest.id for each in self.records.history(subset) if each.newest]
+        pin = self.draw.choice([None, None, True, False])
+        serving.promote(self.records, subset, self.draw.choice([None, *models]), pin=pin)
+        self.seen["promoted by hand"] += 1
+
+    def _roll_back(self):
+        subset = self.draw.choice(self.ids)
+        before = self.records.latest(subset)
+        try:
+            serving.rollback_subset(self.records, subset)
+        except serving.UnchangeableError as refusal:
+            if "has removed" in str(refusal) and self.records.latest(subset) == before:
+                assert before.serving.verdict.why == "it was rolled back to", "The way back was not kept."
+            raise
+        self.seen["rolled back"] += 1
+
+    def _gc(self):
+        found = list(retirements(self.records, self.records.outcomes(), {}, 1, []))
+        for retirement in garbage._mark_removed(self.records, found):
+            for folder in retirement.checkpoints:
+                self.records.store.delete(folder)
+                self.deleted.add(folder)
+                self.seen["deleted"] += 1
+
+    def _stored_subset(self, position):
+        stored = super()._stored_subset(position)
+        for days_ago in range(self.draw.randint(1, 4), 0, -1) if stored.outcome else ():
+            self.records.publish(earlier_night(position, days_ago, self.records.latest(self.ids[position])))
+        return stored
+
+    def _befalls(self, name):
+        happens = self.draw.random() < getattr(self.serving_odds, name)
+        self.seen[name] += happens
+        return happens
