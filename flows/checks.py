@@ -9,7 +9,7 @@ from sweepfleet.flows import deployment
 from sweepfleet.flows.flow import FLOW_NAME
 from sweepfleet.flows.pools import find_pool
 from sweepfleet.flows.server import impatient
-from sweepfleet.orchestrator.checks.checklist import Checklist, Verdict
+from sweepfleet.orchestrator.checks.checklist import Checklist, Diagnosis
 from sweepfleet.orchestrator.checks.lines import POOL, SERVER, WORKER
 
 
@@ -18,7 +18,7 @@ def check_prefect(checklist: Checklist, fleet: str | None, pool: str | None) -> 
     if not (get_current_settings().api.url or pool):
         why = "PREFECT_API_URL is not set. `run` needs no server, but a schedule does."
         for line in (SERVER, POOL, WORKER):
-            checklist.record(line, Verdict("skipped", why))
+            checklist.record(line, Diagnosis("skipped", why))
         return
     route = _Route(fleet, pool)
     with impatient():
@@ -44,11 +44,11 @@ class _Route:
                 self._deployed = None
             return f"The server at {client.api_url} answers."
 
-    def pool(self) -> str | Verdict:
+    def pool(self) -> str | Diagnosis:
         deployed = self._deployed
         self._pool = pool = self._pool or (deployed.work_pool_name if deployed else None)
         if not (pool or deployed):
-            return Verdict("skipped", "No deployment names a pool yet. Give the one that you will use with --pool.")
+            return Diagnosis("skipped", "No deployment names a pool yet. Give the one that you will use with --pool.")
         if pool:
             with deployment.server_client() as client:
                 found = find_pool(client, pool)
@@ -63,7 +63,7 @@ class _Route:
                         f'The work queue "{queue}" is paused. Run: prefect work-queue resume {queue} --pool {pool}'
                     )
         if deployed and deployed.schedules and (deployed.paused or not any(each.active for each in deployed.schedules)):
-            return Verdict(
+            return Diagnosis(
                 "warning", f"The schedule of {FLOW_NAME}/{self._fleet} is paused in Prefect. Resume it there."
             )
         return f'The work pool "{pool}" takes runs.' if pool else "The deployment is served, so it needs no pool."

@@ -6,14 +6,17 @@ import inspect
 import pytest
 
 import sweepfleet as sf
+from sweepfleet.cache.model import Model
 from sweepfleet.cli import app
 from sweepfleet.flows.deployed import run_fleet
 from sweepfleet.flows.deployment import ENTRYPOINT
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings, Limits, Settings, SourceSettings
 from sweepfleet.orchestrator.records.results import Results, Winner
-from sweepfleet.orchestrator.records.summary import BatchResult, SubsetResult
+from sweepfleet.orchestrator.records.serving import Change, LeftAlone, Rollback, WithdrawnForecast
+from sweepfleet.orchestrator.records.summary import BatchResult, PredictResult, SubsetForecast, SubsetResult
 
-BATCH_FLAGS = "--subset --subsets-file --param --refresh --force --priority --json"
+BATCH_FLAGS = "--subset --subsets-file --param --refresh --force --priority --no-promote"
+RUN = "subsets=None, params=None, refresh=False, force=False, priority=0, predict_to=None, no_promote=False"
 WINNER = "metric score trial trials snapshot code batch time"
 
 
@@ -43,7 +46,8 @@ def under(parent, names):
 
 
 def test_nothing_else_is_exported():
-    assert dir(sf) == sf.__all__ == ["Data", "Fleet", "Resources", "Skip", "SweepfleetError", "results", "run"]
+    assert dir(sf) == sf.__all__
+    assert " ".join(sf.__all__) == "Data Fleet Resources Skip SweepfleetError predict promote results rollback run"
     assert all(inspect.ismodule(value) for name, value in vars(sf).items() if not name.startswith("_"))
 
 
@@ -55,18 +59,23 @@ def test_nothing_else_is_exported():
             "(name, *, query, subsets, train, space, metric, mode='min', prepare=None, trials=20, resources=<factory>, "
             "search='ax', scheduler=None, stop=None, patience=None, callbacks=None, params=None, trial_timeout=None, "
             "checkpoint_every='5m', max_age='12h', watermark=None, warm_start=True, seed=0, version=None, "
-            "prepare_timeout=None, retune=None, retune_if_worse=None, final_fit=False, keep=None)",
+            "prepare_timeout=None, retune=None, retune_if_worse=None, final_fit=False, keep=None, promote='always', "
+            "tolerance=0.1, evaluate=None, predict=None, predict_query=None, fallback=None, scan=None, "
+            "predict_scan=None, tables=None)",
         ),
         (
             sf.Resources,
             "(*, cpu=1, gpu=0, memory=None, parallel_trials=1, workers_per_trial=None, actors_per_trial=())",
         ),
-        (sf.run, "(fleet, *, subsets=None, params=None, refresh=False, force=False, priority=0)"),
+        (sf.run, f"(fleet, *, {RUN})"),
+        (sf.predict, "(fleet, *, to, subsets=None, params=None, refresh=False, priority=0)"),
+        (sf.promote, "(fleet, *, subset, model=None, pin=None, store=None)"),
+        (sf.rollback, "(fleet, *, subset=None, batch=None, store=None)"),
         (sf.results, "(name, *, store=None)"),
         (Results.best, "(subset)"),
         (Results.history, "(subset)"),
         (Winner.download, "(folder)"),
-        (run_fleet.fn, "(subsets=None, params=None, refresh=False, force=False, priority=0)"),
+        (run_fleet.fn, f"({RUN}, predict_only=False)"),
     ],
 )
 def test_signatures(function, expected):
@@ -76,11 +85,22 @@ def test_signatures(function, expected):
 @pytest.mark.parametrize(
     ("cls", "expected"),
     [
-        (sf.Data, "subset path table prepared params final scaling_config run_config torch_config"),
+        (sf.Data, "subset path table prepared params final scaling_config run_config torch_config save"),
+        (Model, "id path config score metrics rows params trained_at saved"),
         (Results, "best history table trials"),
-        (Winner, f"subset config stale download {WINNER} metrics params rows work listed"),
-        (BatchResult, "fleet batch subsets warnings to_json"),
-        (SubsetResult, "subset status pulled trials score config error log work reason failed_trials trial_error"),
+        (Winner, f"subset config stale download {WINNER} metrics params rows work listed id serves"),
+        (BatchResult, "fleet batch subsets warnings to_json to"),
+        (PredictResult, "fleet batch to subsets warnings to_json"),
+        (SubsetForecast, "subset status rows model error"),
+        (Change, "subset before serving pinned"),
+        (Rollback, "fleet subsets left_alone forecasts"),
+        (LeftAlone, "subset reason"),
+        (WithdrawnForecast, "to params subset model batch rows"),
+        (
+            SubsetResult,
+            "subset status pulled trials score config error log work reason failed_trials trial_error "
+            "model serving promoted forecast",
+        ),
     ],
 )
 def test_members(cls, expected):
@@ -105,13 +125,16 @@ def test_commands_and_flags():
     assert {name: flags(name) for name in app if not name.startswith("-")} == {
         "demo": "--all",
         "init": "--cluster",
-        "try": "--subset --param --pdb --json",
-        "plan": BATCH_FLAGS,
+        "try": "--subset --param --config --best --final --evaluate --predict --pdb --json",
+        "plan": f"{BATCH_FLAGS} --json",
         "check": "--nodes --pool --subset --param --json",
-        "run": BATCH_FLAGS,
-        "deploy": "--pool --serve --cron --timezone --image --json",
+        "run": f"{BATCH_FLAGS} --predict-to --json",
+        "predict": "--to --subset --subsets-file --param --refresh --priority --json",
+        "promote": "--subset --model --pin --unpin --store --json",
+        "rollback": "--subset --batch --store --json",
+        "deploy": "--pool --serve --cron --timezone --image --predict-to --no-promote --json",
         "status": "--watch --store --json",
-        "best": "--subset --history --download --out --store --json",
+        "best": "--subset --history --model --download --out --store --json",
         "report": "--out --store",
         "gc": "--store --older-than --dry-run --json",
     }
@@ -120,7 +143,7 @@ def test_commands_and_flags():
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ("try fleet.py", "fleet subset config reports score error skipped warnings"),
+        ("try fleet.py", "fleet subset config reports score error skipped warnings model forecast"),
         (
             "plan fleet.py",
             "fleet concurrent_trials concurrent_sweeps expected_seconds expected_node_hours explanation "
@@ -138,7 +161,7 @@ def test_commands_and_flags():
         (
             "best demand",
             f"fleet {under('subsets', f'subset status stale config checkpoint error {WINNER}')} "
-            f"{under('subsets', 'reason listed work rows metrics params')} warnings",
+            f"{under('subsets', 'reason listed work rows metrics params model serves')} warnings",
         ),
         ("gc --older-than 0s --dry-run", f"store dry_run bytes {under('files', 'kind path bytes')} warnings"),
     ],
@@ -151,7 +174,7 @@ def test_table_columns(format_1):
     results, config = sf.results("demand"), "config.x config.depth"
 
     assert set(results.table().column_names) == set(
-        f"region status stale error {WINNER} {config} reason listed work rows".split()
+        f"region status stale error {WINNER} {config} reason listed work rows model serves".split()
     )
     assert set(results.trials().column_names) == set(
         f"region trial score origin reports seconds node batch error log {config}".split()

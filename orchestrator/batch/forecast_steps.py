@@ -61,7 +61,7 @@ def made(state: LoopState, position: int, rows: ForecastRows) -> LoopState:
     return state.give(m.WriteForecast(state.subsets[position], rows))
 
 
-def written(state: LoopState, event: m.Written) -> LoopState:
+def written(state: LoopState, event: m.ForecastWritten) -> LoopState:
     unwritten = {position: size for position, size in state.unwritten.items() if position != event.position}
     state = replace(state, unwritten=unwritten, claim_due=state.claim_due or is_backed_up(state))
     if event.error:

@@ -44,7 +44,7 @@ class ForecastWriter:
                 self._tell(m.CommandFailed(command, error))
         else:
             for command, cause in zip(commands, errors, strict=True):
-                self._tell(m.Written(command.work.position, cause))
+                self._tell(m.ForecastWritten(command.work.position, cause))
 
     def _forecast(self, command: m.WriteForecast) -> Forecast:
         subset, rows = command.work.subset, command.rows

@@ -33,7 +33,7 @@ class Publish(NamedTuple):
 
 
 class WriteForecast(NamedTuple):
-    """Replace a subset's rows in the target: Written."""
+    """Replace a subset's rows in the target: ForecastWritten."""
 
     work: Work
     rows: ForecastRows
@@ -93,7 +93,7 @@ class Overtaken(NamedTuple):
     position: int
 
 
-class Written(NamedTuple):
+class ForecastWritten(NamedTuple):
     """With an `error`, the target has refused the forecast, and has its earlier rows."""
 
     position: int
@@ -146,7 +146,7 @@ class Interrupted:
     """The batch has been cancelled."""
 
 
-StoreEvent: TypeAlias = Found | Published | Overtaken | Written
+StoreEvent: TypeAlias = Found | Published | Overtaken | ForecastWritten
 LaneEvent: TypeAlias = Granted | LanePlaced | LaneReady | TaskProgressed | TaskEnded | LaneReleased
 Event: TypeAlias = StoreEvent | LaneEvent | CommandFailed | Tick | Interrupted
 Listener: TypeAlias = Callable[[Event], None]

@@ -55,7 +55,7 @@ def _take_in(state: LoopState, event: m.Event) -> LoopState:
             return subset_steps.published(state, event)
         case m.Overtaken(position):
             return subset_steps.look_again(state.with_work(position, finish=None), position)
-        case m.Written():
+        case m.ForecastWritten():
             return forecast_steps.written(state, event)
         case m.LaneReleased(lane):
             return lane_steps.released(state, lane)

@@ -28,7 +28,7 @@ class Line(NamedTuple):
     check: str
 
 
-class Verdict(NamedTuple):
+class Diagnosis(NamedTuple):
     status: CheckStatus
     message: str
 
@@ -44,10 +44,10 @@ class Finding(Record, frozen=True):
         return Line(self.part, self.check)
 
 
-_NO_ANSWER = Verdict("fault", "There was no answer within {limit}. Check its address, and the network on the way.")
+_NO_ANSWER = Diagnosis("fault", "There was no answer within {limit}. Check its address, and the network on the way.")
 
 # Gives what it found, or raises the fault. Its event is set when it should stop.
-Probe = Callable[[threading.Event], str | Verdict]
+Probe = Callable[[threading.Event], str | Diagnosis]
 
 
 class Checklist:
@@ -65,7 +65,7 @@ class Checklist:
         *,
         needs: Iterable[Line] = (),
         seconds: float = LINE_SECONDS,
-        if_silent: Verdict = _NO_ANSWER,
+        if_silent: Diagnosis = _NO_ANSWER,
     ) -> bool:
         """Run a line, unless one that it needs has not passed. Says whether it passed.
 
@@ -80,8 +80,8 @@ class Checklist:
             found = fault(error)
         if found is None:
             status, message = if_silent
-            found = Verdict(status, message.format(limit=format_duration(seconds)))
-        self.record(line, Verdict("ok", found) if isinstance(found, str) else found)
+            found = Diagnosis(status, message.format(limit=format_duration(seconds)))
+        self.record(line, Diagnosis("ok", found) if isinstance(found, str) else found)
         return self.passed(line)
 
     def ready(self, lines: Iterable[Line], needs: Iterable[Line]) -> bool:
@@ -92,10 +92,10 @@ class Checklist:
         why = lacking.message if lacking.status == "skipped" else f'Needs "{lacking.part}: {lacking.check}".'
         for line in lines:
             if line not in self.findings:
-                self.record(line, Verdict("skipped", why))
+                self.record(line, Diagnosis("skipped", why))
         return False
 
-    def record(self, line: Line, verdict: Verdict) -> None:
+    def record(self, line: Line, verdict: Diagnosis) -> None:
         message = redacted(verdict.message, self.runtime_env)
         for name, value in os.environ.items():
             if _SECRET_VARIABLE.search(name) and len(value) >= _SHORTEST_SECRET:
@@ -106,13 +106,13 @@ class Checklist:
         return line in self.findings and self.findings[line].status in ("ok", "warning")
 
 
-def fault(error: BaseException) -> Verdict:
-    return Verdict("fault", str(error) if isinstance(error, SweepfleetError) else f"{type(error).__name__}: {error}")
+def fault(error: BaseException) -> Diagnosis:
+    return Diagnosis("fault", str(error) if isinstance(error, SweepfleetError) else f"{type(error).__name__}: {error}")
 
 
-def _within(seconds: float, probe: Probe) -> str | Verdict | None:
+def _within(seconds: float, probe: Probe) -> str | Diagnosis | None:
     """A library may wait for ever on a silent host, so the probe gets a thread that can be left behind."""
-    cancel, answer = threading.Event(), Future[str | Verdict]()
+    cancel, answer = threading.Event(), Future[str | Diagnosis]()
 
     def run() -> None:
         try:

@@ -13,7 +13,7 @@ from sweepfleet.base.overrides import environment_set
 from sweepfleet.base.units import counted
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import NodeType, lane_for, node_types, plan
-from sweepfleet.orchestrator.checks.checklist import Checklist, Line, Verdict, fault
+from sweepfleet.orchestrator.checks.checklist import Checklist, Diagnosis, Line, fault
 from sweepfleet.orchestrator.checks.lines import (
     ADDRESS,
     LANE,
@@ -67,16 +67,16 @@ def check_from_here(
 def check_connection(checklist: Checklist, connect: Callable[[], str]) -> None:
     """One try shows the address, the token and Ray's own check of versions. Its error says which of them failed."""
     checklist.on_start(ADDRESS)
-    answers, accepted = Verdict("ok", "The cluster answers."), Verdict("ok", "The cluster lets this process in.")
+    answers, accepted = Diagnosis("ok", "The cluster answers."), Diagnosis("ok", "The cluster lets this process in.")
     try:
-        checklist.record(ADDRESS, Verdict("ok", connect()))
+        checklist.record(ADDRESS, Diagnosis("ok", connect()))
         checklist.record(TOKEN, accepted)
     except SweepfleetError as error:
         if "RAY_AUTH_TOKEN" in str(error):
             found = {ADDRESS: answers, TOKEN: fault(error)}
         elif "version mismatch" in str(error).lower():
             fix = "Install the cluster's versions here."
-            found = {ADDRESS: answers, TOKEN: accepted, VERSIONS: Verdict("fault", f"{error}\n{fix}")}
+            found = {ADDRESS: answers, TOKEN: accepted, VERSIONS: Diagnosis("fault", f"{error}\n{fix}")}
         else:
             found = {ADDRESS: fault(error)}
         for line, verdict in found.items():
@@ -91,16 +91,16 @@ def check_lane_on_paper(checklist: Checklist, settings: Settings, spec: BatchSpe
     checklist.attempt(LANE, lambda _: _lane_fits(spec, node_types(config, live=False)), needs=needs)
 
 
-def _lane_fits(spec: BatchSpec | None, types: tuple[NodeType, ...]) -> Verdict:
+def _lane_fits(spec: BatchSpec | None, types: tuple[NodeType, ...]) -> Diagnosis:
     assert spec is not None
     shape, limits = lane_for(spec.fleet.resources, types, data_bytes=0), spec.settings.limits
     if not any(kind.known and kind.room().count(shape.footprint) for kind in types):
-        return Verdict(
+        return Diagnosis(
             "warning",
             "No live node holds a lane, and the autoscaler's node types are unknown. "
             "Set cluster.config in sweepfleet.toml to the cluster's YAML.",
         )
-    return Verdict("ok", plan(shape, types, max_sweeps=limits.sweeps, max_nodes=limits.nodes).explanation[-1])
+    return Diagnosis("ok", plan(shape, types, max_sweeps=limits.sweeps, max_nodes=limits.nodes).explanation[-1])
 
 
 def same_versions(where: str) -> str:
@@ -129,14 +129,14 @@ def _check_live_nodes(checklist: Checklist, settings: Settings, witness: str) ->
     checklist.attempt(SHARED, shared, needs=[WRITE, VERSIONS])
 
 
-def _tune_works(_: threading.Event) -> str | Verdict:
+def _tune_works(_: threading.Event) -> str | Diagnosis:
     """Do what a lane's driver does as it starts. On a Ray that is too new, even the import may be refused."""
     from sweepfleet.orchestrator.lanes.tune_adapter import controller
 
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with environment_set(**DRIVER_ENVIRONMENT):
         warnings = controller.check()
-    return Verdict("warning", " ".join(warnings)) if warnings else "The lanes are tested on this release of Ray."
+    return Diagnosis("warning", " ".join(warnings)) if warnings else "The lanes are tested on this release of Ray."
 
 
 def _knock(address: str | None) -> None:

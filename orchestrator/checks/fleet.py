@@ -6,7 +6,7 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.capacity import node_types
-from sweepfleet.orchestrator.checks.checklist import Checklist, Verdict, fault
+from sweepfleet.orchestrator.checks.checklist import Checklist, Diagnosis, fault
 from sweepfleet.orchestrator.checks.cluster import check_from_here
 from sweepfleet.orchestrator.checks.lines import LOADS, SETTINGS, SHIPS
 from sweepfleet.orchestrator.checks.nodes import Shipment
@@ -48,7 +48,7 @@ def _settings(checklist: Checklist, reference: str) -> Settings | None:
     checklist.runtime_env = settings.cluster.runtime_env
     found = find_settings(file.parent)
     said = f"They come from {found}." if found else "There is no sweepfleet.toml, so the defaults hold."
-    checklist.record(SETTINGS, Verdict("ok", said))
+    checklist.record(SETTINGS, Diagnosis("ok", said))
     return settings
 
 
@@ -61,7 +61,7 @@ def _loaded(checklist: Checklist, reference: str, settings: Settings, request: R
         checklist.record(LOADS, fault(error))
         return None
     said = f'"{spec.fleet.name}" runs {counted(spec.fleet.trials, "trial")} a sweep.'
-    checklist.record(LOADS, Verdict("warning", " ".join(spec.warnings)) if spec.warnings else Verdict("ok", said))
+    checklist.record(LOADS, Diagnosis("warning", " ".join(spec.warnings)) if spec.warnings else Diagnosis("ok", said))
     return spec
 
 

@@ -18,7 +18,7 @@ from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, lane_for
 from sweepfleet.orchestrator.capacity.ray_internals import NodeReport, node_reports
 from sweepfleet.orchestrator.capacity.requests import Node
-from sweepfleet.orchestrator.checks.checklist import LINE_SECONDS, Checklist, Line, Verdict
+from sweepfleet.orchestrator.checks.checklist import LINE_SECONDS, Checklist, Diagnosis, Line
 from sweepfleet.orchestrator.checks.store import impatient_store
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.cluster.preflight import Preflight, node_name
@@ -26,11 +26,11 @@ from sweepfleet.orchestrator.fleet.project import user_traceback
 from sweepfleet.orchestrator.fleet.settings import Settings
 from sweepfleet.orchestrator.lanes import shipping
 
-SLOW_NODE = Verdict(
+SLOW_NODE = Diagnosis(
     "fault", "A node did not finish a small task within {limit}. See `ray status`, and that node's logs."
 )
 
-_NO_NODE = Verdict(
+_NO_NODE = Diagnosis(
     "fault",
     "No node came within limits.node_wait, {limit}. See `ray status` and the autoscaler's log, for a quota, a lack of "
     "spot capacity or a set-up command that failed.",
@@ -83,7 +83,7 @@ class _SampleNode:
             Line("nodes", f"{name}: {check}") for check in ("start", "versions", "store", "import", "CUDA")
         )
 
-        def attempt(line: Line, probe: Callable[[threading.Event], str | Verdict], need: Line) -> None:
+        def attempt(line: Line, probe: Callable[[threading.Event], str | Diagnosis], need: Line) -> None:
             checklist.attempt(
                 line, probe, needs=[need], seconds=seconds_for_a_task(self._settings), if_silent=SLOW_NODE
             )
@@ -95,7 +95,7 @@ class _SampleNode:
         if self._gpu:
             attempt(cuda, self._cuda, version)
 
-    def _start(self, cancel: threading.Event) -> str | Verdict:
+    def _start(self, cancel: threading.Event) -> str | Diagnosis:
         live = node_reports()
         if own := [report for report in live if self._is_of_kind(report) and not report.draining]:
             chosen = min(own, key=lambda report: report.used.gpu)
@@ -111,7 +111,7 @@ class _SampleNode:
         self._id, self._strategy = status["bundles_to_node_id"][0], PlacementGroupSchedulingStrategy(group, 0)
         came = next((report for report in node_reports() if report.id == self._id), None)
         if came and came.type_name and self._kind.known and not self._is_of_kind(came):
-            return Verdict("warning", f"The autoscaler chose {came.type_name} for this size, so that is tried here.")
+            return Diagnosis("warning", f"The autoscaler chose {came.type_name} for this size, so that is tried here.")
         return f"The autoscaler started {node_name(self._id)}."
 
     def _is_of_kind(self, report: NodeReport) -> bool:
@@ -129,21 +129,21 @@ class _SampleNode:
         self._survey.require_store()
         return "It found a new file, and wrote to it."
 
-    def _imports(self, shipment: Shipment, cancel: threading.Event) -> Verdict:
+    def _imports(self, shipment: Shipment, cancel: threading.Event) -> Diagnosis:
         return self._run(_load, (shipment, self._settings.cluster.node_dir), {}, cancel)
 
-    def _cuda(self, cancel: threading.Event) -> Verdict:
+    def _cuda(self, cancel: threading.Event) -> Diagnosis:
         if not self._gpu_is_free:
-            return Verdict("warning", "Its GPUs are in use, so none was tried. Check again when one is free.")
+            return Diagnosis("warning", "Its GPUs are in use, so none was tried. Check again when one is free.")
         return self._run(_multiply_on_gpu, (), {"num_gpus": self._gpu}, cancel)
 
     def _run(
         self,
-        task: Callable[..., Verdict],
+        task: Callable[..., Diagnosis],
         arguments: tuple[Any, ...],
         needs: Mapping[str, float],
         cancel: threading.Event,
-    ) -> Verdict:
+    ) -> Diagnosis:
         options: dict[str, Any] = {"runtime_env": self._settings.cluster.runtime_env, **needs}
         remote = ray.remote(num_cpus=0, max_retries=0, max_calls=1, scheduling_strategy=self._strategy, **options)(task)
         answer = remote.remote(*arguments)
@@ -151,28 +151,28 @@ class _SampleNode:
             if cancel.is_set():
                 ray.cancel(answer, force=True)
                 raise CancelledError
-        verdict: Verdict = ray.get(answer)
+        verdict: Diagnosis = ray.get(answer)
         return verdict
 
 
-def _load(shipment: Shipment, node_dir: Path | None) -> Verdict:
+def _load(shipment: Shipment, node_dir: Path | None) -> Diagnosis:
     try:
         with tempfile.TemporaryDirectory(dir=node_folder(node_dir)) as folder:
             code = shipment.code.deliver(Path(folder))
             code.install()
             code.load(shipment.payload)
     except SweepfleetError as error:
-        return Verdict("fault", str(error))
+        return Diagnosis("fault", str(error))
     except (Exception, SystemExit) as error:
-        return Verdict(
+        return Diagnosis(
             "fault",
             f"The fleet cannot be imported there: {user_traceback(error).strip().splitlines()[-1]}. "
             "Install what it needs in the node's image, or list it in cluster.runtime_env.",
         )
-    return Verdict("ok", "The fleet's code loads there.")
+    return Diagnosis("ok", "The fleet's code loads there.")
 
 
-def _multiply_on_gpu() -> Verdict:
+def _multiply_on_gpu() -> Diagnosis:
     """`torch.cuda.is_available()` hides the cause, and is true for a card that this torch has no kernels for."""
     try:
         import torch
@@ -180,9 +180,9 @@ def _multiply_on_gpu() -> Verdict:
         ones = torch.ones(64, 64, device="cuda")
         (ones @ ones).sum().item()
     except Exception as error:
-        return Verdict(
+        return Diagnosis(
             "fault",
             f"Torch cannot use the GPU: {str(error).strip().partition(chr(10))[0].rstrip('.')}. "
             "Give the node a CUDA build of torch, and an NVIDIA driver that is new enough for it.",
         )
-    return Verdict("ok", f"Torch {torch.__version__} multiplied two matrices on {torch.cuda.get_device_name()}.")
+    return Diagnosis("ok", f"Torch {torch.__version__} multiplied two matrices on {torch.cuda.get_device_name()}.")

@@ -30,7 +30,7 @@ def main(arguments: list[str]) -> None:
 def _check(url: str, request_id: str, witness: str, nodes: str) -> list[dict[str, Any]]:
     from sweepfleet.cache.store import Store, StoreError
     from sweepfleet.orchestrator.batch.spec import BatchSpec
-    from sweepfleet.orchestrator.checks.checklist import Checklist, Verdict
+    from sweepfleet.orchestrator.checks.checklist import Checklist, Diagnosis
     from sweepfleet.orchestrator.checks.cluster import check_from_here, same_versions
     from sweepfleet.orchestrator.checks.lines import LOADS, SHARED, SHIPS, VERSIONS, WRITE
     from sweepfleet.orchestrator.cluster.preflight import unshared
@@ -42,20 +42,20 @@ def _check(url: str, request_id: str, witness: str, nodes: str) -> list[dict[str
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="sweepfleet-job-")))
         try:
             if (stored := read_request(Store(url, patience=5), request_id, folder)) is None:
-                checklist.record(SHARED, Verdict("fault", str(unshared(url, head, None))))
+                checklist.record(SHARED, Diagnosis("fault", str(unshared(url, head, None))))
             else:
                 spec = BatchSpec(stack.enter_context(stored_project(stored[0], overrides=False)), stored[1])
         except StoreError as error:
-            checklist.record(SHARED, Verdict("fault", str(unshared(url, head, str(error)))))
+            checklist.record(SHARED, Diagnosis("fault", str(unshared(url, head, str(error)))))
         except SweepfleetError as error:
             fix = "Install what it needs there, or list it in cluster.runtime_env."
-            checklist.record(SHIPS, Verdict("fault", f"The fleet fails on {head}. {fix}\n{error}"))
+            checklist.record(SHIPS, Diagnosis("fault", f"The fleet fails on {head}. {fix}\n{error}"))
         if spec:
             for line in (LOADS, SHIPS, WRITE):
-                checklist.record(line, Verdict("ok", "The caller has checked it."))
+                checklist.record(line, Diagnosis("ok", "The caller has checked it."))
             check_from_here(checklist, spec.settings, spec, witness, nodes=json.loads(nodes))
         else:
-            checklist.record(VERSIONS, Verdict("ok", same_versions(head)))
+            checklist.record(VERSIONS, Diagnosis("ok", same_versions(head)))
     return [finding.model_dump() for finding in checklist.findings.values()]
 
 

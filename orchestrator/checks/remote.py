@@ -10,7 +10,7 @@ from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.checks import on_head
-from sweepfleet.orchestrator.checks.checklist import LINE_SECONDS, Checklist, Finding, Line, Verdict
+from sweepfleet.orchestrator.checks.checklist import LINE_SECONDS, Checklist, Diagnosis, Finding, Line
 from sweepfleet.orchestrator.checks.cluster import check_connection, check_lane_on_paper
 from sweepfleet.orchestrator.checks.lines import (
     EXCLUSIVE,
@@ -69,7 +69,7 @@ def check_from_head(
 
     for finding in from_head:
         if finding.line not in checklist.findings or (finding.status == "fault" and checklist.passed(finding.line)):
-            checklist.record(finding.line, Verdict(finding.status, finding.message))
+            checklist.record(finding.line, Diagnosis(finding.status, finding.message))
     checklist.ready([VERSIONS], [JOB])
     checklist.ready([SHARED], [VERSIONS, SHIPS])
     if LANE not in checklist.findings:

@@ -16,7 +16,7 @@ from sweepfleet.cache.scan_keys import Groups
 from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import has_resource
-from sweepfleet.orchestrator.checks.checklist import LINE_SECONDS, Checklist, Verdict
+from sweepfleet.orchestrator.checks.checklist import LINE_SECONDS, Checklist, Diagnosis
 from sweepfleet.orchestrator.checks.lines import DECIMALS, LOADS, QUERIES, SIGN_IN, SOURCE, TIME_ZONE
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.cluster.connection import PULL_RESOURCE, Cluster
@@ -28,7 +28,7 @@ _COLUMNS_SHOWN = 12
 _READS_THE_ZONE = re.compile(
     r"\b(current_(date|time|timestamp)|localtime(stamp)?|getdate|systimestamp|\w*timestamp_?ltz)\b", re.IGNORECASE
 )
-_SLOW = Verdict(
+_SLOW = Diagnosis(
     "warning", "The queries took over {limit}, which a batch allows. To check without listing subsets, give --subset."
 )
 
@@ -47,7 +47,7 @@ def check_source(checklist: Checklist, spec: BatchSpec | None, witness: str, *, 
     if is_down and not nodes:
         found = checklist.findings[SIGN_IN]
         note = "Batches pull on a node for pulls, and none is up: --nodes tries it there."
-        checklist.record(SIGN_IN, Verdict(found.status, f"{found.message} {note}"))
+        checklist.record(SIGN_IN, Diagnosis(found.status, f"{found.message} {note}"))
     checklist.attempt(TIME_ZONE, probes.time_zone, needs=[SIGN_IN])
     checklist.attempt(QUERIES, probes.queries, needs=[SIGN_IN], if_silent=_SLOW)
     checklist.attempt(DECIMALS, probes.decimals, needs=[QUERIES])
@@ -65,20 +65,20 @@ class _SourceProbes:
         who = ", ".join(f"{name} {value}" for name, value in self._spec.source.identity().items() if value)
         return f"Signed in to Snowflake{' from a node for pulls' if self._on_pull_node else ''}: {who}."
 
-    def time_zone(self, cancel: threading.Event) -> str | Verdict:
+    def time_zone(self, cancel: threading.Event) -> str | Diagnosis:
         source, fleet = self._spec.source, self._spec.fleet
         zone = self._ask(source.time_zone, cancel)
         texts = [fleet.query, fleet.watermark, fleet.subsets, fleet.predict_query, fleet.scan, fleet.predict_scan]
         statements = [sql for sql in (*texts, *(fleet.tables or {}).values()) if isinstance(sql, str)]
         if zone in (source.declared_zone(), "UTC") or not (use := _READS_THE_ZONE.search("\n".join(statements))):
             return f"Queries run in {zone}."
-        return Verdict(
+        return Diagnosis(
             "warning",
             f"The fleet's SQL uses {use[0]}, and Snowflake runs it in {zone}, which is only the user's default. "
             'Choose the zone in the connection, with a line such as timezone = "UTC".',
         )
 
-    def queries(self, cancel: threading.Event) -> Verdict:
+    def queries(self, cancel: threading.Event) -> Diagnosis:
         known = len(self._spec.warnings)
         subsets = self._spec.list_subsets(partial(self._fetch, cancel=cancel))
         self._spec.check_queries(subsets[0], predicts=True)
@@ -95,15 +95,15 @@ class _SourceProbes:
         shown = ", ".join(f"{field.name} ({field.type})" for field in list(schema)[:_COLUMNS_SHOWN])
         more = f" and {rest:,} more" if (rest := len(schema) - _COLUMNS_SHOWN) > 0 else ""
         said = f"{counted(len(subsets), 'subset')}, with the columns {shown}{more}."
-        return Verdict("warning" if warnings else "ok", " ".join([said, *warnings]))
+        return Diagnosis("warning" if warnings else "ok", " ".join([said, *warnings]))
 
-    def decimals(self, _: threading.Event) -> str | Verdict:
+    def decimals(self, _: threading.Event) -> str | Diagnosis:
         if self._schema is None:
-            return Verdict("skipped", "The columns are not known.")
+            return Diagnosis("skipped", "The columns are not known.")
         names = [field.name for field in self._schema if pa.types.is_decimal(field.type)]
         if not names:
             return "No column is a decimal."
-        return Verdict(
+        return Diagnosis(
             "warning",
             f"Your code gets {', '.join(names)} as Decimal objects, which NumPy and torch do not compute with. "
             f"For a feature or a target, write {names[0]}::double as {names[0]} in the query.",

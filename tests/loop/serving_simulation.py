@@ -6,6 +6,7 @@ else may happen in between.
 
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 
 from greenlet import getcurrent, greenlet
 
@@ -127,7 +128,7 @@ class ServingWorld(World):
         for subset in self.ids:
             history = self.records.history(subset)
             assert self.records.outcome(subset) == (history[-1] if history else None)
-            for before, after in zip(history, history[1:], strict=False):
+            for before, after in pairwise(history):
                 if not before.serving or before.serving.model.id == (now := after.serving).model.id:
                     continue
                 assert now.verdict.rival == before.serving.model.id, "It was judged against a model that had gone."
@@ -194,9 +195,9 @@ class ServingWorld(World):
         if self._befalls("target_fails"):
             raise StoreError("the target is away")
         if self._befalls("rows_refused"):
-            return m.Written(position, "its columns differ")
+            return m.ForecastWritten(position, "its columns differ")
         self.target.setdefault(position, []).append(command.rows.model)
-        return m.Written(position)
+        return m.ForecastWritten(position)
 
     # People and gc
 

@@ -41,8 +41,8 @@ def test_table_on_the_terminal_marks_stale_winners_and_keeps_markup(history, com
     history.batch(ago=900).done("[red]x[/red]").done("apac").end()
     history.batch().failed("apac").end()
     lines = [line.split() for line in command("best", "demand").out.splitlines()]
-    assert ["region=[red]x[/red]", "done", "1"] in [line[:3] for line in lines]
-    assert ["region=apac", "stale", "1"] in [line[:3] for line in lines]
+    assert ["region=[red]x[/red]", "done", "1"] in [line[:2] + line[3:4] for line in lines]
+    assert ["region=apac", "stale", "1"] in [line[:2] + line[3:4] for line in lines]
     assert lines[-1][:3] == ["1", "subset", "failed."]
 
 
@@ -112,7 +112,6 @@ def test_subset_is_found_as_it_is_typed_and_keeps_its_types(history, command, ke
         ("demand --subset emea", "Write region=emea"),
         ("demnad", 'Did you mean "demand"?'),
         ("demand --store nowhere", "There is no store at"),
-        ("demand --download model", "Name it with --subset"),
         ("demand --subset region=apac --download model", "has no checkpoint"),
         ("demand --subset region=amer --download model", "no winner, since it failed: ValueError: no good"),
         ("demand --subset region=emea --download taken", "Choose another folder"),

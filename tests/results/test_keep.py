@@ -69,9 +69,9 @@ def test_without_keep_every_model_stays_until_it_is_set(fleet, command):
     nights.records.update_summary(keep=1)
 
     listed = command("gc", "--dry-run", "--json").json["files"]
-    assert (len(stored_models(nights)), [each["kind"] for each in listed]) == (3, ["models"] * 2)
+    assert (len(stored_models(nights)), [each["kind"] for each in listed]) == (3, ["models"])
     gc(nights)
-    assert stored_models(nights) == ["3 sweep"]
+    assert stored_models(nights) == ["2 sweep", "3 sweep"]
 
 
 def test_a_held_out_model_that_gets_its_final_fit_later_counts_once(fleet):
@@ -87,12 +87,12 @@ def test_a_held_out_model_that_gets_its_final_fit_later_counts_once(fleet):
 
 def test_the_current_model_stays_however_old_and_so_does_an_unpublished_one(fleet):
     nights = fleet(keep=1)
-    assert [nights.play(rows) for rows in "aba"] == [["sweep"], ["sweep"], []]
+    assert [nights.play(rows) for rows in "abda"] == [["sweep"], ["sweep"], ["sweep"], []]
     nights.play("c", publish=False)
 
     gc(nights)
 
-    assert (stored_models(nights), current_model()) == (["a sweep", "c sweep"], "a sweep")
+    assert (stored_models(nights), current_model()) == (["a sweep", "c sweep", "d sweep"], "a sweep")
     assert nights.play("c") == []
 
 
@@ -101,24 +101,24 @@ def test_an_old_model_stays_while_its_sweep_is_being_topped_up(fleet):
     nights.play("a")
     [trial] = nights.folder.glob(".sweepfleet/**/trials/0.json")
     further = shutil.copy(trial, trial.with_name("3.json"))
-    nights.play("b")
+    nights.play("b"), nights.play("c")
 
     gc(nights)
-    assert stored_models(nights) == ["a sweep", "b sweep"]
+    assert stored_models(nights) == ["a sweep", "b sweep", "c sweep"]
     further.unlink()
     gc(nights)
-    assert stored_models(nights) == ["b sweep"]
+    assert stored_models(nights) == ["b sweep", "c sweep"]
 
 
 def test_a_refit_that_a_sweep_replaced_goes_with_that_sweep(fleet):
     nights = fleet(keep=1, retune="never")
     nights.play()
     assert nights.play(among_worst=True) == ["refit", "sweep"]
-    nights.play()
+    nights.play(), nights.play()
 
     gc(nights)
 
-    assert stored_models(nights) == ["3 refit"]
+    assert stored_models(nights) == ["3 refit", "4 refit"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_refit_that_a_sweep_replaced_goes_with_that_sweep(fleet):
 )
 def test_rows_that_come_back_after_their_model_was_removed_are_trained_again(fleet, options, again):
     nights = fleet(keep=1, **options)
-    for rows in "abc":
+    for rows in "abcd":
         nights.play(rows)
     gc(nights)
 
@@ -145,7 +145,7 @@ def test_rows_that_come_back_after_their_model_was_removed_are_trained_again(fle
 @pytest.mark.parametrize("moment", ["after the scan", "just before the mark"])
 def test_no_model_is_removed_under_a_batch(fleet, monkeypatch, meanwhile, moment):
     nights = fleet(keep=1)
-    nights.play("a"), nights.play("b")
+    nights.play("a"), nights.play("b"), nights.play("c")
     found, mark = find_garbage(nights.store, older_than=0), FleetRecords.mark_removed
     assert [each.kind for each in found].count("models") == 1
 
@@ -159,20 +159,20 @@ def test_no_model_is_removed_under_a_batch(fleet, monkeypatch, meanwhile, moment
     removed = remove(nights.store, found)
 
     assert "models" not in {each.kind for each in removed}
-    assert stored_models(nights) == ["a sweep", "b sweep"]
-    assert current_model() == ("b sweep" if meanwhile == "starts" else "a sweep")
+    assert stored_models(nights) == ["a sweep", "b sweep", "c sweep"]
+    assert current_model() == ("c sweep" if meanwhile == "starts" else "a sweep")
 
 
 def test_a_batch_that_slept_through_gc_cannot_publish_a_removed_model(fleet):
     nights = fleet(keep=1)
     nights.play("a")
     chosen = nights.records.outcome(Subset(STORE).id).winner
-    nights.play("b")
+    nights.play("b"), nights.play("c")
     gc(nights)
 
     with pytest.raises(sf.SweepfleetError, match="gc removed the model of store=0"):
         publish(nights.records, Subset(STORE), "done", "asleep", winner=chosen)
-    assert current_model() == "b sweep"
+    assert current_model() == "c sweep"
 
 
 def test_an_orphan_that_one_gc_had_to_leave_is_found_by_the_next(fleet):
