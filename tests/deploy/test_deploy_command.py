@@ -29,7 +29,8 @@ def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command
 
     first, made = deploy(*NIGHTLY), server.deployment("twice")
     assert (first["deployment"], first["id"], first["changed"]) == ("sweepfleet/twice", made["id"], True)
-    assert list(made["parameter_openapi_schema"]["properties"]) == ["subsets", "params", "refresh", "force", "priority"]
+    parameters = "subsets params refresh force priority predict_to no_promote predict_only"
+    assert list(made["parameter_openapi_schema"]["properties"]) == parameters.split()
     assert made["entrypoint"] == "sweepfleet.flows.deployed.run_fleet"
     assert made["job_variables"] == {"env": {"SWEEPFLEET_BUNDLE": first["bundle"]}}
     [schedule] = made["schedules"]
@@ -89,6 +90,18 @@ def test_a_pool_of_containers_needs_an_image_and_the_deployment_keeps_it(tmp_pat
     assert (again["changed"], again["image"]) == (False, "team/fleets:1")
     assert server.deployment(kind)["job_variables"]["image"] == "team/fleets:1"
     assert command(*deploy, "--image", "team/fleets:2").json["changed"]
+
+
+def test_a_deployment_predicts_until_it_is_deployed_without_the_flag_and_then_says_so(tmp_path, server, command, pool):
+    workspace = Workspace(tmp_path)
+    workspace.write_fleet(name="ahead", predict="lambda model, data: data.table()")
+
+    command(workspace, "deploy", "fleet.py", "--pool", pool, "--predict-to", "s3://bucket/forecasts")
+    assert server.deployment("ahead")["parameters"] == {"predict_to": "s3://bucket/forecasts"}
+    warnings = command(workspace, "deploy", "fleet.py", "--pool", pool, "--json").json["warnings"]
+
+    assert server.deployment("ahead")["parameters"] == {}
+    assert any("--predict-to" in warning for warning in warnings)
 
 
 def test_a_pool_with_an_image_of_its_own_needs_no_flag(tmp_path, server, command):
