@@ -170,12 +170,7 @@ def test_a_look_at_the_past_changes_neither_what_serves_nor_the_nights(workspace
 
 @pytest.mark.parametrize(
     ("mood", "cause"),
-    [
-        ("raises", "ValueError: no holidays are known"),
-        ("no table", "predict returned a list, which is no table"),
-        ("other columns", "guess"),
-        ("prepared", "data.save"),
-    ],
+    [("raises", "ValueError: no holidays are known"), ("other columns", "guess")],
 )
 def test_a_forecast_that_fails_names_the_cause_and_the_others_go_on(workspace, mood, cause):
     workspace.set_sales({"amer": [1, 2], "emea": [1, 2]})
@@ -193,7 +188,7 @@ def test_a_subset_with_no_model_fails_until_the_fleet_has_a_fallback_which_train
     without = predict(workspace, 8, subsets=subsets)
 
     workspace.write_fleet(CODE.replace('"ahead": [1, 2]', '"ahead": [1, 3]'), **SETTINGS, fallback="last_week")
-    trained = workspace.run(params={"run_date": "2026-01-08"}, subsets=subsets[:1])
+    trained = workspace.run(params={"run_date": "2026-01-02"}, subsets=subsets[:1])
     state = predict(workspace, 8, subsets=subsets)
 
     assert forecast_states(without) == {"amer": "done", "polar": "no_model", "gone": "empty"}
@@ -211,12 +206,11 @@ def test_a_target_that_cannot_be_written_is_refused_before_anything_is_trained(w
     workspace.write("taken", "a file")
     workspace.set_sales({"emea": [7, 7]})
 
-    with workspace.running(predict_to="taken/forecasts") as batch:
-        assert batch.wait(60)
-        with pytest.raises(sf.SweepfleetError, match="taken"):
-            batch.raise_if_broken()
+    with pytest.raises(sf.SweepfleetError, match="taken/forecasts cannot be written"):
+        workspace.run(predict_to="taken/forecasts")
 
-    assert batch.state().lanes == ()
+    records = FleetRecords(workspace.store, "demand")
+    assert records.batch(records.last_batch("training")).lanes == ()
 
 
 def test_a_function_as_promote_is_given_both_models_with_their_scores_on_tonight_s_rows(workspace):
@@ -239,6 +233,11 @@ def test_a_function_as_promote_is_given_both_models_with_their_scores_on_tonight
 )
 def test_try_runs_each_function_of_the_fleet_in_this_process(workspace, command, flags, shown):
     assert shown in command("try", "fleet.py", "--subset", "region=emea", *flags).out
+
+
+@pytest.mark.parametrize(("mood", "cause"), [("no table", "a list, which is no table"), ("prepared", "data.save")])
+def test_try_names_the_cause_of_a_failed_forecast(workspace, command, mood, cause):
+    assert cause in command("try", "fleet.py", "--predict", "--param", f"mood={mood}", status=1).err
 
 
 def test_try_best_takes_the_serving_model_s_config(workspace, command):
