@@ -70,7 +70,9 @@ def check(
     return projection, proven
 
 
-def sorted_scan(scan: Query, query: Query, dialect: Dialect, names: Callable[[], Sequence[str]], name: str) -> SortedScan:
+def sorted_scan(
+    scan: Query, query: Query, dialect: Dialect, names: Callable[[], Sequence[str]], name: str
+) -> SortedScan:
     """Give the scan the query's ORDER BY. `names` gives the query's columns."""
     if (found := sorted_like(scan, query, dialect, names)) is None:
         raise ScanMismatchError(

@@ -25,7 +25,10 @@ def parse_target(text: str, base: Path) -> str:
     # A colon this early is a mistyped scheme far more often than a folder's name.
     if not text.strip() or "\0" in text or re.match(r"[A-Za-z][\w+.-]+:", text):
         raise TargetError(f'"{text}" is not a target. {_FORMS}')
-    return os.path.normpath(base.absolute() / os.path.expanduser(text))
+    try:
+        return os.path.normpath(base.absolute() / Path(text).expanduser())
+    except RuntimeError:
+        raise TargetError(f'"{text}" starts with the home folder of an unknown user. Give the full path.') from None
 
 
 def open_target(text: str, source: Source) -> Target:

@@ -348,7 +348,10 @@ def test_a_target_is_named_in_full():
 
 @pytest.mark.parametrize(
     "text",
-    ["", "s3:/b", "s3://", "snowflak:a.b.c", "snowflake:a.b", "snowflake:a.b.c;", "s3://a:hush@b/f", "s3://b?k=hush"],
+    [
+        *("", "~no-such-user/f", "s3:/b", "s3://", "s3://a:hush@b/f", "s3://b?k=hush"),
+        *("snowflak:a.b.c", "snowflake:a.b", "snowflake:a.b.c;"),
+    ],
 )
 def test_a_misspelled_target_is_refused(text):
     with pytest.raises(SweepfleetError) as refused:
