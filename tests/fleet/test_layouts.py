@@ -1,6 +1,8 @@
 """Projects as people lay them out."""
 
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -54,3 +56,27 @@ def test_a_package_under_src_loads_from_the_folder_and_from_the_bundle(shop, tmp
 def test_a_module_that_is_not_there_is_named(shop):
     with pytest.raises(SweepfleetError, match=r"no module shop\.flete"):
         load_project("shop.flete:fleet")
+
+
+@pytest.mark.parametrize(
+    ("reference", "predicts_in", "trains_in"),
+    [
+        ("lightgbm_forecasts.py",) * 3,
+        ("lightning_asha.py",) * 3,
+        ("shop/src/shop/fleet.py", "shop/src/shop/forecast.py", "shop/src/shop/model.py"),
+    ],
+)
+def test_editing_an_example_s_predict_trains_nothing(tmp_path, monkeypatch, reference, predicts_in, trains_in):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parents[2] / "examples", tmp_path / "examples"))
+
+    def parts_with_a_new_helper(file, function):
+        helper, text = f"before_{function[:5]}", Path(file).read_text()
+        head = f"import math\n\ndef {helper}():\n    return math.pi\n\ndef {function}:\n    {helper}()"
+        assert f"def {function}:" in text
+        Path(file).write_text(text.replace(f"def {function}:", head))
+        return parts(load_project(reference))
+
+    before = parts(load_project(reference))
+    assert parts_with_a_new_helper(predicts_in, "predict(model, data)") == before
+    assert parts_with_a_new_helper(trains_in, "train(config, data)") != before
