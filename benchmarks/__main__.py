@@ -14,6 +14,7 @@ NAMES = (
     "reading",
     "admission",
     "chaos",
+    "predict",
     "nights",
     "year",
 )

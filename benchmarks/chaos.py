@@ -1,5 +1,6 @@
 """The long chaos run: kills at random on three nodes, on a folder and on S3, then a full disk and damaged records.
 
+Last come the kills of a predict batch, which `python -m benchmarks.chaos_forecasts` runs alone.
 A broken promise is an error.
 """
 
@@ -16,7 +17,7 @@ from tests.support.s3 import s3_server
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50, help="on each kind of store")
+    parser.add_argument("--kills", type=int, default=50, help="on each kind of store, and of target")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
@@ -31,6 +32,8 @@ def main() -> None:
             )
     damage = [sys.executable, "-m", "benchmarks.chaos_damage", "--seed", str(options.seed)]
     subprocess.run(["unshare", "--map-root-user", "--mount", *damage], check=True)
+    forecasts = [sys.executable, "-m", "benchmarks.chaos_forecasts", "--kills", str(options.kills)]
+    subprocess.run([*forecasts, "--seed", str(options.seed)], check=True)
 
 
 if __name__ == "__main__":
