@@ -1,4 +1,7 @@
-"""The sweep as a task: one real Tuner on a lane's hosts, going on from whatever the store has of it."""
+"""The sweep as a task: one real Tuner on a lane's hosts, going on from whatever the store has of it.
+
+A refit or a final fit is one given trial. It gets a Tuner only if the fleet's callbacks, scheduler or stop need one.
+"""
 
 import copy
 import re
@@ -6,6 +9,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import ray
@@ -14,7 +18,7 @@ from ray.tune.search import Searcher
 
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.orchestrator.capacity import train_placement
-from sweepfleet.orchestrator.lanes.callbacks import guarded_callbacks
+from sweepfleet.orchestrator.lanes.callbacks import Sweep, guarded_callbacks
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import RESUMED, Assignment
@@ -25,6 +29,7 @@ from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, limit_is_reach
 from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
+from sweepfleet.orchestrator.lanes.tune_adapter.lone_trial import LoneTrial, new_trial_id
 from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, TrialProgress
 from sweepfleet.orchestrator.records.stored_models import keep_saved
 from sweepfleet.orchestrator.search import Observation, Proposal, SweepSearcher, make_scheduler, preload
@@ -87,9 +92,11 @@ class SweepRunner(Searcher):
         )
 
     def run(self) -> Conclusion | None:
-        if self._recorder.remaining:
+        if self._recorder.remaining and self._needs_a_tuner():
             with controller.leasing(self):
                 self._tuner().fit()
+        elif self._recorder.remaining:
+            self._run_lone_trial()
         self._context.result.warnings += self._searcher.warnings
         if len(self._recorder.finished) >= self._settings.trials:
             return self._recorder.conclude("trials")
@@ -180,14 +187,35 @@ class SweepRunner(Searcher):
         result = None if trial.score is None else {self._settings.metric: trial.score}
         self._searcher.on_trial_complete(trial_id, result, error=result is None)
 
+    def _needs_a_tuner(self) -> bool:
+        tuning = self._tuning
+        # "asha" stops a trial only for being worse than others.
+        is_plain = tuning.scheduler in (None, "asha") and isinstance(tuning.stop, Mapping | None)
+        return self._settings.searches or tuning.callbacks is not None or not is_plain
+
+    def _run_lone_trial(self) -> None:
+        trial_id, name = new_trial_id(), self._name()
+        while (config := self.suggest(trial_id)) is None:
+            self._context.slots[0].is_ready(timeout=_TICK_SECONDS)
+        if isinstance(config, dict):
+            folder, number = self._context.scratch / "tune", self._numbers[trial_id]
+            trial = LoneTrial(trial_id, f"{name}-{number}", name, self._resources(), config, folder)
+            trial.run(self, partial(limit_is_reached, self._tuning.stop or {}))
+
+    def _name(self) -> str:
+        return re.sub(r"[^\w.=,-]+", "_", f"{self._settings.fleet}-{self._task.label}", flags=re.ASCII)[:80]
+
+    def _resources(self) -> tune.PlacementGroupFactory:
+        """The lane holds these already. They are what a trial reads from `get_trial_resources`."""
+        shape = self._context.shape
+        return tune.PlacementGroupFactory([needs for each in (shape.trial, *shape.actors) if (needs := each.as_ray())])
+
     def _tuner(self) -> tune.Tuner:
         # Tune pickles the name creator, so that must not hold this object.
-        settings, tuning, numbers, shape = self._settings, self._tuning, self._numbers, self._context.shape
-        name = re.sub(r"[^\w.=,-]+", "_", f"{settings.fleet}-{self._task.label}", flags=re.ASCII)[:80]
-        bundles = [needs for each in (shape.trial, *shape.actors) if (needs := each.as_ray())]
+        settings, tuning, numbers, name = self._settings, self._tuning, self._numbers, self._name()
+        sweep = Sweep(settings.fleet, dict(self._task.rows.subset), self._context.config.batch)
         return tune.Tuner(
-            # The lane holds these already. They are what a trial reads from `get_trial_resources`.
-            tune.with_resources(controller.LaneTrial, tune.PlacementGroupFactory(bundles)),
+            tune.with_resources(controller.LaneTrial, self._resources()),
             tune_config=tune.TuneConfig(
                 search_alg=self,
                 scheduler=make_scheduler(
@@ -201,7 +229,7 @@ class SweepRunner(Searcher):
                 name=name,
                 storage_path=str(self._context.scratch / "tune"),
                 stop=_stop_rule(tuning.stop),
-                callbacks=guarded_callbacks(tuning.callbacks or list, self._context.result.warnings),
+                callbacks=guarded_callbacks(tuning.callbacks, sweep, self._context.result.warnings),
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                 verbose=0,
             ),

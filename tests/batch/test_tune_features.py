@@ -60,7 +60,7 @@ def test_a_class_runs_under_asha_and_a_stop_rule_with_tensorboard_logging(make_w
             Path(folder, "saved").write_text(str(self.iteration))
     """
     workspace.write_fleet(
-        code, trials=4, scheduler='"asha"', stop={"training_iteration": 6}, callbacks="lambda: [Boards()]"
+        code, trials=4, scheduler='"asha"', stop={"training_iteration": 6}, callbacks="lambda kind=Boards: [kind()]"
     )
 
     [subset] = workspace.run().subsets
@@ -69,6 +69,28 @@ def test_a_class_runs_under_asha_and_a_stop_rule_with_tensorboard_logging(make_w
     assert [trial.reports for trial in workspace.trials("emea")] == [6, 1, 1, 1]
     [events] = (workspace.folder / "boards" / "demand-region=emea-0").glob("events.*")
     assert logged(events, "ray/tune/loss") == pytest.approx([1.2, 1.1, 1, 1.1, 1.2, 1.3])
+
+
+def test_callbacks_that_take_an_argument_are_told_the_fleet_the_subset_and_the_batch(make_workspace):
+    workspace = make_workspace("amer", "emea")
+    code = """
+    class Tagger(tune.Callback):
+        def __init__(self, sweep):
+            self.sweep = sweep
+
+        def on_trial_complete(self, iteration, trials, trial, **_):
+            note(self.sweep, fleet=self.sweep.fleet, subset=self.sweep.subset, batch=self.sweep.batch, name=str(trial))
+
+    def train(config, data):
+        return {"loss": 1}
+    """
+    workspace.write_fleet(code, trials=1, callbacks="lambda sweep: [Tagger(sweep)]")
+
+    batch = workspace.run().id
+
+    assert sorted(
+        (each["name"], each["fleet"], each["subset"], each["batch"]) for each in workspace.journal.read()
+    ) == [(f"demand-region={region}-0", "demand", {"region": region}, batch) for region in ("amer", "emea")]
 
 
 def logged(file, tag):

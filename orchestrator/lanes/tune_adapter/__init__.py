@@ -32,7 +32,7 @@ def with_checkpoint(result: dict[str, Any]) -> dict[str, Any]:
 
 if not releases.is_tested():
     try:
-        for _part in ("controller", "session", "trainable"):
+        for _part in ("controller", "lone_trial", "session", "trainable"):
             importlib.import_module(f"{__name__}.{_part}")
     except ImportError as _error:
         raise releases.unfit(str(_error)) from None

@@ -1,0 +1,65 @@
+"""In a driver: runs one trial as a Tuner would, where the Tuner would have nothing to decide and nobody to tell.
+
+Making and ending a Tuner takes as long as a small model takes to fit.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.train._internal.storage import StorageContext
+from ray.tune.experiment.trial import Trial, _TrialInfo
+from ray.tune.result import DONE, TRIAL_INFO
+
+from sweepfleet.orchestrator.lanes.tune_adapter import is_echo
+from sweepfleet.orchestrator.lanes.tune_adapter.controller import HostProvider
+
+_TICK_SECONDS = 0.1
+
+
+def new_trial_id() -> str:
+    return str(Trial.generate_id())  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True)
+class LoneTrial:
+    """Has what Tune's own `Trial` would tell the user's code, under the same names."""
+
+    trial_id: str
+    name: str
+    experiment_dir_name: str
+    placement_group_factory: tune.PlacementGroupFactory
+    config: dict[str, Any]
+    storage_path: Path
+
+    def __str__(self) -> str:
+        return self.name
+
+    def run(self, provider: HostProvider, should_stop: Callable[[dict[str, Any]], bool]) -> None:
+        trial = provider.start(self.trial_id, self._arguments())
+        try:
+            while not isinstance(result := trial.stepped(_awaited(trial.step(), provider)), Exception):
+                if is_echo(result) or result.get(DONE) or should_stop(result):
+                    break
+        except BaseException:
+            provider.abort()
+            raise
+        finally:
+            provider.stopped(self.trial_id, _awaited(trial.stop(), provider))
+
+    def _arguments(self) -> dict[str, Any]:
+        storage = StorageContext(self.storage_path, self.experiment_dir_name, trial_dir_name=self.trial_id)
+        Path(storage.trial_driver_staging_path).mkdir(parents=True)
+        info = _TrialInfo(self)  # type: ignore[arg-type]
+        return {"config": {**copy.deepcopy(self.config), TRIAL_INFO: info}, "storage": storage}
+
+
+def _awaited(answer: "ray.ObjectRef[Any]", provider: HostProvider) -> "ray.ObjectRef[Any]":
+    provider.tick()
+    while not ray.wait([answer], timeout=_TICK_SECONDS)[0]:
+        provider.tick()
+    return answer
