@@ -22,7 +22,7 @@ class RowsFinder:
         self, spec: BatchSpec, snapshots: Snapshots, subsets: Sequence[Subset] = (), *, predicts: bool = False
     ) -> None:
         self._spec, self._snapshots, self._subsets, self._predicts = spec, snapshots, subsets, predicts
-        self._began, self._lock = time.time(), threading.Lock()
+        self._began, self._lock, self._mending = time.time(), threading.Lock(), threading.Lock()
         self._scan: Scan | None = None
 
     def at_hand(self, subset: Subset) -> ChosenRows | None:
@@ -64,7 +64,10 @@ class RowsFinder:
         """Of all the subsets that meet one damaged table, only the first pulls it again."""
         if (found := self._snapshots.fresh(need)) and found != suspect:
             return found, False
-        return self._snapshots.obtain(replace(need, refresh=True) if found else need)
+        if found is None:
+            return self._snapshots.obtain(need)
+        with self._mending:
+            return self._snapshots.obtain(replace(need, refresh=self._snapshots.fresh(need) == suspect))
 
     def _scanner(self) -> Scan | None:
         name = "predict_scan" if self._predicts and self._spec.fleet.predict_query else "scan"
