@@ -2,6 +2,9 @@
 
 An entry is a folder named after its blob's checksum. Its users hold a shared lock on it, which the kernel drops when
 they die; eviction needs the exclusive lock, so it never takes what is in use.
+
+Measuring every entry costs as much as a small task. So a tally beside the cache has an upper bound on its bytes, and
+the entries are measured only when that passes the limit, or when they are too many.
 """
 
 import fcntl
@@ -21,7 +24,8 @@ from sweepfleet.cache.store import COPY_CHUNK, Blob, DiskFullError, Store, local
 
 _PARTIAL = ".partial"
 _CHECKSUM = ".checksum"
-# Each use of the cache looks at every entry, so thousands of tiny ones would slow it.
+_TALLY_BYTES = 8
+# Each use of the cache lists its entries, so thousands of tiny ones would slow it.
 _MAX_ENTRIES = 256
 
 
@@ -43,10 +47,10 @@ def node_folder(configured: Path | None) -> Path:
 def locked(folder: Path, mode: int) -> Iterator[None]:
     """Make a folder if need be, and hold a flock on it. With LOCK_NB, a taken lock is a BlockingIOError."""
     while True:
-        folder.mkdir(parents=True, exist_ok=True)
         try:
             descriptor = os.open(folder, os.O_RDONLY)
         except FileNotFoundError:
+            folder.mkdir(parents=True, exist_ok=True)
             continue
         try:
             fcntl.flock(descriptor, mode)
@@ -100,21 +104,47 @@ class NodeCache:
         return file
 
     def checksums(self) -> frozenset[str]:
-        return frozenset(file.parent.name for file in self.root.glob("*/blob.parquet"))
+        """Give the checksums of the blobs that are here, or on their way."""
+        try:
+            return frozenset(os.listdir(self.root))
+        except FileNotFoundError:
+            return frozenset()
 
     def evict_unused(self) -> int:
         """Evict every entry that is not in use, and give the bytes that this freed."""
         if not self.root.is_dir():
             return 0
         with locked(self.root, fcntl.LOCK_EX):
+            self._tally.unlink(missing_ok=True)
             return sum(size for _, size, entry in self._entries() if remove_if_unused(entry))
+
+    def make_room(self, size: int) -> bool:
+        """Evict the least recently used entries until `size` more bytes fit, or all that is left is in use."""
+        with locked(self.root, fcntl.LOCK_EX):
+            return self._make_room(size, self._used())
 
     def _add(self, file: Path, size: int, write: Callable[[Path], None]) -> None:
         partial = file.with_suffix(_PARTIAL)
         # An empty file of the full size books the room against other processes.
         booking = file.with_suffix(".booked")
         booking.unlink(missing_ok=True)
-        needed, limit = size + _size(file.parent), self._limit(sum(size for _, size, _ in self._entries()))
+        try:
+            with locked(self.root, fcntl.LOCK_EX):
+                self._require_room(size + _size(file.parent), self._limit(used := self._used()))
+                self._note(used + size)
+                with booking.open("wb") as booked:
+                    booked.truncate(size)
+                self._make_room(0, used + size)
+            write(partial)
+            partial.chmod(0o444)
+            with locked(self.root, fcntl.LOCK_EX):
+                self._note(self._used() + max(0, partial.stat().st_size - size))
+                partial.replace(file)
+        finally:
+            partial.unlink(missing_ok=True)
+            booking.unlink(missing_ok=True)
+
+    def _require_room(self, needed: int, limit: int) -> None:
         if needed > limit and self.limit is None:
             raise DiskFullError(
                 f"This subset needs {format_size(needed)} on its node, but the disk of {self.root} has only "
@@ -126,16 +156,6 @@ class NodeCache:
                 f"This subset needs {format_size(needed)} on its node, but the node cache holds "
                 f"{format_size(limit)}. Raise limits.node_cache, or set cluster.node_dir to a larger disk."
             )
-        try:
-            with booking.open("wb") as booked:
-                booked.truncate(size)
-            self.make_room(0)
-            write(partial)
-            partial.chmod(0o444)
-            partial.replace(file)
-        finally:
-            partial.unlink(missing_ok=True)
-            booking.unlink(missing_ok=True)
 
     def _limit(self, used: int) -> int:
         return (shutil.disk_usage(self.root).free + used) // 2 if self.limit is None else self.limit
@@ -147,19 +167,40 @@ class NodeCache:
                 entries.append((entry.stat().st_mtime, _size(entry), entry))
         return sorted(entries)
 
-    def make_room(self, size: int) -> bool:
-        """Evict the least recently used entries until `size` more bytes fit, or all that is left is in use."""
-        with locked(self.root, fcntl.LOCK_EX):
-            entries = self._entries()
-            used = sum(size for _, size, _ in entries)
-            limit = self._limit(used)
-            for position, (_, entry_size, entry) in enumerate(entries):
-                crowded = len(entries) - position > _MAX_ENTRIES
-                if used + size <= limit and not crowded:
-                    break
-                if remove_if_unused(entry):
-                    used -= entry_size
-            return used + size <= limit
+    # The callers of these hold the lock on the root.
+
+    def _make_room(self, size: int, used: int) -> bool:
+        is_crowded = len(self.checksums()) > _MAX_ENTRIES
+        if used + size <= self._limit(used) and not is_crowded:
+            return True
+        entries = self._entries()
+        used = sum(size for _, size, _ in entries)
+        limit, surplus = self._limit(used), len(entries) - _MAX_ENTRIES // 2 if is_crowded else 0
+        for position, (_, entry_size, entry) in enumerate(entries):
+            if used + size <= limit and position >= surplus:
+                break
+            if remove_if_unused(entry):
+                used -= entry_size
+        self._note(used)
+        return used + size <= limit
+
+    @property
+    def _tally(self) -> Path:
+        return self.root.with_name(f"{self.root.name}.tally")
+
+    def _used(self) -> int:
+        with suppress(FileNotFoundError):
+            if len(noted := self._tally.read_bytes()) == _TALLY_BYTES:
+                return int.from_bytes(noted)
+        return sum(size for _, size, _ in self._entries())
+
+    def _note(self, used: int) -> None:
+        """Write in place, which needs no more room on the disk. Without a tally, the entries are measured."""
+        try:
+            with open(os.open(self._tally, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as tally:
+                tally.write(used.to_bytes(_TALLY_BYTES))
+        except OSError:
+            self._tally.unlink(missing_ok=True)
 
 
 def _writing(entry: Path) -> AbstractContextManager[None]:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache import mapped, prepared
+from sweepfleet.cache import mapped, node_cache, prepared
 from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import DiskFullError, Store
@@ -55,6 +55,30 @@ def test_the_least_recently_used_goes_first(cache, store, blobs):
     use(cache, store, blobs[2])
 
     assert cache.checksums() == {blobs[0].checksum, blobs[2].checksum}
+
+
+def test_many_small_blobs_are_seldom_measured_and_stay_few(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(node_cache, "_MAX_ENTRIES", 20)
+    cache, blobs = NodeCache(tmp_path / "cache"), [write(store, f"blobs/{n}", bytes([n])) for n in range(60)]
+
+    with mock.patch.object(node_cache, "_size", wraps=node_cache._size) as measured:
+        for blob in blobs:
+            use(cache, store, blob)
+
+    assert measured.call_count < 4 * len(blobs)
+    assert blobs[-1].checksum in cache.checksums()
+    assert len(cache.checksums()) <= 20
+
+
+@pytest.mark.parametrize("loses_its_tally", [False, True])
+def test_a_derived_file_counts_with_its_real_size(cache, store, blobs, loses_its_tally):
+    use(cache, store, blobs[0])
+    with cache.pinned(store, blobs[1], ".parquet") as copy:
+        cache.derived(copy, ".arrow", 10, lambda file: file.write_bytes(bytes(1_000)))
+        if loses_its_tally:
+            cache.root.with_name("cache.tally").write_bytes(b"")
+
+    assert cache.checksums() == {blobs[1].checksum}
 
 
 def test_what_is_in_use_is_never_evicted(cache, store, blobs):
