@@ -14,6 +14,8 @@ NAMES = (
     "reading",
     "admission",
     "chaos",
+    "scan",
+    "night",
     "nights",
     "year",
 )

@@ -1,0 +1,191 @@
+"""Times a night of many small subsets: one scan, then a refit and a forecast for each.
+
+    python -m benchmarks.night [--subsets 10000] [--without-ray-data]
+
+It runs `sweepfleet run --predict-to` against the tests' warehouse, beside a plain loop and Ray Data on the same work,
+and compares its memory with that of a tenth as many subsets.
+"""
+
+import argparse
+import os
+import shutil
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import date, timedelta
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks import night_fleet
+from benchmarks.harness import Timed, state_of, timed
+from benchmarks.night_rivals import PROCESSES, plain_loop, ray_data
+from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
+from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.models import Night, RefitBasis, WinnerRecord
+from sweepfleet.orchestrator.records.nights import NIGHTS_KEPT
+from sweepfleet.orchestrator.records.outcomes import News, after_news, unasked
+from tests.support.warehouse import Warehouse, column, warehouse
+
+DAYS, HORIZON = 730, 28
+CHUNK_ROWS = 100_000
+RUN_DATE = date(2026, 1, 31)
+SETTINGS = f"""
+[source]
+snowflake = "test"
+
+[cluster]
+node_dir = "{{node_dir}}"
+
+[limits]
+sweeps = {PROCESSES}
+"""
+
+
+def make_rows(subsets: int, days: range) -> pa.Table:
+    """Day after day, so that each chunk has rows of every subset."""
+    noise, count = np.random.default_rng(days.start), subsets * len(days)
+    x = {name.upper(): noise.normal(size=count).round(3) for name in night_fleet.FEATURES}
+    units = np.sin(x["X0"] + x["X1"]) + x["X2"] * x["X3"] + noise.normal(size=count)
+    keys = {"STORE": np.tile(np.arange(subsets), len(days)), "DAY": np.repeat(days, subsets)}
+    return pa.table({**keys, **x, "UNITS": units.round(3)})
+
+
+def load(server: Warehouse, name: str, rows: pa.Table) -> None:
+    """fakesnow would send a scan in one piece, so its rows are also canned in chunks, as Snowflake sends them."""
+    pq.write_table(rows, file := server.folder / f"{name}.parquet")
+    server.execute(f"create table {name} as select * from read_parquet('{file}')")
+    columns = [
+        column(each.name, "fixed", 38, 0) if pa.types.is_integer(each.type) else column(each.name, "real")
+        for each in rows.schema
+    ]
+    server.can(f"select * from {name}", columns, [batch.columns for batch in rows.to_batches(CHUNK_ROWS)])
+
+
+def seed_store(folder: Path, subsets: int) -> None:
+    """Give each subset a month of scores, and a serving model of this code on other rows, without training it."""
+    spec = BatchSpec(load_project(folder / "fleet.py"), Request())
+    spec.store.initialise()
+    (local := folder.parent / "model").mkdir()
+    rows = make_rows(1, range(DAYS))
+    score = night_fleet.fit(night_fleet.CONFIG, rows.rename_columns(list(map(str.lower, rows.column_names))), local)
+    days = [RUN_DATE - timedelta(ago) for ago in range(NIGHTS_KEPT, 0, -1)]
+    nights = tuple(Night(run_date=day, work="refit", score=score) for day in days)
+    checkpoint = Attempt(spec.store, f"{spec.records.sweep_folder('seeded', 'seeded')}/1").save_checkpoint(local)
+    for subset in (Subset({"store": number}) for number in range(subsets)):
+        attempt, config = f"{spec.records.sweep_folder(subset.id, 'seeded')}/1", night_fleet.CONFIG
+        sweep = {"trials": spec.fleet.trials, "ending": "trials", "patience": None}
+        winner = WinnerRecord(
+            config=config,
+            score=score,
+            metrics={"mae": score},
+            metric="mae",
+            mode="min",
+            trial=0,
+            trials=1,
+            work="refit",
+            attempt=attempt,
+            checkpoint=checkpoint,
+            parts=spec.identity.parts_for("last night"),
+            code=spec.identity.code,
+            batch="seeded",
+            rows=DAYS,
+            data_bytes=rows.nbytes,
+            peak_memory=3 * 10**8,
+            trial_seconds=0.1,
+            time=time.time() - 86400,
+            run_date=days[-1],
+            params={"run_date": days[-1].isoformat()},
+            basis=RefitBasis(point=config, attempt=attempt, swept_on=days[0], **sweep),
+        )
+        news = News(subset, "done", winner.batch, winner, verdict=unasked(None, winner))
+        outcome = after_news(None, news, winner.time).model_copy(update={"nights": nights})
+        spec.records.update(subset.id, lambda _, outcome=outcome: outcome)
+
+
+@contextmanager
+def night_of(subsets: int) -> Iterator[tuple[Path, Warehouse]]:
+    """Give a project whose subsets are due a refit, and its warehouse."""
+    with tempfile.TemporaryDirectory() as temporary, warehouse(Path(temporary, "warehouse")) as server:
+        os.environ.update(server.env)
+        load(server, "sales", make_rows(subsets, range(DAYS)))
+        load(server, "upcoming", make_rows(subsets, range(DAYS, DAYS + HORIZON)).drop_columns("UNITS"))
+        (folder := Path(temporary, "project")).mkdir()
+        shutil.copy(night_fleet.__file__, folder / "fleet.py")
+        (folder / "sweepfleet.toml").write_text(SETTINGS.format(node_dir=Path(temporary, "node")))
+        seed_store(folder, subsets)
+        yield folder, server
+
+
+def run_night(folder: Path, subsets: int) -> Timed:
+    command = [Path(sys.executable).with_name("sweepfleet"), "run", "fleet.py", "--json", "--predict-to", "forecasts"]
+    run = timed([*command, "--param", f"run_date={RUN_DATE}"], folder, watch_memory=True)
+    ends = Counter((each["work"], each["promoted"], each["forecast"]["status"]) for each in run.json["subsets"])
+    if ends != {("refit", True, "done"): subsets}:
+        raise RuntimeError(f"Not every subset was refitted, promoted and predicted: {dict(ends)}")
+    return run
+
+
+def require_same_forecasts(*sides: Path) -> None:
+    order = [("store", "ascending"), ("day", "ascending")]
+    first, *others = (pq.read_table(side / "forecasts", columns=["store", "day", "units"]) for side in sides)
+    if not all(each.cast(first.schema).sort_by(order).equals(first.sort_by(order)) for each in others):
+        raise RuntimeError("The sides wrote different forecasts.")
+
+
+def lane_seconds(folder: Path, run: Timed) -> str:
+    spans = [span for lane in state_of(folder, run).lanes for span in lane.spans]
+    means = {
+        task: np.mean([span.ended - span.started for span in spans if span.task == task])
+        for task in ("refit", "forecast")
+    }
+    return (
+        f"a refit holds its lane for {means['refit'] * 1e3:.0f} ms, and a forecast for {means['forecast'] * 1e3:.0f} ms"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--subsets", type=int, default=10_000)
+    parser.add_argument("--without-ray-data", action="store_true")
+    options = parser.parse_args()
+    many, few = options.subsets, max(1, options.subsets // 10)
+
+    with night_of(few) as (folder, _):
+        least = run_night(folder, few).peak_bytes
+    with night_of(many) as (folder, server):
+        print(f"{many:,} subsets of {DAYS} rows, each with a forecast of {HORIZON}", flush=True)
+        loop = plain_loop(plain := folder.parent / "plain", server.settings)
+        print(
+            f"A plain loop in {PROCESSES} warm processes: {loop.seconds:.1f} s; "
+            f"a refit takes {loop.refit * 1e3:.0f} ms of CPU, and a forecast {loop.forecast * 1e3:.0f} ms",
+            flush=True,
+        )
+
+        server.reset()
+        run, queries = run_night(folder, many), server.queries()
+        require_same_forecasts(plain, folder)
+        print(
+            f"sweepfleet, with its start-up: {run.seconds:.1f} s, or {run.seconds / loop.seconds:.2f} times the loop "
+            f"(goal: 1.4); {lane_seconds(folder, run)}\n"
+            f"Queries: {len(queries)}, of which {sum(bool(each.values) for each in queries)} bind a subset's key\n"
+            f"Memory: {least / 1e9:.2f} GB for {few:,} subsets and {run.peak_bytes / 1e9:.2f} GB for {many:,}, "
+            f"or {run.peak_bytes / least:.2f} times (goal: 1.3)",
+            flush=True,
+        )
+
+        if not options.without_ray_data:
+            seconds = ray_data(other := folder.parent / "ray-data", server.settings)
+            require_same_forecasts(plain, other)
+            print(f"Ray Data, with its start-up: {seconds:.1f} s, or {seconds / loop.seconds:.2f} times the loop")
+
+
+if __name__ == "__main__":
+    main()
