@@ -15,6 +15,8 @@ NAMES = (
     "admission",
     "chaos",
     "predict",
+    "scan",
+    "night",
     "nights",
     "year",
 )
