@@ -39,6 +39,7 @@ SUBSETS = 16
 YESTERDAY, TODAY = date(2026, 1, 30), date(2026, 1, 31)
 KILLS_IN_A_ROW = 5
 PATIENCE = 900  # seconds
+_PRELOADED = ["pandas", "ray.tune", "sweepfleet.orchestrator.launch", "tests.support.forecasts"]
 
 # A forecast's length changes from round to round, so that rows which were merged and not replaced would show.
 FLEET_FILE = """
@@ -85,7 +86,7 @@ fleet = sf.Fleet(
 class FolderWatch:
     """Sees what the writer of a Parquet folder is doing."""
 
-    name, pause, most_writes = "Parquet", 0.0002, SUBSETS - 2
+    name, pause, most_writes = "Parquet", 0.0002, SUBSETS - 4
 
     def __init__(self, folder: Path) -> None:
         self.target, self._aside = str(folder), folder.with_name(f".{folder.name}.unfinished")
@@ -149,7 +150,7 @@ class Chaos:
         self._count = load_project(self._file).module.count
         self._numbers = itertools.count(1)
         self._processes = multiprocessing.get_context("forkserver")
-        self._processes.set_forkserver_preload(["benchmarks.chaos_forecasts", "pandas", "snowflake.connector"])
+        self._processes.set_forkserver_preload(_PRELOADED)
 
     def fill(self, target: str) -> None:
         """Give each subset rows of round 0, for yesterday and today."""
@@ -197,7 +198,7 @@ class Chaos:
         return f"{watch.name}: of two batches at once, {first} subsets have the rows of one and {second} of the other."
 
     def _start(self, target: str, number: int, **variables: str) -> BaseProcess:
-        # The fork server has made a token for Ray of its own, which this process's environment replaces.
+        # A child makes a token for Ray as it imports this file, and must use the cluster's.
         arguments = (self._file, target, {**os.environ, "ROUND": str(number), **variables})
         batch = self._processes.Process(target=run_batch, args=arguments, daemon=True)
         batch.start()
