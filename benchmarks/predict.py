@@ -1,6 +1,11 @@
 """Times `sweepfleet predict` against a plain loop that loads the same models and writes the same rows.
 
-It also compares the batch's memory with that of a tenth as many subsets.
+Each subset has a LightGBM model of 300 trees with 31 leaves, and a forecast of 28 days for 20 products: 560 rows of 12
+features, through pandas. The overhead is per subset, so a smaller model (--trees) gives a larger ratio. The loop reads
+one Parquet file for each subset, loads its model straight from the store, and writes one file, with no fsync. The
+batch is timed from its first task to its last file, with Prefect running, and must write the same rows.
+
+It also compares the memory of all the batch's processes with that for a tenth as many subsets.
 """
 
 import argparse
@@ -144,11 +149,8 @@ def main() -> None:
     many, few = options.subsets, options.subsets // 10
 
     with tempfile.TemporaryDirectory() as temporary:
-        checkpoints, large, small = (
-            train_models(Path(temporary), options.trees),
-            Path(temporary, "a"),
-            Path(temporary, "b"),
-        )
+        checkpoints = train_models(Path(temporary), options.trees)
+        large, small = Path(temporary, "large"), Path(temporary, "small")
         floor, call = plain_loop(large, make_project(large, many, checkpoints))
         size = (checkpoints[0] / "model.txt").stat().st_size
         print(
