@@ -15,7 +15,7 @@ from prefect.states import Cancelled, Failed
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.flows.mirror import mirror
 from sweepfleet.flows.prefect_internals import drop_queued
-from sweepfleet.flows.server import Attendance, impatient, prefect_api, without_console_logs
+from sweepfleet.flows.server import Attendance, impatient, require_server, without_console_logs
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.launch import BatchCancelledError
 from sweepfleet.orchestrator.records.summary import Result
@@ -73,7 +73,7 @@ def follow(batch: RunningBatch) -> Result:
     with ExitStack() as stack:
         if not is_subflow:
             stack.enter_context(without_console_logs())
-            stack.enter_context(prefect_api())
+            require_server()
             stack.enter_context(impatient())
         try:
             ended = run(return_state=True)

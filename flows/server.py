@@ -1,12 +1,6 @@
-"""The Prefect API that a flow run reports to: the one that is configured, or a temporary one on loopback."""
+"""The Prefect server that a flow run reports to, and what to do while it is away."""
 
-import fcntl
 import logging
-import os
-import socket
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -15,43 +9,14 @@ from urllib.parse import urlsplit
 
 import httpx
 from prefect import get_client
-from prefect.settings import (
-    PREFECT_API_URL,
-    PREFECT_CLIENT_MAX_RETRIES,
-    get_current_settings,
-    temporary_settings,
-)
+from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.overrides import attributes_set, steady_environment
-from sweepfleet.cache.node_cache import locked
-from sweepfleet.flows.prefect_internals import INTERNAL_LOGGER, send_queued
+from sweepfleet.flows.prefect_internals import INTERNAL_LOGGER
 
-_START_SECONDS = 180
 _RESTART_SECONDS = 60
 _ANSWER_SECONDS = 5
-_SERVER_SETTINGS = {
-    "DO_NOT_TRACK": "1",
-    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
-    # Nobody is there to be told of automations, and matching events against them costs CPU.
-    "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
-    "PREFECT_SERVER_UI_ENABLED": "false",
-    "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-}
-
-
-@contextmanager
-def prefect_api() -> Iterator[None]:
-    if get_current_settings().api.url:
-        require_server()
-        yield
-        return
-    with _temporary_server() as url, _settings({PREFECT_API_URL: url}):
-        try:
-            yield
-        finally:
-            # Left alone, these would try the stopped server again when this process exits.
-            send_queued(5)
 
 
 def require_server() -> None:
@@ -126,39 +91,3 @@ def _settings(updates: dict[Any, Any]) -> Iterator[None]:
         with steady_environment:
             stack.enter_context(temporary_settings(updates))
         yield
-
-
-@contextmanager
-def _temporary_server() -> Iterator[str]:
-    settings = get_current_settings()
-    with steady_environment:
-        environment = {**os.environ, **settings.to_environment_variables(exclude_unset=True), **_SERVER_SETTINGS}
-    with tempfile.TemporaryFile() as log, ExitStack() as stack:
-        # Two servers that set up the one database at the same time both fail.
-        with locked(settings.home, fcntl.LOCK_EX):
-            with socket.create_server(("127.0.0.1", 0)) as listener:
-                url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-                server = subprocess.Popen(
-                    # -P keeps the current folder, where the user may have a flows/ or a cache/, off the path.
-                    [sys.executable, "-P", "-m", f"{__package__}.temporary_server", str(listener.fileno())],
-                    stdin=subprocess.PIPE,
-                    stdout=log,
-                    stderr=log,
-                    env=environment,
-                    pass_fds=[listener.fileno()],
-                    # Ctrl-C must not end it before the flow run has been told.
-                    start_new_session=True,
-                )
-            stack.enter_context(server)
-            try:
-                httpx.get(f"{url}/health", timeout=_START_SECONDS, trust_env=False).raise_for_status()
-            except BaseException as error:
-                server.kill()
-                if not isinstance(error, httpx.HTTPError):
-                    raise
-                log.seek(0)
-                raise SweepfleetError(
-                    f"Prefect's temporary server did not start. If its database in {settings.home} is from another "
-                    f"version, set PREFECT_HOME to a new folder.\n{log.read().decode(errors='replace')[-1500:]}"
-                ) from None
-        yield url

@@ -135,6 +135,6 @@ def _run(fleet: FleetReference, request: "Request") -> "Result":
         request = replace(request, scheduled_for=scheduled_date())
     with launched(load_project(fleet), request) as batch, showing(batch.state):
         with steady_environment:
-            from sweepfleet.flows.flow import follow
+            from sweepfleet.flows.following import follow_to_end
 
-        return follow(batch)
+        return follow_to_end(batch)

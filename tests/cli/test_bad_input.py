@@ -3,13 +3,13 @@
 import pytest
 import ray
 
-from sweepfleet.flows import flow
+from sweepfleet.flows import following
 
 
 @pytest.fixture(autouse=True)
 def nothing_starts(monkeypatch):
     monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started"))
-    monkeypatch.setattr(flow, "follow", lambda *_: pytest.fail("Prefect was started"))
+    monkeypatch.setattr(following, "follow_to_end", lambda *_: pytest.fail("The batch was followed"))
 
 
 def refusal(command, *arguments):

@@ -1,4 +1,4 @@
-"""The default: no settings, a Ray on this machine, and Prefect's temporary server."""
+"""The default: no settings, a Ray on this machine, and no Prefect server."""
 
 import os
 import pty
@@ -17,6 +17,7 @@ import ray
 
 import tests.support
 from sweepfleet import SweepfleetError
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from tests.support.daemons import BIN
 from tests.support.waiting import wait_until
 from tests.support.workspace import COMMAND, finish_command
@@ -154,6 +155,19 @@ def test_run_works_twice_in_one_process_and_with_ray_already_started(workspace):
     printed = finish_command(start([sys.executable, "script.py"], os.environ))
 
     assert printed.out.strip() == "['done', 'failed', 'unchanged']"
+
+
+def test_sigterm_stops_the_batch_of_a_script_before_it_ends_the_script(workspace, environment):
+    workspace.write_fleet("def train(config, data):\n    note(data)\n    wait_for_file('never')", trials=1)
+    process = start([sys.executable, "-c", "import sweepfleet as sf; sf.run('fleet.py')"], environment)
+    workspace.journal.wait_for()
+
+    process.terminate()
+
+    finish_command(process, -signal.SIGTERM)
+    records = FleetRecords(workspace.store, "demand")
+    batch = records.batch(records.last_batch("training"))
+    assert (batch.cancelled, bool(batch.ended)) == (True, True)
 
 
 @pytest.mark.parametrize("statement", ["import sweepfleet", "from sweepfleet.cli import main; main(['--help'])"])

@@ -85,8 +85,8 @@ def _watch(batch: "RunningBatch") -> None:
     try:
         with showing(batch.state), suppress(SubsetsFailedError):
             with lasting_imports(), steady_environment:
-                from sweepfleet.flows.flow import follow
-            follow(batch)
+                from sweepfleet.flows.following import follow_to_end
+            follow_to_end(batch)
     except SweepfleetError as error:
         fault = str(error)
         raise
