@@ -6,6 +6,7 @@ import sys
 
 NAMES = (
     "speed",
+    "unchanged",
     "lane_use",
     "scale",
     "flights",

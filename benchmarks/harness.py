@@ -59,7 +59,7 @@ def timed(command: Sequence[str | Path], folder: Path, *, watch_memory: bool = F
 
 
 def run_batch(folder: Path, fleet: str, *, watch_memory: bool = False) -> Timed:
-    """Time `sweepfleet run`, with the start of Ray and Prefect."""
+    """Time `sweepfleet run`, with the start of Ray."""
     return timed(
         [Path(sys.executable).with_name("sweepfleet"), "run", fleet, "--json"], folder, watch_memory=watch_memory
     )

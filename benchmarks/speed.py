@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 import sweepfleet as sf
-from benchmarks.harness import run_batch, run_stock
+from benchmarks.harness import Timed, run_batch, run_stock
 from benchmarks.mlp import write_project
 
 TRIALS = 8
@@ -26,11 +26,16 @@ def steps_lasting(seconds: float, subsets: int) -> int:
         return max(round(PILOT_STEPS * seconds / statistics.median(trial_seconds(folder))), 1)
 
 
+def show(name: str, run: Timed, ratio: str) -> None:
+    print(f"{name}  {run.seconds:6.1f} s, {sum(len(scores) for _, scores in run.json)} trials: {ratio}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--subsets", type=int, default=48)
     parser.add_argument("--seconds", type=float, default=0.15, help="how long a trial should take")
     parser.add_argument("--steps", type=int, help="of the optimizer in a trial, in place of --seconds")
+    parser.add_argument("--no-stock", action="store_true", help="leave out stock Tune, which takes five minutes")
     options = parser.parse_args()
 
     steps = options.steps or steps_lasting(options.seconds, options.subsets)
@@ -42,10 +47,11 @@ def main() -> None:
             f"sweepfleet  {ours.seconds:6.1f} s, {len(seconds)} trials of {statistics.median(seconds):.2f} s",
             flush=True,
         )
-        for name, side in (("plain loop", "loop"), ("stock Tune", "tune")):
-            other = run_stock(folder, "fleet.py", side)
-            trials, ratio = sum(len(scores) for _, scores in other.json), other.seconds / ours.seconds
-            print(f"{name}  {other.seconds:6.1f} s, {trials} trials: {ratio:.2f} times sweepfleet's time", flush=True)
+        floor = run_stock(folder, "fleet.py", "loop")
+        show("plain loop", floor, f"sweepfleet takes {ours.seconds / floor.seconds:.2f} times as long")
+        if not options.no_stock:
+            stock = run_stock(folder, "fleet.py", "tune")
+            show("stock Tune", stock, f"{stock.seconds / ours.seconds:.2f} times sweepfleet's time")
 
 
 if __name__ == "__main__":
