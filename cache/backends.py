@@ -13,6 +13,8 @@ from typing import Any, BinaryIO, Protocol
 
 UNFINISHED_PREFIX = ".part-"
 
+_READS_IN_A_ROW = 8
+
 
 @dataclass(frozen=True)
 class FileInfo:
@@ -51,45 +53,55 @@ class Folder:
         self._root, self._aside = root, aside
 
     def read(self, path: str) -> bytes:
-        return (self._root / path).read_bytes()
+        with open(self._at(path), "rb", buffering=0) as file:
+            return file.readall()
 
     def read_many(self, paths: Sequence[str]) -> list[bytes]:
+        def read_each(share: Sequence[str]) -> list[bytes]:
+            return [self.read(path) for path in share]
+
+        # Threads hide a network folder's latency, but starting one costs as much as several reads.
+        if len(paths) <= _READS_IN_A_ROW:
+            return read_each(paths)
+        shares = (paths[start : start + _READS_IN_A_ROW] for start in range(0, len(paths), _READS_IN_A_ROW))
         with ThreadPoolExecutor(8) as threads:
-            return list(threads.map(self.read, paths))
+            return [content for share in threads.map(read_each, shares) for content in share]
 
     def put(self, path: str, content: bytes, *, exclusive: bool, durable: bool) -> None:
         with self.writer(path, exclusive=exclusive, durable=durable) as file:
             file.write(content)
 
     def reader(self, path: str) -> BinaryIO:
-        return (self._root / path).open("rb")
+        return open(self._at(path), "rb")
 
     @contextmanager
     def writer(self, path: str, *, exclusive: bool = False, durable: bool = True) -> Iterator[BinaryIO]:
-        target = self._root / path
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if self._aside:
-            self._aside.mkdir(exist_ok=True)
-        aside = (self._aside or target.parent) / (UNFINISHED_PREFIX + uuid.uuid4().hex)
+        parent = os.path.dirname(target := self._at(path))
+        for folder in filter(None, (parent, self._aside)):
+            if not os.path.isdir(folder):
+                Path(folder).mkdir(parents=True, exist_ok=True)
+        aside = f"{self._aside or parent}/{UNFINISHED_PREFIX}{uuid.uuid4().hex}"
         try:
-            with aside.open("wb") as file:
+            with open(aside, "wb") as file:
                 yield file
                 if durable:
                     file.flush()
                     os.fsync(file.fileno())
-            if exclusive:
-                os.link(aside, target)
-            else:
-                aside.replace(target)
+            (os.link if exclusive else os.replace)(aside, target)
         finally:
-            aside.unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                os.unlink(aside)
 
     def exists(self, path: str) -> bool:
-        return (self._root / path).exists()
+        try:
+            os.stat(self._at(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def names(self, folder: str) -> list[str]:
         try:
-            return [entry.name for entry in os.scandir(self._root / folder)]
+            return os.listdir(self._at(folder))
         except FileNotFoundError:
             return []
 
@@ -110,6 +122,10 @@ class Folder:
 
     def reconnect(self) -> None:
         pass
+
+    def _at(self, path: str) -> str:
+        """A subset takes a hundred small operations, and making a Path costs more than most of them."""
+        return os.path.join(self._root, path)
 
 
 class Remote:

@@ -277,11 +277,20 @@ class Store:
             ) from error
 
     def _attempt(self, operation: Callable[[], T]) -> T:
-        def translated() -> T:
+        # Setting up retries costs more than reading a small file, so it waits for the first fault.
+        try:
+            with self._faults():
+                return operation()
+        except _TransientStoreError as error:
+            first = [error]
+
+        def again() -> T:
+            if first:
+                raise first.pop()
             with self._faults():
                 return operation()
 
-        return self._retrying()(translated)
+        return self._retrying()(again)
 
     def _retrying(self) -> tenacity.Retrying:
         def gives_up(state: tenacity.RetryCallState) -> bool:
