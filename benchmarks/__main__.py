@@ -15,6 +15,8 @@ NAMES = (
     "reading",
     "admission",
     "chaos",
+    "scan",
+    "night",
     "nights",
     "year",
 )
