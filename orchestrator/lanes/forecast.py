@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -21,14 +22,15 @@ class ForecastTask(Task):
 
     def run(self, context: TaskContext, staged: Staged) -> ForecastRows:
         model = context.fetch(self.model, "model") if self.model else None
-
-        def forecast(code: UserCode) -> ForecastRows:
-            table, stream = forecast_with(code, model, Data(staged)), pa.BufferOutputStream()
-            with pa.ipc.new_stream(stream, table.schema) as writer:
-                writer.write_table(table)
-            return ForecastRows(model.id if model else None, table.num_rows, stream.getvalue().to_pybytes())
-
+        forecast = partial(_forecast, model, Data(staged))
         return context.call("predict" if model else "fallback", forecast, context.config.prepare_timeout)
+
+
+def _forecast(model: Model | None, data: Data, code: UserCode) -> ForecastRows:
+    table, stream = forecast_with(code, model, data), pa.BufferOutputStream()
+    with pa.ipc.new_stream(stream, table.schema) as writer:
+        writer.write_table(table)
+    return ForecastRows(model.id if model else None, table.num_rows, stream.getvalue().to_pybytes())
 
 
 def forecast_with(code: UserCode, model: Model | None, data: Data) -> pa.Table:
