@@ -125,7 +125,7 @@ class Folder:
 
     def _at(self, path: str) -> str:
         """A subset takes a hundred small operations, and making a Path costs more than most of them."""
-        return os.path.join(self._root, path)
+        return f"{self._root}/{path}"
 
 
 class Remote:

@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 MAX_SAVED_BYTES = 10 * 10**6
 
+# A smaller table is read sooner than a copy to map can be written.
+_WORTH_MAPPING = 256_000
+
 
 @dataclass(frozen=True)
 class Staged:
@@ -111,7 +114,7 @@ class Data:
         return self._staged.parquet
 
     def table(self, name: str | None = None) -> pa.Table:
-        """The subset's rows, or one of the fleet's `tables`, as a memory-mapped Arrow table.
+        """The subset's rows, or one of the fleet's `tables`, as an Arrow table. A large one is memory-mapped.
 
         Rows are in order only if the query has ORDER BY.
         """
@@ -120,6 +123,9 @@ class Data:
             fix = did_you_mean(str(name), tables) or f' Add it to the fleet: tables={{"{name}": "select ..."}}.'
             raise SweepfleetError(f'The fleet has no table "{name}".{fix}')
         parquet, memory = (self.path, self._staged.memory) if name is None else tables[name]
+        if memory < _WORTH_MAPPING:
+            with pq.ParquetFile(parquet) as file:
+                return file.read(use_threads=False)
         arrow = self._staged.cache.derived(parquet, ".arrow", memory, partial(_write_arrow, parquet))
         return pa.ipc.open_stream(pa.py_buffer(mapped.private_view(arrow))).read_all()
 

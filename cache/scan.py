@@ -97,12 +97,13 @@ class Scan:
 
     def _wait_for(self, key: str) -> Pull | None:
         # The store is the only thing that this process shares with the place where the scan runs.
-        pause = 0.01
+        pause = 0.05
         while True:
             had_ended = self._ended.is_set()
-            number, pull = latest_pull(self._store, key)
-            if number >= self._awaited[key]:
-                return pull
+            if had_ended or self._store.exists(f"pulls/{key}/{self._awaited[key]}.json"):
+                number, pull = latest_pull(self._store, key)
+                if number >= self._awaited[key]:
+                    return pull
             if had_ended and self._error:
                 raise self._error.with_traceback(self._traceback)
             if had_ended:

@@ -27,6 +27,8 @@ BACK_OFF = tenacity.wait_exponential(multiplier=2) + tenacity.wait_random(0, 1)
 ROW_GROUP_BYTES = 32 << 20
 COMPRESSION = "zstd"
 
+_BUFFER_BYTES = 256 << 10
+
 
 @dataclass(frozen=True)
 class Written:
@@ -103,13 +105,16 @@ def write_rows(
     batches: Iterable[pa.RecordBatch], schema: pa.Schema, ordering: Ordering, file: BinaryIO, cancel: threading.Event
 ) -> Written:
     """Write Parquet. The sort columns that `ordering` added count in the digest, and are not written."""
+    import pyarrow as pa
     import pyarrow.parquet as pq
 
     from sweepfleet.cache.digest import RowDigest
 
     digest = RowDigest(schema, ordering.clause, by_position=ordering.by_position)
     memory, sink, stored = 0, _Sink(file), ordering.stored(schema)
-    with pq.ParquetWriter(sink, stored, compression=COMPRESSION) as writer:
+    # Parquet makes several small writes for each column, and each call into Python waits for the interpreter.
+    buffered = pa.BufferedOutputStream(pa.PythonFile(sink, "w"), _BUFFER_BYTES)
+    with buffered, pq.ParquetWriter(buffered, stored, compression=COMPRESSION) as writer:
         try:
             for group in row_groups(batches):
                 raise_if_cancelled(cancel)

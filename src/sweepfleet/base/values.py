@@ -16,6 +16,7 @@ Kind: TypeAlias = Literal["text", "integer", "float", "decimal", "boolean", "dat
 Scalar: TypeAlias = str | int | float | bool | None
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_SORTED_JSON = json.JSONEncoder(sort_keys=True)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -98,7 +99,7 @@ def parse(text: str, kind: Kind) -> Value:
 
 def key_of(*parts: object) -> str:
     """Digest JSON-able parts into a name that is short and safe in any path."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(_SORTED_JSON.encode(parts).encode()).hexdigest()[:32]
 
 
 def _decimal(text: str) -> Decimal:
