@@ -14,7 +14,7 @@ from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Pin, RefitBasis, Serving, WinnerRecord, best_trial
+from sweepfleet.orchestrator.records.models import Pin, RefitBasis, Serving, SubsetOutcome, WinnerRecord, best_trial
 
 
 class SubsetReader:
@@ -23,7 +23,7 @@ class SubsetReader:
     def __init__(self, spec: BatchSpec, snapshots: Snapshots, subsets: Sequence[Subset] = ()) -> None:
         self.spec, self.snapshots = spec, snapshots
         damaged: list[DamagedRecordError] = []
-        self._outcomes = spec.records.outcomes(damaged)
+        self._outcomes = {subset: _compact(outcome) for subset, outcome in spec.records.outcomes(damaged).items()}
         spec.warnings += [f"{error.path} in the store is damaged. Running its subset mends it." for error in damaged]
         self.winners = {subset: outcome.winner for subset, outcome in self._outcomes.items() if outcome.winner}
         self.rows = RowsFinder(spec, snapshots, sorted(subsets, key=largest_first(self.winners)))
@@ -114,3 +114,10 @@ class SubsetReader:
         conclusion = self.spec.records.conclusions([winner]).get(winner.attempt)
         best = conclusion and best_trial(conclusion.trials, winner.mode)
         return RefitBasis.of(winner.attempt, conclusion, best) if conclusion and best else None
+
+
+def _compact(outcome: SubsetOutcome) -> SubsetOutcome:
+    """The winner usually serves, and then one copy of it is enough for the length of a batch."""
+    if outcome.promoted and outcome.promoted.model == outcome.winner:
+        return outcome.model_copy(update={"winner": outcome.promoted.model})
+    return outcome

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -149,7 +150,10 @@ class RefitBasis(Record, frozen=True):
         return cls(point=best.point, attempt=attempt, swept_on=_day(sweep), trials=len(sweep.trials), **facts)
 
 
-class Night(Record, frozen=True):
+@dataclass(frozen=True, slots=True)
+class Night:
+    """A batch holds a month of these for each subset, and a Record would take five times the memory."""
+
     run_date: date
     work: WorkKind
     score: float

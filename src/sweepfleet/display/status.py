@@ -3,6 +3,7 @@
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
@@ -140,7 +141,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "listed": each.listed,
                 "failed_trials": each.failed_trials,
                 "trial_error": each.winner and each.winner.trial_error,
-                "nights": [night.model_dump(mode="json") for night in each.nights],
+                "nights": [{**asdict(night), "run_date": night.run_date.isoformat()} for night in each.nights],
                 "next_sweep": each.next_sweep and each.next_sweep.isoformat(),
                 "model": each.winner and each.winner.id,
                 "serving": each.serving and each.serving.model.id,
