@@ -1,8 +1,7 @@
 """The way of one lane: claim it from the dispatcher, give it one task after another, and release it."""
 
-from dataclasses import replace
-
 from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.frozen import replace
 from sweepfleet.base.units import format_duration
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.forecast_steps import is_backed_up

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rpds import HashTrieMap, Queue
 
+from sweepfleet.base.frozen import replace
 from sweepfleet.orchestrator.batch.costs import Costs
 from sweepfleet.orchestrator.batch.decisions import Policy
 from sweepfleet.orchestrator.batch.messages import Command

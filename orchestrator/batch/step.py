@@ -1,11 +1,11 @@
 """Every decision of a running batch: one pure function of its state and an event."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 
 from rpds import HashTrieMap
 
 from sweepfleet.base.errors import CancelledError
+from sweepfleet.base.frozen import replace
 from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.batch import forecast_steps, lane_steps, subset_steps
 from sweepfleet.orchestrator.batch import messages as m
