@@ -82,6 +82,8 @@ class BatchSpec:
             mode=fleet.mode,
         )
         self.warnings += search.never_stops(fleet.train, stop=fleet.stop, scheduler=fleet.scheduler)
+        if not request.trains:
+            self.warnings.clear()
         today = date.fromisoformat(request.scheduled_for) if request.scheduled_for else datetime.now(UTC).date()
         self.params = BatchParams(fleet, request.params, today)
         identity = identify(fleet, self.space.describe(), project.root, project.import_paths)
