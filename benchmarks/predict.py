@@ -3,7 +3,7 @@
 Each subset has a LightGBM model of 300 trees with 31 leaves, and a forecast of 28 days for 20 products: 560 rows of 12
 features, through pandas. The overhead is per subset, so a smaller model (--trees) gives a larger ratio. The loop reads
 one Parquet file for each subset, loads its model straight from the store, and writes one file, with no fsync. The
-batch is timed from its first task to its last file, with Prefect running, and must write the same rows.
+batch is timed from its first task to its last file, and must write the same rows.
 
 It also compares the memory of all the batch's processes with that for a tenth as many subsets.
 """
