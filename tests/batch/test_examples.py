@@ -53,14 +53,19 @@ def test_lightgbm_stops_early_and_its_final_fit_forecasts(workspace):
 def test_lightning_s_trials_share_a_gpu_and_asha_stops_some(workspace):
     source = (EXAMPLES / "lightning_asha.py").read_text()
     # Each host takes seconds to import Lightning.
-    workspace.write("fleet.py", source.replace("gpu=0.25, parallel_trials=4", "gpu=0.5, parallel_trials=2"))
+    source = source.replace("gpu=0.25, parallel_trials=4", "gpu=0.5, parallel_trials=2")
+    (hosts := workspace.folder / "hosts").mkdir()
+    note = f"import os, ray; open(f'{hosts}/{{os.getpid()}}', 'w').write(str(ray.get_gpu_ids()[0]))"
+    workspace.write("fleet.py", source.replace("    trainer.fit(", f"    {note}\n    trainer.fit("))
 
     state = workspace.run(subsets=[EMEA], predict_to="forecasts")
 
     reports = {trial.reports for trial in workspace.trials("emea", state.fleet)}
     assert min(reports) < max(reports) == 16
     assert [(each.state, each.trials, each.failed_trials) for each in state.subsets] == [("done", 16, 0)]
-    assert [lane.gpu for lane in state.lanes] == [1]
+    gpus = [file.read_text() for file in hosts.iterdir()]
+    assert len(gpus) >= 2
+    assert len(set(gpus)) == 1
     assert falls_with_the_price(read_forecasts("forecasts"))
 
 
