@@ -13,7 +13,7 @@ from sweepfleet.cache.model import Model
 
 FEATURES = [f"x{number}" for number in range(8)]
 HELD_OUT = 56  # days
-ROUNDS = 300
+ROUNDS = 170
 CONFIG = {"learning_rate": 0.03}
 
 
