@@ -186,8 +186,10 @@ class Store:
         """Create the record that follows `last_number(folder)`. False means that another writer came first."""
         if not self.create(f"{folder}/{number}.json", record):
             return False
-        with suppress(StoreError):
-            self.replace(f"{_HINTS}/{folder}", str(number).encode(), durable=False)
+        # A query that binds the date has one pull, and so short a folder is listed as quickly as a hint is checked.
+        if number > 1:
+            with suppress(StoreError):
+                self.replace(f"{_HINTS}/{folder}", str(number).encode(), durable=False)
         return True
 
     def last_number(self, folder: str) -> int:
