@@ -17,9 +17,7 @@ class SweepHistory:
     def __init__(self, spec: BatchSpec, winners: Mapping[str, WinnerRecord]) -> None:
         self._spec, self._lock = spec, threading.Lock()
         scoring = (spec.fleet.metric, spec.fleet.mode)
-        self._winners = {
-            subset: _as_swept(each) for subset, each in winners.items() if (each.metric, each.mode) == scoring
-        }
+        self._winners = {subset: each for subset, each in winners.items() if (each.metric, each.mode) == scoring}
         self._siblings: dict[str, search.PastSweep] | None = None
 
     def add(self, subset: Subset, conclusion: Conclusion) -> None:
@@ -35,7 +33,7 @@ class SweepHistory:
         spec, fleet = self._spec, self._spec.fleet
         if not fleet.warm_start:
             return []
-        own = [winner] if (winner := self._winners.get(subset.id)) else []
+        own = [_as_swept(winner)] if (winner := self._winners.get(subset.id)) else []
         with self._lock:
             siblings = [sweep for other, sweep in reversed(self._recent().items()) if other != subset.id]
         proposals = search.warm_starts(
@@ -53,7 +51,8 @@ class SweepHistory:
     def _recent(self) -> dict[str, search.PastSweep]:
         """Oldest first. They are read only once a sweep runs, so a batch with nothing to do does not pay for them."""
         if self._siblings is None:
-            recent = sorted(self._winners.items(), key=lambda entry: entry[1].time)[-_SIBLINGS:]
+            newest = sorted(self._winners.items(), key=lambda entry: entry[1].time)[-_SIBLINGS:]
+            recent = [(subset, _as_swept(winner)) for subset, winner in newest]
             found = self._spec.records.conclusions([winner for _, winner in recent])
             self._siblings = {
                 subset: _past_sweep(found[winner.attempt]) for subset, winner in recent if winner.attempt in found

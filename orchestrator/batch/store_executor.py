@@ -77,4 +77,5 @@ class StoreExecutor:
         if stored:
             # Also when unchanged: a batch that died just after concluding left a pin, which would keep its rows.
             spec.records.unpin(self._reader.pin_key(work.subset), stored.rows.snapshot)
+        self._reader.forget(work.subset)
         return published

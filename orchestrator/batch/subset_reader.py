@@ -47,6 +47,10 @@ class SubsetReader:
         outcome = self.spec.records.latest(subset.id)
         self._outcomes.update({subset.id: outcome}) if outcome else self._outcomes.pop(subset.id, None)
 
+    def forget(self, subset: Subset) -> None:
+        """Free the memory of a subset whose result has been published."""
+        self._outcomes.pop(subset.id, None)
+
     def pin(self, subset: Subset, rows: ChosenRows) -> None:
         self.spec.records.pin(
             self.pin_key(subset), Pin(snapshot=rows.snapshot, time=rows.as_of, tables=dict(rows.tables))
