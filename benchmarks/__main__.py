@@ -6,6 +6,7 @@ import sys
 
 NAMES = (
     "speed",
+    "unchanged",
     "lane_use",
     "scale",
     "flights",
@@ -14,6 +15,9 @@ NAMES = (
     "reading",
     "admission",
     "chaos",
+    "predict",
+    "scan",
+    "night",
     "nights",
     "year",
 )

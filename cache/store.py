@@ -186,8 +186,10 @@ class Store:
         """Create the record that follows `last_number(folder)`. False means that another writer came first."""
         if not self.create(f"{folder}/{number}.json", record):
             return False
-        with suppress(StoreError):
-            self.replace(f"{_HINTS}/{folder}", str(number).encode(), durable=False)
+        # A query that binds the date has one pull, and so short a folder is listed as quickly as a hint is checked.
+        if number > 1:
+            with suppress(StoreError):
+                self.replace(f"{_HINTS}/{folder}", str(number).encode(), durable=False)
         return True
 
     def last_number(self, folder: str) -> int:
@@ -277,11 +279,20 @@ class Store:
             ) from error
 
     def _attempt(self, operation: Callable[[], T]) -> T:
-        def translated() -> T:
+        # Setting up retries costs more than reading a small file, so it waits for the first fault.
+        try:
+            with self._faults():
+                return operation()
+        except _TransientStoreError as error:
+            first = [error]
+
+        def again() -> T:
+            if first:
+                raise first.pop()
             with self._faults():
                 return operation()
 
-        return self._retrying()(translated)
+        return self._retrying()(again)
 
     def _retrying(self) -> tenacity.Retrying:
         def gives_up(state: tenacity.RetryCallState) -> bool:
