@@ -20,6 +20,7 @@ from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_i
 from sweepfleet.cache.store import DamagedRecordError, DiskFullError, MissingFileError, StoreError
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes import staging
+from sweepfleet.orchestrator.lanes.drain import DrainWatch
 from sweepfleet.orchestrator.lanes.environment import host_environment
 from sweepfleet.orchestrator.lanes.faults import (
     FailureError,
@@ -50,6 +51,7 @@ class Driver:
     def __init__(self, config: LaneConfig, shape: LaneShape, host_options: Sequence[dict[str, Any]]) -> None:
         self._config, self._shape, self._host_options = config, shape, host_options
         self._node = str(ray.get_runtime_context().get_node_id())
+        self._drain = DrainWatch(self._node)
         self._held, self._closed = ExitStack(), threading.Event()
         self._slots: list[HostSlot] = []
         self._context: TaskContext | None = None
@@ -72,7 +74,7 @@ class Driver:
         code = config.code.deliver(self._scratch / "project")
         variables = code.environment() | host_environment(self._shape)
         for options in self._host_options:
-            host = ray.remote(Host).options(**options, runtime_env={"env_vars": variables})
+            host = ray.remote(Host).options(**options, enable_task_events=False, runtime_env={"env_vars": variables})
             spawn = partial(host.remote, code, self._work)
             self._slots.append(HostSlot(spawn, config.for_hosts, self._shape.trial.memory))
         code.install()
@@ -88,7 +90,15 @@ class Driver:
 
     def run(self, task: Task) -> TaskResult:
         self._context = context = TaskContext(
-            task, self._config, self._shape, self._node, self._slots, self._tuning, self._work, self._closed
+            task,
+            self._config,
+            self._shape,
+            self._node,
+            self._slots,
+            self._tuning,
+            self._work,
+            self._closed,
+            self._drain,
         )
         result, began, log = context.result, time.monotonic(), self._work / LOG
         try:

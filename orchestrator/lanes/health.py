@@ -7,9 +7,9 @@ from contextlib import suppress
 import psutil
 
 
-def private_memory(pid: int | None = None) -> int:
+def private_memory(process: psutil.Process) -> int:
     """A process's memory without its mapped files, which the trials of a node share."""
-    memory = psutil.Process(pid).memory_info()
+    memory = process.memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))
 
 
@@ -20,12 +20,13 @@ class Health:
         # The collector then skips the libraries' objects, and a collection after each trial takes milliseconds.
         gc.collect()
         gc.freeze()
-        self._ceiling = private_memory() + allowed_growth
+        self._process = psutil.Process()
+        self._ceiling = private_memory(self._process) + allowed_growth
 
     def is_sound(self) -> bool:
-        if private_memory() <= self._ceiling:
+        if private_memory(self._process) <= self._ceiling:
             return True
         gc.collect()
         with suppress(OSError, AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
-        return private_memory() <= self._ceiling
+        return private_memory(self._process) <= self._ceiling

@@ -21,7 +21,7 @@ from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, HostedTrial, TrialStep
 from sweepfleet.orchestrator.lanes.output import captured
 from sweepfleet.orchestrator.lanes.shipping import Delivered
-from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in
+from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in, look_for_gputil_once
 from sweepfleet.orchestrator.records.models import Failure
 
 LOG = "output.log"
@@ -48,6 +48,7 @@ class Host:
         self._surroundings = ExitStack()
         self._trial_is_well = False
         keep_staging_in(staging)
+        look_for_gputil_once()
         # By default it lies in the temporary folder, which is a trial's own. The staging folder's parent is the lane's.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(staging.with_name("inductor")))
 
@@ -75,8 +76,9 @@ class Host:
         except (Exception, SystemExit) as error:
             return classify(error)
 
-    def step(self, assignment: Assignment | None, save: bool) -> TrialStep | Failure:
-        """Run to the trial's next result. The first call of a trial brings its assignment."""
+    def step(self, assignment: Assignment | None, save: bool) -> list[TrialStep | Failure]:
+        """Run to the trial's next result, or further. The first call of a trial brings its assignment."""
+        steps: list[TrialStep | Failure] = []
         try:
             if assignment:
                 self._surroundings.enter_context(_inside(assignment.folder))
@@ -84,10 +86,12 @@ class Host:
                 self._trial = HostedTrial(self._fresh.code["train"], assignment)
             assert self._trial is not None
             self._trial_is_well = True
-            return self._trial.step(save=save)
+            for step in self._trial.steps(save=save):
+                steps.append(step)
         except (Exception, SystemExit) as error:
             self._trial_is_well = False
-            return classify(error)
+            steps.append(classify(error))
+        return steps
 
     def finish(self) -> HostReport:
         trial, self._trial = self._trial, None

@@ -43,11 +43,11 @@ class HostSlot:
 
     def is_ready(self, timeout: float = 0) -> bool:
         """Say whether the host is warm and alive. One that died while idle is replaced, and no trial is blamed."""
-        if self._pid is None and ray.wait([self._loading], timeout=timeout)[0]:
+        if self._process is None and ray.wait([self._loading], timeout=timeout)[0]:
             self._finish_loading()
-        if self._pid is not None and not _is_alive(self._pid):
+        if self._process is not None and not _is_alive(self._process):
             self.replace()
-        return self._pid is not None
+        return self._process is not None
 
     def wait(self) -> None:
         while not self.is_ready(timeout=1):
@@ -74,8 +74,8 @@ class HostSlot:
 
     def watch_memory(self) -> None:
         with suppress(psutil.Error):
-            if self._pid is not None:
-                self.peak = max(self.peak, private_memory(self._pid))
+            if self._process is not None:
+                self.peak = max(self.peak, private_memory(self._process))
 
     def receive(self, answer: "ray.ObjectRef[Any]") -> Any:
         """Give a host's answer, or why it died. The kernel kills without a word, so its memory is the only clue."""
@@ -96,7 +96,7 @@ class HostSlot:
     def _start(self) -> None:
         self.host = self._spawn()
         self.peak = 0
-        self._pid: int | None = None
+        self._process: psutil.Process | None = None
         self._loading = self.host.load.remote(self._payload, self._memory)
 
     def _finish_loading(self) -> None:
@@ -110,11 +110,15 @@ class HostSlot:
             return
         if isinstance(answer, Failure):
             raise UnloadableError.of(answer)
-        self._pid, self._failed_starts = answer, 0
+        self._failed_starts = 0
+        try:
+            self._process = psutil.Process(answer)
+        except psutil.NoSuchProcess:
+            self.replace()
 
 
-def _is_alive(pid: int) -> bool:
+def _is_alive(process: psutil.Process) -> bool:
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False

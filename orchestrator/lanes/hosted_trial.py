@@ -3,6 +3,8 @@
 import errno
 import math
 import shutil
+import time
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +13,14 @@ from sweepfleet.cache.data import Data
 from sweepfleet.orchestrator.fleet.definition import with_data
 from sweepfleet.orchestrator.lanes.faults import disk_has_no_room
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
-from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, score_of, with_plain_numbers
+from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, is_last, score_of, with_plain_numbers
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import LiveTrainable
 from sweepfleet.orchestrator.records.models import TrialProgress, improves
 
 RESUMED = "resumed"
+
+_GATHERING_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,8 @@ class Assignment:
     resume: TrialProgress | None
     """If it goes on from a checkpoint, that is in the sub-folder RESUMED."""
     uses_ray_train: bool
+    limits: Mapping[str, float] | None = None
+    """The stop rule of a trial that no Tuner watches. The host applies it, and so need not send each result at once."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,15 @@ class HostedTrial:
         if resume := assignment.resume:
             self.trainable.restore(assignment.folder / RESUMED, reports=resume.reports, seconds=resume.seconds)
 
-    def step(self, *, save: bool) -> TrialStep:
+    def steps(self, *, save: bool) -> Iterator[TrialStep]:
+        """Run until the driver must hear of a result. A checkpoint never waits, since the next step may crash."""
+        limits, deadline = self._assignment.limits, time.monotonic() + _GATHERING_SECONDS
+        while True:
+            yield (step := self._step(save=save))
+            if limits is None or step.checkpoint or is_last(step.result, limits) or time.monotonic() > deadline:
+                return
+
+    def _step(self, *, save: bool) -> TrialStep:
         result, sent_checkpoint = self.trainable.step()
         if is_echo(result):
             return TrialStep(result)

@@ -18,7 +18,8 @@ from sweepfleet.orchestrator.lanes.tasks import Task
 _PLACEMENT_POLL_SECONDS = 0.05
 _POLL_SECONDS = 1
 _CLOSE_SECONDS = 3
-_DRIVER = ray.remote(Driver)
+# Ray would record each call for its dashboard, at a cost in every process and in the head's memory.
+_DRIVER = ray.remote(enable_task_events=False)(Driver)
 
 
 class LaneLostError(Exception):

@@ -45,18 +45,10 @@ class LiveTrial:
         return answer
 
     def stepped(self, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception:
-        step: TrialStep | Failure = self.slot.receive(answer)
+        """Take in the host's steps, and give the last one's result."""
+        steps: list[TrialStep | Failure] | Failure = self.slot.receive(answer)
         self.slot.watch_memory()
-        if isinstance(step, Failure):
-            limit = f"the trial ran for longer than trial_timeout, {format_duration(self._settings.trial_timeout or 0)}"
-            self.failure = Failure.of("Timeout", limit) if self._killed else step
-            return TrialFailedError(self.failure.traceback or self.failure.summary)
-        if is_echo(step.result):
-            return dict(step.result)
-        self.last = step
-        self.reported.add(step.result)
-        self.checkpoints.add(step)
-        return with_checkpoint(step.result) if step.checkpoint else dict(step.result)
+        return [self._take(step) for step in (steps if isinstance(steps, list) else [steps])][-1]
 
     def checkpoint(self) -> tuple[Path | None, dict[str, Any]]:
         return self.last.checkpoint, self.last.result
@@ -87,6 +79,18 @@ class LiveTrial:
         if self.failure and self.failure.summary in (self.failure.traceback or ""):
             ending = self.failure.traceback
         return read_log(self._assignment.folder / LOG) + (ending or "").encode()
+
+    def _take(self, step: TrialStep | Failure) -> dict[str, Any] | Exception:
+        if isinstance(step, Failure):
+            limit = f"the trial ran for longer than trial_timeout, {format_duration(self._settings.trial_timeout or 0)}"
+            self.failure = Failure.of("Timeout", limit) if self._killed else step
+            return TrialFailedError(self.failure.traceback or self.failure.summary)
+        if is_echo(step.result):
+            return dict(step.result)
+        self.last = step
+        self.reported.add(step.result)
+        self.checkpoints.add(step)
+        return with_checkpoint(step.result) if step.checkpoint else dict(step.result)
 
     def _copy_is_due(self) -> bool:
         return time.monotonic() - self._copied >= self._settings.checkpoint_every

@@ -7,7 +7,7 @@ from typing import Any
 
 from sweepfleet.base.errors import did_you_mean
 from sweepfleet.base.numbers import as_number, as_score
-from sweepfleet.orchestrator.lanes.tune_adapter import lookup, own_metrics
+from sweepfleet.orchestrator.lanes.tune_adapter import is_echo, lookup, own_metrics
 from sweepfleet.orchestrator.records.models import Failure, Mode, improves
 
 # Ray Train's callback reports a checkpoint as a path under this name.
@@ -99,3 +99,8 @@ def limit_is_reached(limits: Mapping[str, float], result: dict[str, Any]) -> boo
     return any(
         (value := as_number(lookup(result, name))) is not None and value >= limit for name, limit in limits.items()
     )
+
+
+def is_last(result: dict[str, Any], limits: Mapping[str, float]) -> bool:
+    """Say whether a trial that no scheduler watches ends with this result."""
+    return is_echo(result) or bool(result.get("done")) or limit_is_reached(limits, result)

@@ -23,16 +23,16 @@ def staged(context: TaskContext, cache: NodeCache) -> Iterator[Staged]:
     with ExitStack() as pins:
         files = pins.enter_context(on_this_node(store, cache, rows))
         if key := rows.prepared:
-
-            def prepare(code: UserCode) -> prepared.PreparedFiles:
-                value = code["prepare"](Data(files, saving=(saving := Saving())))
-                return prepared.write(store, key, value, saving.content())
-
-            make = partial(context.call, "prepare", prepare, config.prepare_timeout)
+            make = partial(context.call, "prepare", partial(_prepare, files, store, key), config.prepare_timeout)
             copies = prepared.pinned(store, cache, key, rows.snapshot.digest, make, config.forced_by)
             value, saved = pins.enter_context(copies)
             files = replace(files, prepared=value, saved=saved)
         yield files
+
+
+def _prepare(files: Staged, store: Store, key: str, code: UserCode) -> prepared.PreparedFiles:
+    value = code["prepare"](Data(files, saving=(saving := Saving())))
+    return prepared.write(store, key, value, saving.content())
 
 
 @contextmanager

@@ -25,7 +25,7 @@ from sweepfleet.orchestrator.lanes.hosted_trial import RESUMED, Assignment
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.recorder import Recorder
-from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, limit_is_reached
+from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, is_last, limit_is_reached
 from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
@@ -78,6 +78,7 @@ class SweepRunner(Searcher):
         self._numbers: dict[str, int] = {}
         self._interrupted = self._aborted = False
         self._next_tick = 0.0
+        self._limits = None if self._needs_a_tuner() else dict(self._tuning.stop or {})
         self._searcher = SweepSearcher(
             self._tuning.space,
             search=self._tuning.search if task.settings.searches else "random",
@@ -92,7 +93,7 @@ class SweepRunner(Searcher):
         )
 
     def run(self) -> Conclusion | None:
-        if self._recorder.remaining and self._needs_a_tuner():
+        if self._recorder.remaining and self._limits is None:
             with controller.leasing(self):
                 self._tuner().fit()
         elif self._recorder.remaining:
@@ -106,7 +107,7 @@ class SweepRunner(Searcher):
 
     def suggest(self, trial_id: str) -> Any:
         """Ask the searcher only when a host is free, so that it knows of every trial that has ended."""
-        self._interrupted |= self._context.is_draining() or self._is_abandoned()
+        self._interrupted |= self._context.drain.is_draining() or self._is_abandoned()
         if self._interrupted or self._metric_is_unknown():
             return Searcher.FINISHED
         taken = [each.slot for each in self._proposed.values()]
@@ -128,7 +129,8 @@ class SweepRunner(Searcher):
             train = TrainPlacement(
                 train_placement(shape, self._context.node), 0 < shape.trial.gpu < 1, folder / "train"
             )
-        assignment = Assignment(self._settings, arguments, Data(self._staged, train), folder, resume, bool(train))
+        data = Data(self._staged, train)
+        assignment = Assignment(self._settings, arguments, data, folder, resume, bool(train), self._limits)
         self._live[trial_id] = LiveTrial(proposed.slot, checkpoints, assignment)
         return self._live[trial_id]
 
@@ -154,7 +156,7 @@ class SweepRunner(Searcher):
     def tick(self) -> None:
         if time.monotonic() >= self._next_tick:
             for live in self._live.values():
-                live.tick(draining=self._context.is_draining() and not self._is_abandoned())
+                live.tick(draining=self._context.drain.is_draining() and not self._is_abandoned())
             self._next_tick = time.monotonic() + _TICK_SECONDS
 
     def abort(self) -> None:
@@ -200,7 +202,7 @@ class SweepRunner(Searcher):
         if isinstance(config, dict):
             folder, number = self._context.scratch / "tune", self._numbers[trial_id]
             trial = LoneTrial(trial_id, f"{name}-{number}", name, self._resources(), config, folder)
-            trial.run(self, partial(limit_is_reached, self._tuning.stop or {}))
+            trial.run(self, partial(is_last, limits=self._limits or {}))
 
     def _name(self) -> str:
         return re.sub(r"[^\w.=,-]+", "_", f"{self._settings.fleet}-{self._task.label}", flags=re.ASCII)[:80]

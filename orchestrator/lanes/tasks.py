@@ -15,7 +15,8 @@ from sweepfleet.base.units import format_duration
 from sweepfleet.cache.data import Staged
 from sweepfleet.cache.model import Model
 from sweepfleet.cache.store import MissingFileError
-from sweepfleet.orchestrator.capacity import LaneShape, draining_nodes
+from sweepfleet.orchestrator.capacity import LaneShape
+from sweepfleet.orchestrator.lanes.drain import DrainWatch
 from sweepfleet.orchestrator.lanes.faults import FailureError, Shortage
 from sweepfleet.orchestrator.lanes.host import LOG, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
@@ -24,8 +25,6 @@ from sweepfleet.orchestrator.lanes.output import read_log
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Failure, WinnerRecord
 from sweepfleet.orchestrator.records.stored_models import fetch_model
-
-_DRAIN_CHECK_SECONDS = 2
 
 T = TypeVar("T")
 
@@ -57,17 +56,21 @@ class TaskContext:
     """The fleet's space, search, scheduler, stop and callbacks."""
     scratch: Path
     closed: threading.Event
+    drain: DrainWatch
     result: TaskResult = field(default_factory=TaskResult)
     trials: int | None = None
-    _draining: bool = False
-    _drain_checked: float = 0
 
     def call(self, name: str, function: Callable[[UserCode], T], timeout: float | None = None) -> T:
-        """Run a function on a warm host, and keep its output as the log `name`."""
+        """Run a function on a warm host, and keep its output as the log `name`.
+
+        Give a module's function, or a partial of one. Pickling a nested one takes milliseconds.
+        """
         slot, folder = self.slots[0], self.scratch / name
         slot.wait()
         slot.peak = 0
         answer, deadline = slot.host.call.remote(function, folder), time.monotonic() + (timeout or math.inf)
+        # A host takes its calls in order, so it goes straight on to this one.
+        report = slot.host.finish.remote()
         while not (ended := ray.wait([answer], timeout=0.1)[0]) and time.monotonic() < deadline:
             slot.watch_memory()
         if ended:
@@ -76,7 +79,7 @@ class TaskContext:
             slot.kill()
             limit = f"prepare_timeout, {format_duration(timeout or 0)}"
             value = Failure.of("Timeout", f"{name} ran for longer than {limit}. Raise that, or see where it hangs.")
-        self.result.warnings += slot.finished(slot.host.finish.remote() if ended else answer)
+        self.result.warnings += slot.finished(report if ended else answer)
         output = read_log(folder / LOG)
         if isinstance(value, Failure):
             log = self.task.attempt.save_log(name, output + (value.traceback or "").encode())
@@ -91,9 +94,3 @@ class TaskContext:
         except MissingFileError as error:
             fix = "Train the subset with --force, or promote another model."
             raise FailureError(Failure.of("Damaged model", f"{model.id} cannot be read. {error} {fix}")) from None
-
-    def is_draining(self) -> bool:
-        """Say whether the node is about to go, as after a spot notice."""
-        if not self._draining and time.monotonic() - self._drain_checked > _DRAIN_CHECK_SECONDS:
-            self._drain_checked, self._draining = time.monotonic(), self.node in draining_nodes()
-        return self._draining

@@ -124,3 +124,32 @@ def test_a_class_is_refitted_and_its_final_fit_ends_where_its_scheduler_says(mak
 
     assert work(workspace.run()) == {"emea": ("done", "refit", 1)}
     assert workspace.saved("emea") == "4 of 1 rows, best at 2"
+
+
+def test_a_refit_knows_its_trial_and_ends_at_its_stop_rule_or_its_timeout(make_workspace):
+    workspace = make_workspace("amer", "emea")
+    code = """
+    def train(config, data):
+        is_refit, context = data.table().num_rows == 1, tune.get_context()
+        note(data, name=context.get_trial_name(), cpu=context.get_trial_resources().required_resources["CPU"])
+        if is_refit and data.subset["region"] == "amer" and len(notes(data)) == 2:
+            wait_for_file("never")
+        report(1, saved="first")
+        try:
+            for round in range(2, 1000):
+                tune.report({"loss": 1 / round})
+        finally:
+            note(data, "stopped", round=round)
+    """
+    limits = {"stop": {"training_iteration": 30}, "trial_timeout": '"5s"'}
+    workspace.write_fleet(code, trials=1, retune='"never"', warm_start=False, **limits)
+    workspace.run()
+    workspace.set_sales({"amer": [1], "emea": [1]})
+
+    assert work(workspace.run()) == {"amer": ("done", "sweep", 1), "emea": ("done", "refit", 1)}
+    assert [(each["name"], each["cpu"]) for each in workspace.journal.read(event="trial", region="emea")] == [
+        ("demand-region=emea-0", 1)
+    ] * 2
+    assert [each["round"] for each in workspace.journal.read(event="stopped", region="emea")] == [30, 30]
+    assert {(each.origin, each.reports) for each in workspace.trials("emea")} == {("random", 30), ("refit", 30)}
+    assert [(each.origin, each.error.kind) for each in workspace.trials("amer") if each.error] == [("refit", "Timeout")]

@@ -13,9 +13,8 @@ import ray
 from ray import tune
 from ray.train._internal.storage import StorageContext
 from ray.tune.experiment.trial import Trial, _TrialInfo
-from ray.tune.result import DONE, TRIAL_INFO
+from ray.tune.result import TRIAL_INFO
 
-from sweepfleet.orchestrator.lanes.tune_adapter import is_echo
 from sweepfleet.orchestrator.lanes.tune_adapter.controller import HostProvider
 
 _TICK_SECONDS = 0.1
@@ -39,11 +38,11 @@ class LoneTrial:
     def __str__(self) -> str:
         return self.name
 
-    def run(self, provider: HostProvider, should_stop: Callable[[dict[str, Any]], bool]) -> None:
+    def run(self, provider: HostProvider, is_last: Callable[[dict[str, Any]], bool]) -> None:
         trial = provider.start(self.trial_id, self._arguments())
         try:
             while not isinstance(result := trial.stepped(_awaited(trial.step(), provider)), Exception):
-                if is_echo(result) or result.get(DONE) or should_stop(result):
+                if is_last(result):
                     break
         except BaseException:
             provider.abort()

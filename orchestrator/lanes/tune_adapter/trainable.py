@@ -1,15 +1,18 @@
 """In a host: runs the user's function or class as a Tune trainable, one result at a time."""
 
+import functools
 import inspect
 import logging
 from pathlib import Path
 from typing import Any
 
 import ray.train._internal.storage
+import ray.tune.utils.util
 from ray import tune
 from ray.train._internal.session import _checked_resources, _TrainingResult, get_session
 from ray.tune.result import DEFAULT_METRIC, RESULT_DUPLICATE, SHOULD_CHECKPOINT
 from ray.tune.trainable.function_trainable import FunctionTrainable, wrap_function
+from ray.tune.utils.util import _import_gputil
 from ray.util.queue import Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -21,6 +24,11 @@ def keep_staging_in(folder: Path) -> None:
     ray.train._internal.storage._get_ray_train_session_dir = lambda: str(folder)  # type: ignore[attr-defined]
     # It also announces each checkpoint, by a path that is soon gone.
     ray.train._internal.storage.logger.setLevel(logging.WARNING)
+
+
+def look_for_gputil_once() -> None:
+    """Each new trainable would search the whole import path for this library, which few have installed."""
+    ray.tune.utils.util._import_gputil = functools.cache(_import_gputil)
 
 
 class LiveTrainable:
