@@ -29,6 +29,14 @@ from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 
 # Rows reach trials through files, so the object store carries only small messages.
 _OBJECT_STORE_BYTES = 256 * 2**20
+_EMBEDDED_SWITCHES = {
+    # Each lane's processes have an environment of their own, so any that Ray started in advance would go unused.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    # There is no dashboard to show these.
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
 
 
 class _Shared:
@@ -117,8 +125,7 @@ def _start(_: ClusterSettings, cleanup: ExitStack) -> None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     folder = cleanup.enter_context(janitor.tended_folder())
     machine = this_machine()
-    # Each lane's processes have an environment of their own, so any that Ray started in advance would go unused.
-    with on_loopback(**{janitor.MARK: folder}), environment_set(RAY_enable_worker_prestart="0"):
+    with on_loopback(**{janitor.MARK: folder}), environment_set(**_EMBEDDED_SWITCHES):
         try:
             ray.init(
                 "local",
