@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ray._private import ray_constants, services, worker
+from ray._private import ray_constants, services, utils, worker
 from ray._private.client_mode_hook import client_mode_should_convert
 from ray._private.node import Node
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
@@ -23,6 +23,12 @@ from sweepfleet.orchestrator.capacity.shapes import NOTHING, Amount
 HEAD_RESOURCE = "node:__internal_head__"
 _GROUP_RESOURCE = re.compile(r"(CPU|GPU|memory)_group_([0-9a-f]+)")
 _STATUS = autoscaler_pb2.NodeStatus  # type: ignore[attr-defined]
+# With no dashboard its agent has no work, yet a raylet waits over a second for it, and insists on some such process.
+# The ports are those that the agent of a minimal installation gives.
+_WITHOUT_AGENT = (
+    f'--dashboard_agent_command=/bin/sh -c "exec sleep {2**31 - 1}"',
+    *(f"--{port}=-1" for port in ("metrics_agent_port", "metrics_export_port", "dashboard_agent_listen_port")),
+)
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,10 @@ def on_loopback(**variables: str) -> Iterator[None]:
     """
     popen: Any = services.ConsolePopen
 
-    def start_process(*arguments: Any, env: Mapping[str, str], **options: Any) -> Any:
+    def start_process(command: list[str], *, env: Mapping[str, str], **options: Any) -> Any:
+        flags = _WITHOUT_AGENT if services.RAYLET_EXECUTABLE in command else ()
         # Prefect cancels by a SIGTERM to the whole process group, and the batch needs Ray in order to stop.
-        return popen(*arguments, env={**env, **variables}, process_group=0, **options)
+        return popen([*command, *flags], env={**env, **variables}, process_group=0, **options)
 
     with (
         environment_set(**{ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
@@ -110,6 +117,8 @@ def on_loopback(**variables: str) -> Iterator[None]:
         attributes_set(ray_constants, ENABLE_RAY_CLUSTER=False),
         # Even with the dashboard and usage reports off, this process starts, and probes the clouds' metadata addresses.
         attributes_set(services, start_api_server=lambda *_, **__: ("", None)),
+        # Ray would import the dashboard's libraries, only to choose the flags of that agent.
+        attributes_set(utils, get_dashboard_dependency_error=_do_nothing),
         # One machine has nothing to scale, and trials' output is kept in the store.
         attributes_set(Node, start_monitor=_do_nothing, start_log_monitor=_do_nothing),
         attributes_set(services, ConsolePopen=start_process),
