@@ -8,7 +8,7 @@ from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.lane_tasks import evaluation_task, forecast_task, opened_task, stored_rows
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
-from sweepfleet.orchestrator.capacity import DispatcherClient
+from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, LocalDispatcher
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
@@ -25,7 +25,7 @@ class LaneExecutor:
     ) -> None:
         self._config, self._cluster, self._reader, self._spec = config, cluster, reader, reader.spec
         self._history, self._tell = history, tell
-        self._dispatcher: DispatcherClient | None = None
+        self._dispatcher: DispatcherLine | None = None
         self._lanes: dict[str, Lane] = {}
         self._threads: list[threading.Thread] = []
 
@@ -59,7 +59,7 @@ class LaneExecutor:
     def _claim(self, command: m.ClaimLanes) -> m.Event:
         if self._dispatcher is None:
             self._cluster.connect()
-            self._dispatcher = DispatcherClient()
+            self._dispatcher = LocalDispatcher() if self._cluster.is_embedded else DispatcherClient()
         return m.Granted(self._dispatcher.restate(command.request))
 
     def _open(self, name: str, lane: Lane) -> m.Event:

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import threading
 import time
+from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import ray
@@ -61,22 +63,51 @@ class Dispatcher:
         ray.kill(itself)
 
 
-class DispatcherClient:
-    """One batch's line to the dispatcher, which it starts if the cluster has none."""
+class DispatcherLine(ABC):
+    """One batch's line to a dispatcher."""
 
-    def __init__(self, *, linger: float = 60.0) -> None:
-        self._linger = linger
+    def __init__(self) -> None:
         self._batch: str | None = None
         self._permits: dict[str, LanePermit] = {}
-        self._unanswered: Any = None
-        self._trouble = "the dispatcher is starting"
-        self._actor = self._find_or_start()
 
     def restate(self, request: LaneRequest) -> Grant:
         """Tell the dispatcher all that the batch holds and wants. If it does not answer soon, nothing is granted."""
         self._batch = request.batch
         self._permits = {lane.id: self._permits[lane.id] for lane in request.held if lane.id in self._permits}
-        request = replace(request, held=tuple(self._complete(lane) for lane in request.held))
+        grant = self._ask(replace(request, held=tuple(self._complete(lane) for lane in request.held)))
+        self._permits.update((permit.id, permit) for permit in grant.open)
+        return grant
+
+    def leave(self) -> None:
+        """Give the batch's share back now, and not when its silence is noticed."""
+        if self._batch is not None and ray.is_initialized():
+            self._leave(self._batch)
+        self._batch = None
+
+    def _complete(self, lane: HeldLane) -> HeldLane:
+        """Add what the lane's permit said, which a rebuilt dispatcher would not know."""
+        if (permit := self._permits.get(lane.id)) is None:
+            return lane
+        return replace(lane, node=lane.node or permit.node, devices=permit.devices, node_type=permit.node_type)
+
+    @abstractmethod
+    def _ask(self, request: LaneRequest) -> Grant: ...
+
+    @abstractmethod
+    def _leave(self, batch: str) -> None: ...
+
+
+class DispatcherClient(DispatcherLine):
+    """A line to the cluster's actor, which it starts if there is none."""
+
+    def __init__(self, *, linger: float = 60.0) -> None:
+        super().__init__()
+        self._linger = linger
+        self._unanswered: Any = None
+        self._trouble = "the dispatcher is starting"
+        self._actor = self._find_or_start()
+
+    def _ask(self, request: LaneRequest) -> Grant:
         try:
             if self._unanswered is not None:
                 # Its answer is stale, and the next request undoes it. Waiting for it keeps calls from piling up.
@@ -94,21 +125,11 @@ class DispatcherClient:
             return Grant(reason=self._trouble)
         self._unanswered = None
         self._trouble = "the dispatcher is slow to answer"
-        self._permits.update((permit.id, permit) for permit in grant.open)
         return grant
 
-    def leave(self) -> None:
-        """Give the batch's share back now, and not when its silence is noticed."""
-        if self._batch is not None and ray.is_initialized():
-            with contextlib.suppress(RayError):
-                ray.get(self._actor.leave.remote(self._batch), timeout=_PATIENCE)
-        self._batch = None
-
-    def _complete(self, lane: HeldLane) -> HeldLane:
-        """Add what the lane's permit said, which a rebuilt dispatcher would not know."""
-        if (permit := self._permits.get(lane.id)) is None:
-            return lane
-        return replace(lane, node=lane.node or permit.node, devices=permit.devices, node_type=permit.node_type)
+    def _leave(self, batch: str) -> None:
+        with contextlib.suppress(RayError):
+            ray.get(self._actor.leave.remote(batch), timeout=_PATIENCE)
 
     def _find_or_start(self) -> Any:
         options = {
@@ -121,3 +142,29 @@ class DispatcherClient:
             "scheduling_strategy": "DEFAULT",
         }
         return ray.remote(Dispatcher).options(**options).remote(self._linger)
+
+
+class LocalDispatcher(DispatcherLine):
+    """For a Ray that only this process uses. Its batches share one state, and wait for no actor to start."""
+
+    _lock = threading.Lock()
+
+    def __init__(self) -> None:
+        super().__init__()
+        with self._lock:
+            self._state = _state_of_node(ray.get_runtime_context().get_node_id())
+
+    def _ask(self, request: LaneRequest) -> Grant:
+        with self._lock:
+            self._state.observe(node_reports(), time.monotonic())
+            return self._state.restate(request, time.monotonic())
+
+    def _leave(self, batch: str) -> None:
+        with self._lock:
+            self._state.leave(batch, time.monotonic())
+
+
+@lru_cache(maxsize=1)
+def _state_of_node(_node: str) -> DispatcherState:
+    """Each Ray that this process starts has a node with a new id."""
+    return DispatcherState(time.monotonic())
