@@ -1,4 +1,4 @@
-"""The one actor per cluster that answers requests, and a batch's line to it."""
+"""The one actor per cluster that answers requests, and a batch's line to it. An embedded Ray needs no actor."""
 
 import contextlib
 import logging
