@@ -23,7 +23,8 @@ from sweepfleet.flows.server import Attendance
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.launch import BatchCancelledError
-from sweepfleet.orchestrator.records.batches import FINAL_STATES, BatchState, SubsetState
+from sweepfleet.orchestrator.records.batches import STATES, BatchState, ForecastState, SubsetState
+from sweepfleet.orchestrator.records.overview import forecast_causes, held_back, in_words, poll_seconds, training_causes
 from sweepfleet.orchestrator.records.summary import Result, raise_if_failed, summarise
 
 _POLL_SECONDS = 0.2
