@@ -219,6 +219,7 @@ def _concluded(state: LoopState, position: int, conclusion: Conclusion) -> LoopS
     if any(trial.score is not None for trial in conclusion.trials):
         return _decide(state, position)
     failure = commonest_error(conclusion.trials) or Failure.of("No score", "no trial ran")
+    failure = failure.model_copy(update={"attempt": work.run and work.run.attempt})
     match work.run and work.run.task:
         case "refit":
             warning = f"A refit failed, so its subset is swept, and keeps its earlier model meanwhile. {failure.cause}"

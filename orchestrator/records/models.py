@@ -28,6 +28,8 @@ class Failure(Record, frozen=True):
     message: str
     traceback: str | None = None
     log: str | None = None
+    attempt: str | None = None
+    """The attempt whose trials all failed, if that is what this stands for."""
 
     @classmethod
     def of(cls, kind: str, message: str, traceback: str | None = None, **more: Any) -> Self:
