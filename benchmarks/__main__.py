@@ -12,6 +12,7 @@ NAMES = (
     "shared_memory",
     "pull",
     "reading",
+    "report",
     "admission",
     "chaos",
     "nights",

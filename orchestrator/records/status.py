@@ -189,6 +189,7 @@ class TargetStatus:
     def counts(self) -> dict[ForecastStage, int]:
         return forecast_counts(last.made for _, last in self.forecasts)
 
+    @cached_property
     def causes(self) -> list[Cause]:
         return by_cause((each.subset, last.made.error) for each, last in self.forecasts if last.made.error)
 

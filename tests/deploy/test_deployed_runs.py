@@ -108,12 +108,12 @@ def test_cancelled_run_gives_all_back_and_the_next_fails_only_after_doing_what_i
     assert "too few rows" in states["region=oops"]["message"]
     assert not server.holds("NoneType: None")
     assert artifacts["progress"]["data"] == 100
-    winners = {row["subset"]: row for row in json.loads(artifacts["table"]["data"])}
+    winners = {row["subset"]: row for row in json.loads(artifacts["winners"]["data"])}
     best = workspace.results("cancelled").best({"region": "emea"})
     assert winners["region=emea"]["score"] == best.score
     assert winners["region=emea"]["winner or error"] == f"x={best.config['x']:.4g}"
     assert winners["region=oops"]["winner or error"] == "ValueError: too few rows"
-    assert "sweepfleet report cancelled --store" in artifacts["table"]["description"]
+    assert "sweepfleet report cancelled --store" in artifacts["winners"]["description"]
     assert workspace.trials("emea", "cancelled")[0] == kept
     assert len(workspace.journal.read(region="emea")) == 3
     assert head.last_job_ended("cancelled")["driver_exit_code"] == 1

@@ -8,7 +8,7 @@ from ray import tune
 
 from sweepfleet.orchestrator.records.report.ranges import read_ranges, spread_of
 from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
-from sweepfleet.orchestrator.records.report.timeline import Timeline, first_shown, read_timelines
+from sweepfleet.orchestrator.records.report.timeline import Timeline, first_shown, lane_times, read_timelines
 from sweepfleet.orchestrator.records.status import RECENT_BATCHES, BatchStatus, StatusReader
 from sweepfleet.orchestrator.search.space import Space, generator
 from tests.support.history import SPACE
@@ -41,7 +41,7 @@ def test_lanes_of_a_dead_batch_end_when_it_was_last_heard_of(history):
     history.batch(ago=1000).running("amer").save(silent_for=900)
     (timeline,) = timelines(history)
     assert timeline.lane_seconds == pytest.approx({"start-up": 10, "not measured": 90}, abs=5)
-    assert timeline.chart["nodes"][0]["rows"][0][0]["sweeps"][0]["outcome"] == "interrupted"
+    assert timeline.chart["nodes"][0]["rows"][0][0]["tasks"][0]["outcome"] == "interrupted"
 
 
 def test_sweep_that_lost_its_lane_is_shown_to_have_moved(history):
@@ -49,9 +49,40 @@ def test_sweep_that_lost_its_lane_is_shown_to_have_moved(history):
     batch.stay(0, 30, lost=True)
     batch.done("apac", lane=4).end()
     (timeline,) = timelines(history)
-    assert (timeline.sweeps, timeline.nodes, timeline.moved) == (2, 2, 1)
-    drawn = [[each["outcome"] for each in node["rows"][0][0]["sweeps"]] for node in timeline.chart["nodes"]]
+    assert (timeline.tasks, timeline.nodes, timeline.moved) == ({"sweep": 2}, 2, 1)
+    drawn = [[each["outcome"] for each in node["rows"][0][0]["tasks"]] for node in timeline.chart["nodes"]]
     assert drawn == [["interrupted"], ["done", "done"]]
+
+
+def test_later_tasks_of_a_subset_neither_interrupt_nor_move_its_sweep(history):
+    batch = history.batch(ago=900, to="/out").done("amer", seconds=100)
+    batch.stay(4, 20, task="evaluate", position=0)
+    batch.forecast("amer", "failed", error="'price'", lane=4, seconds=40).end()
+    (timeline,) = timelines(history)
+    drawn = [each for node in timeline.chart["nodes"] for each in node["rows"][0][0]["tasks"]]
+    assert [(each["task"], each["outcome"]) for each in drawn] == [
+        ("sweep", "done"),
+        ("evaluate", "done"),
+        ("forecast", "failed"),
+    ]
+    assert (timeline.work, timeline.moved) == ("1 sweep, 1 evaluation, 1 forecast", 0)
+    uses = {"training": 80, "between trials": 15, "evaluating": 19, "predicting": 38, "staging": 8}
+    assert timeline.lane_seconds == pytest.approx(uses | {"start-up": 20, "idle": 60})
+
+
+def test_hourly_forecasts_hide_neither_the_night_s_timeline_nor_its_lane_times(history, command):
+    history.batch(ago=9000).done("amer", seconds=500).end()
+    night = history.batch(ago=5000, to="/out").done("amer", seconds=100).forecast("amer").end()
+    for _ in range(RECENT_BATCHES + 1):
+        last = history.batch(ago=100, trains=False, to="/out").forecast("amer").forecast("apac", "fallback").end()
+    found = timelines(history)
+    assert first_shown(found).batch.state.id == night.id
+    assert lane_times(found) == {
+        "region=amer": {"batch": night.id, "tasks": {"sweep": 100, "forecast": 2}},
+        "region=apac": {"batch": last.id, "tasks": {"forecast": 2}},
+    }
+    command("report", "demand")
+    assert "trained nothing" not in Path("report.html").read_text()
 
 
 def test_lane_takes_the_row_of_the_one_it_follows_and_one_never_placed_has_none(history):

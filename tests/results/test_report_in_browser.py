@@ -1,10 +1,13 @@
 import shutil
 from contextlib import contextmanager
+from datetime import UTC, datetime
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.report import write_report
+from sweepfleet.orchestrator.records.serving import promote
 from tests.support.history import SPACE, History
 from tests.support.played_nights import PlayedNights
 
@@ -29,6 +32,7 @@ def opened(tmp_path_factory):
         page.on("pageerror", lambda error: trouble.append(error))
         page.on("request", lambda request: request.url == file.as_uri() or trouble.append(request.url))
         page.goto(file.as_uri(), timeout=120_000)
+        page.wait_for_selector("body:not([aria-busy])", timeout=120_000)
         yield page
         page.close()
         assert trouble == []
@@ -78,6 +82,7 @@ def test_summary_counts_outcomes_and_hints_at_the_edge(page):
     assert page.locator("#outcomes li").all_inner_texts() == ["29 done", "2 failed"]
     assert "1 stale winner" in page.inner_text("#outcomes")
     assert "1 better, 1 worse" in page.inner_text("#gain")
+    assert "gain from tuning is optimistic" in page.inner_text("#summary")
     assert page.locator(".hint").all_inner_texts() == [
         "28 of 30 crowd at the high end. Try above 0.1, if that is valid."
     ]
@@ -163,11 +168,20 @@ def test_nothing_sticks_out_of_a_narrow_window(page):
 def test_markup_stays_text_everywhere(opened, history):
     space = {**SPACE, MARKUP: {"kind": "choice", "values": ["<b>x</b>", MARKUP]}}
     configs = [{MARKUP: "<b>x</b>"}, {MARKUP: MARKUP}]
-    batch = history.batch(metric="<i>m</i>", space=space).done(MARKUP, [2.0, 1.0], configs=configs, seconds=600)
-    batch.failed("<!--<script>", MARKUP).end(error=MARKUP)
+    history.batch(ago=9000, metric="<i>m</i>", space=space).done(MARKUP).end()
+    batch = history.batch(metric="<i>m</i>", space=space, to=MARKUP)
+    batch.done(MARKUP, [2.0, 1.0], configs=configs, seconds=600, held=(2, 1)).failed("<!--<script>", MARKUP)
+    batch.forecast(MARKUP, "failed", error=MARKUP).end(error=MARKUP)
     with opened(history) as page:
         assert column(page, 1) == ["region=<!--<script>", f"region={MARKUP}"]
-        for place in (".notice", "#failures summary", "#failures pre", "figure:last-child figcaption"):
+        for place in (
+            ".notice",
+            "#failures summary",
+            "#failures pre",
+            "figure:last-child figcaption",
+            "#held",
+            ".target",
+        ):
             assert MARKUP in page.inner_text(place)
         assert page.locator("#lanes .bartext").all_text_contents() == [MARKUP]
         assert page.locator("figure:last-child .xtick text").first.text_content() == "<b>x</b>"
@@ -177,12 +191,65 @@ def test_markup_stays_text_everywhere(opened, history):
         point_at(page, page.locator("figure:last-child .point path").last)
         expect(page.locator("figure:last-child .hovertext")).to_contain_text(MARKUP)
         page.locator("tr.subset").last.click()
-        assert MARKUP in page.inner_text(".trials thead")
+        assert MARKUP in page.inner_text(".panel .trials thead")
         assert MARKUP in page.inner_text(".trials .winner")
+        assert page.inner_text(".panel dl").count(MARKUP) >= 2
         assert "<i>m</i>" in page.text_content(".curve .ytitle")
         point_at(page, page.locator(".curve .point").first)
         expect(page.locator(".curve .hovertext")).to_contain_text(MARKUP)
         assert page.locator("main a, img").count() == 0
+
+
+def test_serving_held_back_models_forecasts_and_failed_trials_are_shown(opened, history):
+    history.batch(ago=3 * 86400).done("amer").done("apac").done("emea").end()
+    batch = history.batch(ago=900, to="/out").done("amer", seconds=30).done("apac", held=(1.5, 1.25))
+    batch.failed("emea", configs=[{"lr": 0.5}, {"lr": 0.25}]).failed("latam", configs=[{"lr": 0.5}], seconds=300)
+    batch.forecast("amer").forecast("apac").forecast("emea", "failed", error="'price'").forecast("latam", "fallback")
+    batch.end()
+    promote(history.records, Subset({"region": "amer"}).id, pin=True)
+    apac = history.records.outcome(Subset({"region": "apac"}).id)
+    old, new, since = apac.serving.model.id, apac.winner.id, datetime.fromtimestamp(apac.serving.since, UTC)
+
+    with opened(history) as page:
+        served = ["2 by the latest winner", "1 by an earlier model", "1 without a model", "1 pinned"]
+        assert page.locator("#served li").all_inner_texts() == served
+        assert page.locator(".target li").all_inner_texts() == ["2 done", "1 fallback", "1 failed"]
+        held = ["region=apac", new, "1.5", old, "1.25", "the same rows", f"{since:%Y-%m-%d %H:%M} UTC"]
+        assert page.locator("#held td").all_inner_texts() == [*held, "it is over 10% worse on the same rows"]
+        assert "1 forecast to /out, 1 cause" in page.inner_text("#failures")
+
+        page.click("#served [data-state=pinned]")
+        assert column(page, 1) == ["region=amer"]
+        page.select_option("#state", "forecast_failed")
+        page.click("tr.subset")
+        assert "KeyError: 'price'" in page.inner_text(".panel dl")
+        assert page.locator(".failed-sweep tr.lost td:nth-child(3)").all_inner_texts() == ["0.5", "0.25"]
+        assert page.locator(".curve + .trials tbody tr").count() == 3
+        page.click("#held button")
+        assert page.locator("tr.open .serves").inner_text().split() == [f"{since:%Y-%m-%d}", old]
+        assert f"1.5 against 1.25 of {old}" in page.inner_text(".panel dl")
+        assert f"/out: 7 rows from {old}" in page.inner_text(".panel dl")
+        assert "sweep 1m 00s, forecast 2.0s" in page.inner_text(".panel dl")
+        page.get_by_role("button", name="Lane time").click()
+        assert column(page, 10) == ["22.0s", "32.0s", "1m 02s", "5m 02s"]
+        page.locator("tr.subset").last.click()
+        assert page.inner_text(".failed-sweep .why") == "RuntimeError: the loss is <nan>"
+
+
+def test_thousands_of_tasks_are_joined_but_for_a_failure_and_a_click_zooms_in(opened, history):
+    batch = history.batch(ago=9000, trains=False, to="/out")
+    for store in range(3000):
+        batch.forecast({"store": store}, "failed" if store == 1234 else "fallback", lane=store % 30)
+    batch.end()
+
+    with opened(history) as page:
+        drawn = "find('#lanes').data.flatMap((trace) => trace.customdata)"
+        bars = page.evaluate(drawn)
+        assert len(bars) < 1100
+        assert "store=1234" in bars
+        page.mouse.click(*point_at(page, page.locator("#lanes .point path").nth(100)))
+        expect(page.get_by_role("button", name="Show the whole batch")).to_be_visible()
+        assert 30 < len([each for each in page.evaluate(drawn) if isinstance(each, str)]) < 1000
 
 
 def test_batch_that_has_only_begun_has_a_report(opened, history):

@@ -20,6 +20,15 @@ class FinishedBatch:
             id="1", fleet=fleet, metric="loss", mode="min", trials=1, process=Process.current(), started=0, updated=0
         )
 
+    @classmethod
+    def stored(cls, records, batch):
+        """A batch of the store, which has ended."""
+        made = cls(records.store.url, records.fleet)
+        made._state = records.batch(batch)
+        made._subsets = made._state.subsets
+        made.ended.set()
+        return made
+
     def state(self):
         running = tuple(each.model_copy(update={"state": "running"}) for each in self._subsets)
         return self._state.model_copy(update={"subsets": self._subsets if self.ended.is_set() else running})

@@ -98,7 +98,7 @@ class PrefectServer:
 
     def artifacts(self, run):
         found = self.ask("POST", "artifacts/filter", artifacts={"flow_run_id": {"any_": [run["id"]]}})
-        return {each["type"]: each for each in found}
+        return {each["key"].rpartition("-")[2]: each for each in found}
 
     def errors(self, run):
         logs = self.ask("POST", "logs/filter", logs={"flow_run_id": {"any_": [run["id"]]}, "level": {"ge_": 40}})

@@ -1,6 +1,8 @@
 """sweepfleet as users install it, run outside the checkout from a folder with a cache/ and a flows/ of its own."""
 
+import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,8 @@ import venv
 import zipfile
 from pathlib import Path
 
+import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 CHECKOUT = Path(__file__).parents[2]
@@ -69,7 +73,7 @@ def test_the_wheel_holds_every_file_under_the_one_name(wheel):
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"sweepfleet"}
 
 
-def test_the_demo_runs_from_the_wheel_and_beats_the_baseline(wheel, tmp_path):
+def test_the_demo_runs_from_the_wheel_beats_the_baseline_and_predicts(wheel, tmp_path):
     command, _ = install(wheel, tmp_path)
     write = "import pathlib, sweepfleet.demo as demo; demo.write_project(pathlib.Path('sweepfleet-demo'))"
     run(command.with_name("python"), "-P", "-c", write, cwd=tmp_path / "work")
@@ -81,7 +85,24 @@ def test_the_demo_runs_from_the_wheel_and_beats_the_baseline(wheel, tmp_path):
 
     errors = re.findall(r"^[A-Z]{3} +([\d.]+) +([\d.]+)", printed, re.MULTILINE)
     assert [float(model) < float(naive) for model, naive in errors] == [True]
-    assert (tmp_path / "work" / "sweepfleet-demo" / "report.html").is_file()
+    assert fleet.with_name("report.html").is_file()
+    forecasts = pq.read_table(fleet.with_name("forecasts")).to_pydict()
+    [model] = set(forecasts["model_id"])
+    assert set(forecasts["dest"]) == {"ORD"}
+    changes = np.subtract(forecasts["predicted_delay"], forecasts["dep_delay"])
+    assert 0 < np.abs(changes).mean() < 30
+    assert f"predicted delays of {len(changes)} flights" in printed
+    assert re.search(rf"^ORD .* {model}$", printed, re.MULTILINE)
+
+    # The steps that it suggests: a challenger, which `evaluate` must score as `train` did, and a rollback.
+    fleet.write_text(fleet.read_text().replace("trials=12", "trials=2"))
+    status, challenge, rollback = (shlex.split(line, comments=True)[1:] for line in printed.splitlines()[-3:])
+    run(command, *challenge, cwd=fleet.parent)
+    [ord_] = json.loads(run(command, *status, "--json", cwd=fleet.parent))["subsets"]
+    verdict = ord_["promotion"]
+    assert (verdict["evaluated"], verdict["rival"]) == (True, model)
+    assert verdict["score"] == pytest.approx(ord_["score"], rel=1e-4)
+    assert f"the model {model} now serves" in run(command, *rollback, cwd=fleet.parent)
 
 
 def test_a_git_url_installs_the_same_files_as_the_wheel(repository, wheel, tmp_path):

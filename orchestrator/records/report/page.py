@@ -1,7 +1,9 @@
 """Fills the report's template, and puts its style, its scripts and the chart library in the same file."""
 
 import base64
+import gzip
 import hashlib
+import json
 import statistics
 import time
 from collections.abc import Iterable
@@ -18,9 +20,10 @@ from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.damage import damage_warning
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.overview import counts_in_words, forecast_counts, reason_for, scored_on
 from sweepfleet.orchestrator.records.report.ranges import Ranges, read_ranges
 from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
-from sweepfleet.orchestrator.records.report.timeline import Timeline, first_shown, read_timelines
+from sweepfleet.orchestrator.records.report.timeline import Timeline, first_shown, lane_times, read_timelines
 from sweepfleet.orchestrator.records.status import StatusReader
 
 _PACKAGE = "sweepfleet.orchestrator.records.report"
@@ -56,6 +59,7 @@ def _render(records: FleetRecords) -> str:
     goals = {(each.metric, each.mode) for each in winners}
     goals = goals or {(batch.state.metric, batch.state.mode) for batch in status.batches[:1]}
     changes = [each.change for each in sweeps if each.change is not None]
+    times = lane_times(timelines)
     scripts = [
         files("plotly").joinpath("package_data", "plotly.min.js").read_text("utf-8"),
         "\n".join(map(_asset, _SCRIPTS)),
@@ -76,11 +80,12 @@ def _render(records: FleetRecords) -> str:
         timelines=timelines,
         shown=first_shown(timelines),
         ranges=ranges,
-        data={
-            "subsets": [each.row for each in sweeps],
-            "timelines": [each.chart for each in timelines],
-            "spreads": [asdict(each) for each in ranges.spreads],
-        },
+        data=_packed(
+            {
+                "subsets": [each.row | {"laneTime": times.get(each.status.label)} for each in sweeps],
+                "spreads": [asdict(each) for each in ranges.spreads],
+            }
+        ),
         style=_asset("style.css"),
         scripts=scripts,
         script_digests=[base64.b64encode(hashlib.sha256(each.encode()).digest()).decode() for each in scripts],
@@ -95,18 +100,29 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     environment.filters.update(
         counted=counted,
         duration=format_duration,
+        forecast_counts=forecast_counts,
         label=label_of,
         number=lambda count: f"{count:,}",
+        packed=_packed,
         percent=lambda share, digits=0: f"{share:,.{digits}%}",
+        reason=reason_for,
+        score=lambda score: "no score" if score is None else f"{score:.5g}",
+        scored_on=scored_on,
         slug=lambda name: name.replace(" ", "-").replace("_", "-"),
+        tally=counts_in_words,
         when=lambda seconds: f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC",
         words=lambda state: state.replace("_", " "),
     )
     return environment
+
+
+def _packed(document: object) -> str:
+    """JSON as `unpack` in common.js reads it. It is a fifth of the size, and no text in it can end its element."""
+    text = json.dumps(document, separators=(",", ":"))
+    return base64.b64encode(gzip.compress(text.encode(), compresslevel=4)).decode()
 
 
 def _asset(name: str) -> str:

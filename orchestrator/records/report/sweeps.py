@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from sweepfleet.cache.store import DamagedRecordError, Store
+from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.export import flatten, trials_behind
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import Mode, Trial, WinnerRecord, badness, best_trial
+from sweepfleet.orchestrator.records.report.serving import serving_facts
 from sweepfleet.orchestrator.records.status import SubsetStatus
 
 _LONGEST_TRIAL_ERROR = 200
@@ -33,7 +35,19 @@ def read_sweeps(
 ) -> Iterator[SweepView]:
     trials = trials_behind(records, [_as_swept(each.winner) for each in subsets if each.winner], damaged)
     for each in subsets:
-        yield _sweep(each, next(trials) if each.winner else [], records.store)
+        failed = _failed_trials(each, records.store, damaged)
+        yield _sweep(each, next(trials) if each.winner else [], failed, records.store)
+
+
+def _failed_trials(status: SubsetStatus, store: Store, damaged: list[DamagedRecordError]) -> list[Trial]:
+    if not (status.error and status.error.attempt):
+        return []
+    try:
+        conclusion = Attempt(store, status.error.attempt).conclusion()
+    except DamagedRecordError as error:
+        damaged.append(error)
+        return []
+    return conclusion.trials if conclusion else []
 
 
 def _as_swept(winner: WinnerRecord) -> WinnerRecord:
@@ -41,7 +55,7 @@ def _as_swept(winner: WinnerRecord) -> WinnerRecord:
     return winner.model_copy(update=winner.basis.model_dump(include={"attempt", "trials"})) if winner.basis else winner
 
 
-def _sweep(status: SubsetStatus, trials: list[Trial], store: Store) -> SweepView:
+def _sweep(status: SubsetStatus, trials: list[Trial], failed: list[Trial], store: Store) -> SweepView:
     winner, error = status.winner, status.error
     scores = [trial.score for trial in trials if trial.score is not None]
     first, median = (scores[0], statistics.median(scores)) if scores else (None, None)
@@ -66,7 +80,9 @@ def _sweep(status: SubsetStatus, trials: list[Trial], store: Store) -> SweepView
         "listed": status.listed,
         "nights": [[str(each.run_date), _short(each.score, digits=7), each.work] for each in status.nights],
         "nextSweep": status.next_sweep and str(status.next_sweep),
+        "failedSweep": _trials(failed) if failed else None,
         **_trials(trials),
+        **serving_facts(status, store),
     }
     return SweepView(status, best.point if best else None, len(trials), over_first, over_median, change, row)
 
@@ -81,6 +97,7 @@ def _gain(score: float | None, other: float | None, mode: Mode) -> float | None:
 def _winner(winner: WinnerRecord, store: Store) -> dict[str, Any]:
     return {
         **winner.model_dump(include={"metric", "mode", "score", "trial", "batch", "rows", "work", "metrics", "params"}),
+        "id": winner.id,
         "sweptOn": str(winner.swept_on),
         "seconds": round(winner.trial_seconds, 2),
         "config": json.dumps(winner.config, ensure_ascii=False),

@@ -20,17 +20,20 @@ def demo(
     *,
     all_: Annotated[bool, Parameter(name="--all", help="All 105 destinations, not only the eight busiest.")] = False,
 ) -> int:
-    """Write a project that predicts flight delays, one model per destination, run it, and write its report."""
-    from sweepfleet.demo import ALL_DESTINATIONS, write_project
+    """Write a project that predicts flight delays, one model per destination. Train it, predict, and report."""
+    from sweepfleet.demo import ALL_DESTINATIONS, FORECASTS, next_steps, write_project
 
     write_project(folder)
     print(f"The project is in {folder}; its fleet is in flights.py.", flush=True)
     with chdir(folder):
-        status = run("flights.py", flags=BatchFlags(param=[f"destinations={ALL_DESTINATIONS}"] if all_ else None))
-        print()
-        runpy.run_path("compare.py")
+        flags = BatchFlags(param=[f"destinations={ALL_DESTINATIONS}"] if all_ else None)
+        if (status := run("flights.py", flags=flags, predict_to=FORECASTS)) == 0:
+            for script in ("compare.py", "show_forecasts.py"):
+                print()
+                runpy.run_path(script)
         print()
         report("flights")
+    print(f"\n{next_steps(folder)}")
     return status
 
 

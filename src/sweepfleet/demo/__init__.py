@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import io
+import shlex
 import zipfile
 from pathlib import Path
 
@@ -9,13 +10,26 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.starter import common_files, templates, write_new
 
 ALL_DESTINATIONS = 105
+FORECASTS = "forecasts"
 
 _TABLE = "data/flights.parquet"
 
 
+def next_steps(folder: Path) -> str:
+    steps = {
+        "sweepfleet status flights": "what serves, and since when",
+        f"sweepfleet run flights.py --subset dest=ORD --force --predict-to {FORECASTS}": "train a challenger",
+        "sweepfleet rollback flights --subset dest=ORD": "back to the one before",
+    }
+    width = max(map(len, steps))
+    lines = (f"  {command:{width}}  # {why}" for command, why in steps.items())
+    return "\n".join(["Try next:", f"  cd {shlex.quote(str(folder))}", *lines])
+
+
 def write_project(folder: Path) -> None:
     """Write what is missing of the demo. A folder that holds another project is refused."""
-    contents = common_files() | templates(__name__, "flights.py", "compare.py", "README.md")
+    contents = common_files() | templates(__name__, "flights.py", "compare.py", "show_forecasts.py", "README.md")
+    contents[".gitignore"] += f"{FORECASTS}/\n".encode()
     if not (folder / _TABLE).exists():
         if taken := [name for name in contents if (folder / name).exists() and name != ".gitignore"]:
             raise SweepfleetError(f"{folder / taken[0]} is there already. Give the demo a new folder.")

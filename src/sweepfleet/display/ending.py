@@ -76,6 +76,9 @@ def _print_training(out: Console, state: BatchState, store: Store) -> None:
         out.print(table([*headings, "winning configuration"], rows, right=("trials", state.metric)))
     if len(shown) > _ROWS_SHOWN:
         out.print(f"and {len(shown) - _ROWS_SHOWN:,} more: `sweepfleet best` lists them all.")
+    if replaced := sum(bool(each.promoted and each.verdict and each.verdict.rival) for each in shown):
+        undo = f"`sweepfleet rollback {state.fleet} --batch {state.id}` undoes that"
+        out.print(f"\nPromoted: {counted(replaced, 'model')}, in place of what served. {undo}.", soft_wrap=True)
     for part in held_back_view([(each.label, verdict) for each in shown if (verdict := held_back(each))]):
         out.print(part)
     _print_causes(out, "Failed", training_causes(state), store)

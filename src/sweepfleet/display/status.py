@@ -170,7 +170,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
 
 def _causes(status: FleetStatus) -> list[tuple[str | None, list[Cause]]]:
     """Those of training, which has no target, and then those of each target's forecasts."""
-    return [(None, status.causes()), *((each.to, each.causes()) for each in status.targets)]
+    return [(None, status.causes()), *((each.to, each.causes) for each in status.targets)]
 
 
 def _batch_row(batch: BatchStatus) -> tuple[str | Text, ...]:

@@ -2,10 +2,17 @@
 "use strict";
 
 const LETTER_PIXELS = 7;
-const data = JSON.parse(document.getElementById("data").textContent);
+const data = { subsets: [], spreads: [] };
 const find = (selector) => document.querySelector(selector);
 const findAll = (selector) => [...document.querySelectorAll(selector)];
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+function unpack(holder) {
+  const text = atob(holder.textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at += 1) bytes[at] = text.charCodeAt(at);
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
+}
 
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
@@ -26,6 +33,7 @@ function number(value, digits = 5) {
 }
 
 const whole = (count) => count.toLocaleString("en");
+const instant = (seconds) => new Date(1000 * seconds).toISOString().slice(0, 16).replace("T", " ");
 const percent = (share) => (Math.abs(share) >= 10 ? ">999%" : `${Math.abs(100 * share).toFixed(1)}%`);
 
 function duration(seconds) {

@@ -6,7 +6,24 @@ const view = { column: null, descending: false, page: 0, open: null };
 
 const pill = (state) => element("span", { className: `pill ${state.replace("_", "-")}` }, state.replace("_", " "));
 
-const COLUMNS = [
+const laneSeconds = ({ laneTime }) => laneTime && Object.values(laneTime.tasks).reduce((sum, seconds) => sum + seconds);
+
+function marksOf(subset) {
+  const marks = {
+    stale: subset.stale,
+    held_back: subset.heldBack,
+    pinned: subset.serving?.pinned,
+    forecast_failed: subset.forecasts.some((forecast) => forecast.error),
+    unlisted: !subset.listed,
+  };
+  return [subset.state, ...Object.keys(marks).filter((mark) => marks[mark])];
+}
+
+function searchedText({ label, error, reason, serving, heldBack, forecasts }) {
+  return [label, error, reason, serving?.model, heldBack?.model, ...forecasts.map((forecast) => forecast.error)].join("\n").toLowerCase();
+}
+
+let columns = [
   {
     name: "Subset",
     value: (subset) => subset.place,
@@ -18,10 +35,11 @@ const COLUMNS = [
   {
     name: "Status",
     value: (subset) => URGENCY.indexOf(subset.state),
-    cell: (subset) => element("span", { className: "pills" }, pill(subset.state), subset.stale && pill("stale"), !subset.listed && pill("unlisted")),
+    cell: (subset) => element("span", { className: "pills" }, ...subset.marks.map(pill)),
   },
   {
     name: find("#table").dataset.metric,
+    about: "Of the latest winner",
     kind: "numeric",
     value: (subset) => subset.winner?.score,
     cell: (subset) => number(subset.winner?.score),
@@ -40,14 +58,15 @@ const COLUMNS = [
   },
   {
     name: "Gain",
-    about: "Of the winner over the sweep's first trial",
+    about: "Of the winner over the sweep's first trial. It is optimistic, since the winner was chosen on the rows that score it.",
     kind: "numeric wide",
     value: (subset) => subset.gain,
     cell: (subset) => (subset.gain === null ? "" : percent(subset.gain)),
   },
   { name: "Best so far", kind: "spark wider", cell: sparkline },
-  data.subsets.some((subset) => subset.nights.length > 1) && {
+  {
     name: "Nights",
+    isNeededBy: (subset) => subset.nights.length > 1,
     about: "The score night by night. A dot is a sweep.",
     kind: "spark wider",
     cell: nightsLine,
@@ -55,10 +74,11 @@ const COLUMNS = [
   {
     name: "Trials",
     kind: "numeric wide",
-    value: (subset) => subset.trials.length || null,
+    value: (subset) => (subset.failedSweep ?? subset).trials.length || null,
     cell: (subset) => {
-      const failed = trialsOf(subset).filter((trial) => trial.error).length;
-      return element("span", {}, failed > 0 && element("small", { className: "worse" }, `${failed} failed of `), subset.trials.length || "");
+      const trials = trialsOf(subset.failedSweep ?? subset);
+      const failed = trials.filter((trial) => trial.error).length;
+      return element("span", {}, trials.length || "", failed > 0 && element("small", { className: "worse" }, `${failed} failed`));
     },
   },
   {
@@ -68,20 +88,24 @@ const COLUMNS = [
     cell: ({ winner }) => winner && whole(winner.rows),
   },
   {
-    name: "Trial time",
+    name: "Lane time",
+    about: "How long the subset held a lane, in the last batch that trained it",
     kind: "numeric wider",
-    value: (subset) => subset.winner?.seconds,
-    cell: ({ winner }) => winner && duration(winner.seconds),
+    value: laneSeconds,
+    cell: (subset) => subset.laneTime && duration(laneSeconds(subset)),
   },
-].filter(Boolean);
+  {
+    name: "Serves since",
+    about: "The model that serves, and the UTC date on which it took over",
+    kind: "serves wide",
+    value: (subset) => subset.serving?.since,
+    cell: ({ serving }) => serving && element("span", { title: `${instant(serving.since)} UTC` }, instant(serving.since).slice(0, 10), element("code", {}, serving.model)),
+  },
+];
 
 function chosenSubsets() {
-  const [text, state] = [find("#filter").value.trim().toLowerCase(), find("#state").value];
-  const chosen = data.subsets.filter(
-    (subset) =>
-      (!state || subset.state === state || (state === "stale" && subset.stale)) &&
-      `${subset.label}\n${subset.error ?? subset.reason ?? ""}`.toLowerCase().includes(text),
-  );
+  const [text, mark] = [find("#filter").value.trim().toLowerCase(), find("#state").value];
+  const chosen = data.subsets.filter((subset) => (!mark || subset.marks.includes(mark)) && subset.text.includes(text));
   if (!view.column) return chosen;
   const values = new Map(chosen.map((subset) => [subset, view.column.value(subset) ?? null]));
   return chosen.sort((one, other) => {
@@ -96,7 +120,7 @@ function drawTable() {
   findAll(".curve, .nights").forEach(Plotly.purge);
   find("#table > tbody").replaceChildren(...chosen.slice(start, end).flatMap(rowsOf));
   findAll("#table > thead th").forEach((heading, at) => {
-    heading.ariaSort = COLUMNS[at] === view.column ? (view.descending ? "descending" : "ascending") : null;
+    heading.ariaSort = columns[at] === view.column ? (view.descending ? "descending" : "ascending") : null;
   });
   find("#count").textContent = chosen.length ? `${whole(start + 1)}–${whole(end)} of ${whole(chosen.length)}` : "No subset to show.";
   Object.assign(find("#previous"), { disabled: start === 0, hidden: chosen.length <= PAGE });
@@ -104,13 +128,14 @@ function drawTable() {
   if (find(".nights")) drawNights(find(".nights"), view.open);
   if (find(".curve")) {
     drawCurve(find(".curve"), view.open);
-    find(".trials").scrollTop = find(".trials .winner").offsetTop - find(".trials").clientHeight / 2;
+    const trials = find(".curve + .trials");
+    trials.scrollTop = trials.querySelector(".winner").offsetTop - trials.clientHeight / 2;
   }
 }
 
 function rowsOf(subset) {
   const isOpen = view.open === subset;
-  const cells = COLUMNS.map((column) => element("td", { className: column.kind ?? "" }, column.cell(subset)));
+  const cells = columns.map((column) => element("td", { className: column.kind ?? "" }, column.cell(subset)));
   const row = element("tr", { className: isOpen ? "subset open" : "subset" }, ...cells);
   row.onclick = (event) => {
     const place = findAll("tr.subset").indexOf(row);
@@ -136,9 +161,16 @@ function openSubset(label) {
   find("tr.open").scrollIntoView({ block: "start" });
 }
 
+function showOnly(mark) {
+  [find("#filter").value, find("#state").value] = ["", mark];
+  update({ page: 0 });
+  find("#subsets").scrollIntoView();
+}
+
 function setUpTable() {
-  data.subsets.forEach((subset, place) => Object.assign(subset, { place }));
-  for (const column of COLUMNS) {
+  data.subsets.forEach((subset, place) => Object.assign(subset, { place, marks: marksOf(subset), text: searchedText(subset) }));
+  columns = columns.filter(({ isNeededBy }) => !isNeededBy || data.subsets.some(isNeededBy));
+  for (const column of columns) {
     const sort = () => update({ column, descending: view.column === column && !view.descending, page: 0 });
     const name = column.value ? element("button", { type: "button", onclick: sort }, column.name) : column.name;
     find("#table > thead tr").append(element("th", { className: column.kind ?? "", title: column.about ?? "" }, name));
@@ -147,4 +179,5 @@ function setUpTable() {
   find("#previous").onclick = () => update({ page: view.page - 1 });
   find("#next").onclick = () => update({ page: view.page + 1 });
   for (const button of findAll("[data-subset]")) button.onclick = () => openSubset(button.dataset.subset);
+  for (const button of findAll("[data-state]")) button.onclick = () => showOnly(button.dataset.state);
 }

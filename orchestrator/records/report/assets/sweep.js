@@ -1,4 +1,4 @@
-// What a row of the table opens: the sweep's best-so-far curve, its trials, and what its winner was made from.
+// What a row of the table opens: the sweep's best-so-far curve, its trials, what serves, and what its winner was made from.
 
 function trialsOf(subset) {
   const better = subset.winner?.mode === "max" ? Math.max : Math.min;
@@ -9,6 +9,25 @@ function trialsOf(subset) {
   });
 }
 
+function servingFacts({ serving, heldBack, backtest, forecasts }) {
+  const score = (value) => number(value) || "no score";
+  const verdict = (of) => `${of.why}${of.rival ? `\n${score(of.score)} against ${score(of.rivalScore)} of ${of.rival}, scored on ${of.scoredOn}` : ""}`;
+  const forecast = ({ to, state, rows, model, batch, reason, error, log }) => {
+    const written = ["done", "fallback"].includes(state) && `${whole(rows)} ${rows === 1 ? "row" : "rows"} from ${model ?? "the fallback"}`;
+    return [`${to}: ${written || state.replace("_", " ")}, in batch ${batch}`, reason, error, log].filter(Boolean).join("\n");
+  };
+  return [
+    ["Serves", serving && `${serving.model}, since ${instant(serving.since)} UTC${serving.pinned ? ", pinned" : ""}: ${verdict(serving)}`],
+    ["Held back", heldBack && `${heldBack.model}: ${verdict(heldBack)}`],
+    ["Backtest", backtest && `${backtest.model} scored ${number(backtest.score)}, and does not serve`],
+    ...forecasts.map((each) => ["Forecast", forecast(each)]),
+  ];
+}
+
+function laneTime({ batch, tasks }) {
+  return `${Object.entries(tasks).map(([task, seconds]) => `${task} ${duration(seconds)}`).join(", ")}, in batch ${batch}`;
+}
+
 function sweepPanel(subset) {
   const { winner } = subset;
   const pairs = (values) => Object.entries(values ?? {}).map(([name, value]) => `${name} = ${number(value)}`).join(", ");
@@ -16,6 +35,9 @@ function sweepPanel(subset) {
     ["Why", subset.reason],
     ["Error", subset.error],
     ["Log", subset.log],
+    ...servingFacts(subset),
+    ["Lane time", subset.laneTime && laneTime(subset.laneTime)],
+    ["Latest winner", winner && `${winner.id}, after ${duration(winner.seconds)} in trials`],
     ["Stale", subset.stale && "This winner and its trials are from an earlier batch."],
     ["Unlisted", !subset.listed && "The last full batch did not list this subset."],
     ["Refit", winner?.work === "refit" && `This winner took the best configuration of the sweep of ${winner.sweptOn}, whose trials are shown.`],
@@ -29,14 +51,16 @@ function sweepPanel(subset) {
     ["Winner", !winner && (subset.state === "empty" ? "None: the subset has no rows." : "None yet.")],
   ].filter(([, text]) => text);
   const list = facts.flatMap(([name, text]) => [element("dt", {}, name), element("dd", {}, text)]);
+  const failed = subset.failedSweep && element("div", { className: "failed-sweep" }, element("h3", {}, "The trials that failed"), trialTable(subset.failedSweep));
+  const earlier = failed && subset.trials.length > 0 && element("h3", {}, "The trials of its earlier winner");
   const trials = subset.trials.length > 0 && [element("div", { className: "curve" }), trialTable(subset)];
   const nights = subset.nights.length > 1 && element("div", { className: "nights" });
-  return element("div", { className: "sweep" }, ...(trials || []), nights, element("dl", {}, ...list));
+  return element("div", { className: "sweep" }, failed, earlier, ...(trials || []), nights, element("dl", {}, ...list));
 }
 
 function trialTable(subset) {
   const cells = (tag, texts) => texts.map((text) => element(tag, {}, text));
-  const headings = ["trial", subset.winner.metric, ...subset.parameters, "time", "from"];
+  const headings = ["trial", subset.winner?.metric ?? "score", ...subset.parameters, "time", "from"];
   const rows = trialsOf(subset).flatMap((trial) => {
     const values = trial.values.map((value) => number(value, 3));
     const texts = [trial.number, trial.error ? "failed" : number(trial.score), ...values, duration(trial.seconds), trial.origin];

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from ray import tune
 
@@ -23,6 +24,13 @@ from flights
 where dest = :dest and arr_delay is not null
 """
 
+# The table ends with 2013, so its last day stands for today. No model has trained on a flight of that day.
+TODAY = """
+select carrier, flight, origin, sched_dep_time, sched_arr_time, dep_delay
+from flights
+where dest = :dest and month = 12 and day = 31 and dep_delay is not null
+"""
+
 DESTINATIONS = "select dest from flights group by dest order by count(*) desc, dest limit :destinations"
 
 
@@ -38,19 +46,31 @@ def features(flights: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     return np.stack(numbers, axis=1), np.stack(flags, axis=1)
 
 
-def prepare(data: sf.Data) -> Any:
-    """Train on a destination's earlier flights, and validate on its last fifth. This runs once per snapshot."""
+def scaled(numbers: np.ndarray, flags: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> torch.Tensor:
+    return torch.tensor(np.hstack([np.clip((numbers - mean) / spread, -5, 5), flags]), dtype=torch.float32)
+
+
+def columns(table: pa.Table) -> dict[str, np.ndarray]:
+    return {name: table[name].to_numpy() for name in table.column_names}
+
+
+def in_order(data: sf.Data) -> tuple[pa.Table, int]:
+    """Give a destination's flights by date, and the place at which their last fifth begins."""
     table = data.table()
     # Rows come in any order. Sorting by every column makes the split the same each time.
-    table = table.sort_by([(name, "ascending") for name in table.column_names])
-    flights = {name: table[name].to_numpy() for name in table.column_names}
-    split = len(table) * 4 // 5
+    return table.sort_by([(name, "ascending") for name in table.column_names]), len(table) * 4 // 5
+
+
+def prepare(data: sf.Data) -> Any:
+    """Train on a destination's earlier flights, and validate on its last fifth. This runs once per snapshot."""
+    table, split = in_order(data)
+    flights = columns(table)
     if split == 0:
         raise sf.Skip("a single flight cannot be split into training and validation")
 
     numbers, flags = features(flights)
     mean, spread = numbers[:split].mean(axis=0), numbers[:split].std(axis=0) + 1e-6
-    x = torch.tensor(np.hstack([np.clip((numbers - mean) / spread, -5, 5), flags]), dtype=torch.float32)
+    x = scaled(numbers, flags, mean, spread)
     # The model learns the minutes lost or made up after leaving the gate.
     y = torch.tensor(flights["arr_delay"] - flights["dep_delay"], dtype=torch.float32)
     scaling = {"mean": torch.tensor(mean), "spread": torch.tensor(spread)}
@@ -89,6 +109,32 @@ def train(config: dict[str, Any], data: sf.Data) -> None:
             tune.report({"mae": error}, checkpoint=tune.Checkpoint.from_directory(folder))
 
 
+def delays(model: Any, flights: pa.Table) -> np.ndarray:
+    """Predict arrival delays with a stored model, which scales its inputs as it did in training."""
+    stored = torch.load(f"{model.path}/model.pt")
+    x = scaled(*features(columns(flights)), stored["mean"].numpy(), stored["spread"].numpy())
+    trained = network(x.shape[1], model.config).eval()
+    trained.load_state_dict(stored["weights"])
+    with torch.no_grad():
+        return np.asarray(flights["dep_delay"].to_numpy() + trained(x).numpy())
+
+
+def evaluate(model: Any, data: sf.Data) -> float:
+    """Score the new model and the serving one on the same flights: tonight's last fifth."""
+    table, split = in_order(data)
+    return float(np.abs(delays(model, table[split:]) - table[split:]["arr_delay"].to_numpy()).mean())
+
+
+def predict(model: Any, data: sf.Data) -> pa.Table:
+    flights = data.table()
+    return flights.append_column("predicted_delay", pa.array(delays(model, flights).round(1)))
+
+
+def as_late_as_it_left(data: sf.Data) -> pa.Table:
+    flights = data.table()
+    return flights.append_column("predicted_delay", flights["dep_delay"].cast(pa.float64()))
+
+
 fleet = sf.Fleet(
     "flights",
     query=QUERY,
@@ -108,5 +154,10 @@ fleet = sf.Fleet(
     retune="28d",  # new rows get a refit with the best config, and a sweep only this often
     retune_if_worse=0.25,  # or sooner, when a refit is this much worse than usual
     keep=5,  # the models per destination that `sweepfleet gc` keeps
+    promote="guarded",  # a new model serves unless `evaluate` finds it over 10% worse than the serving one
+    evaluate=evaluate,
+    predict=predict,
+    predict_query=TODAY,
+    fallback=as_late_as_it_left,  # for a destination that has no model
     resources=sf.Resources(cpu=1),
 )

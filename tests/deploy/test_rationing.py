@@ -1,0 +1,62 @@
+"""Which subsets get a task run, in batches that are played against a made-up clock."""
+
+from collections import Counter
+
+import pytest
+
+from sweepfleet.flows.pace import Pace
+from sweepfleet.flows.rationing import AT_ONCE, LIMITS, PER_SECOND, Rationing, SubsetStep
+from sweepfleet.orchestrator.records.batches import ForecastState
+from tests.support.finished_batch import FinishedBatch
+
+EVENTS_A_TASK_RUN, EVENTS_A_MINUTE_IN_CLOUD = 3, 2000
+
+
+class Played:
+    def __init__(self, folder, subsets):
+        self.now, self.started = 0, []
+        self.rationing = Rationing(Pace(AT_ONCE, PER_SECOND, clock=lambda: self.now))
+        batch = FinishedBatch(folder, "demand", queued=subsets)
+        batch.ended.set()
+        self._state = batch.state()
+
+    def second(self, positions, **changes):
+        subsets = list(self._state.subsets)
+        for position in positions:
+            subsets[position] = subsets[position].model_copy(update=changes)
+        self.now, self._state = self.now + 1, self._state.model_copy(update={"subsets": tuple(subsets)})
+        due = self.rationing.due(self._state)
+        self.started += [(self.now, step) for step in due]
+        return due
+
+
+@pytest.mark.parametrize("state", ["done", "failed"])
+def test_no_minute_of_10000_subsets_has_more_events_than_prefect_cloud_takes_even_after_a_lull(tmp_path, state):
+    batch = Played(tmp_path, 10_000)
+    batch.now = 3600
+    for first in range(0, 10_000, 100):
+        batch.second(range(first, first + 50), state="done")
+        batch.second(range(first + 50, first + 100), state=state)
+    batch.second(range(10_000), forecast=ForecastState(state="done"))
+
+    times, steps = zip(*batch.started, strict=True)
+    busiest = max(sum(start <= time <= start + 60 for time in times) for start in set(times))
+    assert 1400 < EVENTS_A_TASK_RUN * busiest < EVENTS_A_MINUTE_IN_CLOUD
+    assert len(set(steps)) == len(steps) <= sum(LIMITS.values())
+    assert len(steps) + sum(batch.rationing.left_out().values()) == 20_000
+
+
+def test_failure_gets_its_task_run_at_once_however_many_others_wait(tmp_path):
+    batch = Played(tmp_path, 1000)
+    assert len(batch.second(range(900), state="running")) < 100
+    due = batch.second(range(960, 1000), state="failed")
+    assert due == [SubsetStep(position, is_forecast=False) for position in range(960, 1000)]
+
+
+def test_small_batch_gets_one_task_run_for_each_training_and_each_forecast(tmp_path):
+    batch = Played(tmp_path, 10)
+    for state in ("waiting", "running", "waiting", "running", "done"):
+        batch.second(range(10), state=state)
+    for state in ("queued", "running", "done"):
+        batch.second(range(10), forecast=ForecastState(state=state))
+    assert Counter((time, step.is_forecast) for time, step in batch.started) == {(2, False): 10, (7, True): 10}
