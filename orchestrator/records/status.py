@@ -321,13 +321,14 @@ def _combine(
             wanted = batch.state.trials_wanted(entry)
             subsets[key] = SubsetStatus(entry.subset, state, batch.state.id, entry.trials, reason, outcome, wanted)
     forecasts: dict[str, dict[str | None, LastForecast]] = defaultdict(dict)
+    trained = set(subsets)
     for batch in reversed(batches):
         # While a batch trains, the forecasts of the one before it are still the news.
         if not batch.state.to or (batch.phase == "running" and not is_predicting(batch.state)):
             continue
         for entry, made in zip(batch.state.subsets, batch.forecasts(), strict=True):
             key, last = id_of(entry.subset), LastForecast(batch, made)
-            if key not in subsets:
+            if key not in trained:
                 subsets[key] = SubsetStatus(entry.subset, "not_run", batch.state.id, 0, "it has never been trained")
             if (earlier := forecasts[key].get(batch.state.to)) is None or _replaces(last, earlier):
                 forecasts[key][batch.state.to] = last

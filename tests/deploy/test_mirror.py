@@ -78,8 +78,13 @@ def test_night_shows_what_serves_what_was_held_back_and_its_forecasts(tmp_path, 
     assert serving["region=amer"]["pinned"] == "pinned"
     assert serving["region=apac"].pop("since").endswith(" UTC")
     assert serving["region=apac"] == {
-        **{"serves": held.rival, "pinned": None, "score": 1.25, "held back": held.model, "its score": 1.5},
-        **{"scored on": "the same rows", "why": "it is over 10% worse on the same rows"},
+        "serves": held.rival,
+        "pinned": None,
+        "score": 1.25,
+        "held back": held.model,
+        "its score": 1.5,
+        "scored on": "the same rows",
+        "why": "it is over 10% worse on the same rows",
     }
     assert [(row["status"], row["rows"], row["error"]) for row in forecasts.values()] == [
         ("failed", 0, "KeyError: 'price'"),
