@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Literal
 
+from sweepfleet.base.collector import collector_paused
 from sweepfleet.base.values import Scalar
 from sweepfleet.cache.backends import FileInfo
 from sweepfleet.cache.store import DamagedRecordError
@@ -268,6 +269,7 @@ class StatusReader:
         self._outcomes: dict[FileInfo, SubsetOutcome] = {}
         self._ended: dict[str, BatchState] = {}
 
+    @collector_paused()
     def read(self) -> FleetStatus:
         # An outcome is written before its batch tells of it. In this order, no batch tells of one that is missing.
         records, damaged = self._records, list[DamagedRecordError]()

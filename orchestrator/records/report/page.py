@@ -14,6 +14,7 @@ from pathlib import Path
 
 import jinja2
 
+from sweepfleet.base.collector import collector_paused
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import DamagedRecordError
@@ -40,6 +41,7 @@ def write_report(records: FleetRecords, file: Path) -> None:
         raise SweepfleetError(f"{file} cannot be written: {error.strerror or error}. Choose another place.") from None
 
 
+@collector_paused()
 def _render(records: FleetRecords) -> str:
     status = StatusReader(records).read()
     damaged: list[DamagedRecordError] = []
@@ -120,7 +122,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _packed(document: object) -> str:
-    """JSON as `unpack` in common.js reads it. It is a fifth of the size, and no text in it can end its element."""
+    """JSON as `unpack` in common.js reads it. It is far smaller, and no text in it can end its element."""
     text = json.dumps(document, separators=(",", ":"))
     return base64.b64encode(gzip.compress(text.encode(), compresslevel=4)).decode()
 

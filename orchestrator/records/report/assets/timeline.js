@@ -43,7 +43,8 @@ function* laneBars(lane, where, y) {
 }
 
 // Joins each row's short bars into stretches of about so many seconds, in the colour of what fills most of each.
-function joined(bars, seconds) {
+// What is drawn over them, `marked`, does not count for that.
+function joined(bars, seconds, marked) {
   const stretches = [];
   for (const bar of bars) {
     const last = stretches.at(-1);
@@ -54,7 +55,7 @@ function joined(bars, seconds) {
   return stretches.map((some) => {
     if (some.length === 1) return some[0];
     const [{ y, start }, { end }, spent, tasks] = [some[0], some.at(-1), {}, some.filter(isTask).length];
-    for (const bar of some) spent[bar.part] = (spent[bar.part] ?? 0) + bar.end - bar.start;
+    for (const bar of some) spent[bar.part] = (spent[bar.part] ?? 0) + (marked.has(bar) ? 0 : bar.end - bar.start);
     const part = Object.keys(spent).reduce((most, each) => (spent[each] > spent[most] ? each : most));
     const tell = () => `${whole(tasks)} ${tasks === 1 ? "task" : "tasks"}, ${duration(end - start)}<br>Click to zoom in`;
     return { part, y, start, end, isJoined: true, tell };
@@ -82,8 +83,9 @@ function drawTimeline() {
   let drawn = bars.filter((bar) => pixels(bar) > (isTask(bar) ? 0 : 0.3));
   if (drawn.length > MOST_BARS) {
     const trouble = drawn.filter((bar) => ["failed", "interrupted"].includes(bar.part));
-    const stretches = joined(bars.filter((bar) => pixels(bar) > 0), (rows * (to - from)) / MOST_BARS);
-    drawn = [...new Set([...stretches, ...(trouble.length < MOST_BARS ? trouble : [])])];
+    const marked = new Set(trouble.length < MOST_BARS ? trouble : []);
+    const stretches = joined(bars.filter((bar) => pixels(bar) > 0), (rows * (to - from)) / MOST_BARS, marked);
+    drawn = [...new Set([...stretches, ...marked])];
   }
   const groups = PARTS.map((part) => [part, drawn.filter((bar) => bar.part === part)]).filter(([, some]) => some.length);
   const traces = groups.map(([part, some]) => ({
@@ -92,7 +94,7 @@ function drawTimeline() {
     y: some.map((bar) => bar.y),
     base: some.map((bar) => bar.start),
     // A sliver is left after each task, so that neighbours can be told apart.
-    x: some.map((bar) => bar.end - bar.start - (isTask(bar) || bar.isJoined ? Math.min(1.5 / perSecond, (bar.end - bar.start) / 4) : 0)),
+    x: some.map((bar) => bar.end - bar.start - (isTask(bar) ? Math.min(1.5 / perSecond, (bar.end - bar.start) / 4) : 0)),
     width: 0.8,
     marker: { color: colour(part === "sweep" ? "accent" : part), line: { width: 0 } },
     text: some.map(caption),
@@ -119,7 +121,8 @@ function drawTimeline() {
   });
   listenTo(holder);
   const back = element("button", { type: "button", onclick: () => zoomTo(null) }, "Show the whole batch");
-  const advice = element("li", { className: "advice" }, zoom ? back : "Drag to zoom; click a task for its subset");
+  const hint = drawn.some((bar) => bar.isJoined) ? "Short tasks are joined; click or drag to zoom" : "Drag to zoom; click a task for its subset";
+  const advice = element("li", { className: "advice" }, zoom ? back : hint);
   find("#lanes-legend").replaceChildren(...groups.map(([part]) => element("li", { className: part }, part.replace("final-", "final "))), advice);
 }
 
