@@ -3,6 +3,8 @@
 import importlib.metadata
 import io
 import shlex
+import shutil
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -23,7 +25,10 @@ def next_steps(folder: Path) -> str:
     }
     width = max(map(len, steps))
     lines = (f"  {command:{width}}  # {why}" for command, why in steps.items())
-    return "\n".join(["Try next:", f"  cd {shlex.quote(str(folder))}", *lines])
+    # `make demo` runs the command from an environment that is not active.
+    scripts = shlex.quote(sysconfig.get_path("scripts"))
+    path = [] if shutil.which("sweepfleet") else [f'  export PATH={scripts}:"$PATH"']
+    return "\n".join(["Try next:", *path, f"  cd {shlex.quote(str(folder))}", *lines])
 
 
 def write_project(folder: Path) -> None:
