@@ -13,6 +13,7 @@ NAMES = (
     "shared_memory",
     "pull",
     "reading",
+    "report",
     "admission",
     "chaos",
     "predict",

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Literal
 
+from sweepfleet.base.collector import collector_paused
 from sweepfleet.base.values import Scalar
 from sweepfleet.cache.backends import FileInfo
 from sweepfleet.cache.store import DamagedRecordError
@@ -189,6 +190,7 @@ class TargetStatus:
     def counts(self) -> dict[ForecastStage, int]:
         return forecast_counts(last.made for _, last in self.forecasts)
 
+    @cached_property
     def causes(self) -> list[Cause]:
         return by_cause((each.subset, last.made.error) for each, last in self.forecasts if last.made.error)
 
@@ -267,6 +269,7 @@ class StatusReader:
         self._outcomes: dict[FileInfo, SubsetOutcome] = {}
         self._ended: dict[str, BatchState] = {}
 
+    @collector_paused()
     def read(self) -> FleetStatus:
         # An outcome is written before its batch tells of it. In this order, no batch tells of one that is missing.
         records, damaged = self._records, list[DamagedRecordError]()
@@ -320,13 +323,14 @@ def _combine(
             wanted = batch.state.trials_wanted(entry)
             subsets[key] = SubsetStatus(entry.subset, state, batch.state.id, entry.trials, reason, outcome, wanted)
     forecasts: dict[str, dict[str | None, LastForecast]] = defaultdict(dict)
+    trained = set(subsets)
     for batch in reversed(batches):
         # While a batch trains, the forecasts of the one before it are still the news.
         if not batch.state.to or (batch.phase == "running" and not is_predicting(batch.state)):
             continue
         for entry, made in zip(batch.state.subsets, batch.forecasts(), strict=True):
             key, last = id_of(entry.subset), LastForecast(batch, made)
-            if key not in subsets:
+            if key not in trained:
                 subsets[key] = SubsetStatus(entry.subset, "not_run", batch.state.id, 0, "it has never been trained")
             if (earlier := forecasts[key].get(batch.state.to)) is None or _replaces(last, earlier):
                 forecasts[key][batch.state.to] = last

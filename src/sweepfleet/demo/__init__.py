@@ -2,6 +2,9 @@
 
 import importlib.metadata
 import io
+import shlex
+import shutil
+import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -9,13 +12,29 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.starter import common_files, templates, write_new
 
 ALL_DESTINATIONS = 105
+FORECASTS = "forecasts"
 
 _TABLE = "data/flights.parquet"
 
 
+def next_steps(folder: Path) -> str:
+    steps = {
+        "sweepfleet status flights": "what serves, and since when",
+        f"sweepfleet run flights.py --subset dest=ORD --force --predict-to {FORECASTS}": "train a challenger",
+        "sweepfleet rollback flights --subset dest=ORD": "back to the one before",
+    }
+    width = max(map(len, steps))
+    lines = (f"  {command:{width}}  # {why}" for command, why in steps.items())
+    # `make demo` runs the command from an environment that is not active.
+    scripts = shlex.quote(sysconfig.get_path("scripts"))
+    path = [] if shutil.which("sweepfleet") else [f'  export PATH={scripts}:"$PATH"']
+    return "\n".join(["Try next:", *path, f"  cd {shlex.quote(str(folder))}", *lines])
+
+
 def write_project(folder: Path) -> None:
     """Write what is missing of the demo. A folder that holds another project is refused."""
-    contents = common_files() | templates(__name__, "flights.py", "compare.py", "README.md")
+    contents = common_files() | templates(__name__, "flights.py", "compare.py", "show_forecasts.py", "README.md")
+    contents[".gitignore"] += f"{FORECASTS}/\n".encode()
     if not (folder / _TABLE).exists():
         if taken := [name for name in contents if (folder / name).exists() and name != ".gitignore"]:
             raise SweepfleetError(f"{folder / taken[0]} is there already. Give the demo a new folder.")
