@@ -1,43 +1,73 @@
-"""One model per region. Replace the query, `prepare` and `train` with your own."""
+"""One model per region. Replace the queries, `prepare`, `train` and `predict` with your own."""
 
 import tempfile
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import torch
 from ray import tune
 
 import sweepfleet as sf
 
+# Training. If you edit `prepare`, `train` or anything that they use, every region trains again.
+
+
+def features(rows: pa.Table, mean: float, spread: float) -> torch.Tensor:
+    return ((torch.tensor(rows["price"].to_pylist(), dtype=torch.float32) - mean) / spread).unsqueeze(1)
+
+
+def network(width: int) -> torch.nn.Module:
+    return torch.nn.Sequential(
+        torch.nn.Linear(1, width), torch.nn.ReLU(), torch.nn.Linear(width, 1), torch.nn.Flatten(0)
+    )
+
 
 def prepare(data: sf.Data) -> Any:
     """Turn one subset's rows into tensors. This runs once per snapshot, and all trials share its value."""
-    table = data.table().sort_by("day")  # rows come in any order
-    if len(table) < 10:
+    rows = data.table().sort_by("day")  # rows come in any order
+    if len(rows) < 10:
         raise sf.Skip("too few rows")
-    price, units = (torch.tensor(table[name].to_pylist(), dtype=torch.float32) for name in ("price", "units"))
-    split = len(table) * 4 // 5
-    x = ((price - price[:split].mean()) / price[:split].std()).unsqueeze(1)
-    return (x[:split], units[:split]), (x[split:], units[split:])
+    split = len(rows) * 4 // 5
+    prices = rows["price"].to_numpy()[:split]
+    mean, spread = float(prices.mean()), float(prices.std()) or 1.0
+    data.save(mean=mean, spread=spread)  # each model keeps these, since `prepare` does not run for a forecast
+    x, y = features(rows, mean, spread), torch.tensor(rows["units"].to_pylist(), dtype=torch.float32)
+    return (x[:split], y[:split]), (x[split:], y[split:])
 
 
 def train(config: dict[str, Any], data: sf.Data) -> None:
     (x, y), (x_valid, y_valid) = data.prepared
     if data.final:  # the config is chosen, so the held-out days can be learnt from too
         x, y = torch.cat([x, x_valid]), torch.cat([y, y_valid])
-    model = torch.nn.Sequential(
-        torch.nn.Linear(1, config["width"]), torch.nn.ReLU(), torch.nn.Linear(config["width"], 1), torch.nn.Flatten(0)
-    )
-    optimizer = torch.optim.Adam(model.parameters(), lr=config["lr"])
+    net = network(config["width"])
+    optimizer = torch.optim.Adam(net.parameters(), lr=config["lr"])
     for epoch in range(int(data.final.metrics["epochs"]) if data.final else 5):
         for _ in range(20):
             optimizer.zero_grad()
-            torch.nn.functional.mse_loss(model(x), y).backward()
+            torch.nn.functional.mse_loss(net(x), y).backward()
             optimizer.step()
-        loss = torch.nn.functional.mse_loss(model(x_valid), y_valid).item()
+        loss = torch.nn.functional.mse_loss(net(x_valid), y_valid).item()
         with tempfile.TemporaryDirectory() as folder:
-            torch.save(model.state_dict(), Path(folder, "model.pt"))
+            torch.save(net.state_dict(), Path(folder, "model.pt"))
             tune.report({"loss": loss, "epochs": epoch + 1}, checkpoint=tune.Checkpoint.from_directory(folder))
+
+
+# Forecasts. You can edit these, or add to them, and nothing trains again.
+# If you split this file, give them a module that training does not import: an imported module counts as a whole.
+
+
+def load(model: Any) -> torch.nn.Module:
+    net = network(model.config["width"])
+    net.load_state_dict(torch.load(model.path / "model.pt"))
+    return net.requires_grad_(False)
+
+
+def predict(model: Any, data: sf.Data) -> pa.Table:
+    """Forecast the rows of `predict_query` with the model that serves this region."""
+    rows = data.table()
+    units = load(model)(features(rows, model.saved["mean"], model.saved["spread"]))
+    return pa.table({"day": rows["day"], "units": units.numpy()})
 
 
 fleet = sf.Fleet(
@@ -54,5 +84,7 @@ fleet = sf.Fleet(
     retune_if_worse=0.25,  # or sooner, when a refit is this much worse than usual
     final_fit=True,  # then train the winner once more, with data.final set
     keep=5,  # the models per region that `sweepfleet gc` keeps
+    predict=predict,
+    predict_query="select day, price from upcoming where region = :region order by day",
     resources=sf.Resources(cpu=1),
 )
