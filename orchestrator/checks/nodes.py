@@ -47,7 +47,8 @@ class Shipment:
     @classmethod
     def of(cls, spec: BatchSpec) -> "Shipment":
         fleet, project, here = spec.fleet, spec.project, ray_session.is_embedded(spec.settings.cluster)
-        parts = (fleet.train, fleet.prepare, fleet.space, fleet.search, fleet.scheduler, fleet.stop, fleet.callbacks)
+        functions = (fleet.train, fleet.prepare, fleet.evaluate, fleet.promote, fleet.predict, fleet.fallback)
+        parts = (*functions, fleet.space, fleet.search, fleet.scheduler, fleet.stop, fleet.callbacks)
         code = shipping.Code.of(project, spec.identity.sources, same_machine=here)
         return cls(code, shipping.dump(parts, project, "The fleet's code"))
 
