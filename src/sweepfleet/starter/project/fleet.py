@@ -40,6 +40,7 @@ def train(config: dict[str, Any], data: sf.Data) -> None:
     (x, y), (x_valid, y_valid) = data.prepared
     if data.final:  # the config is chosen, so the held-out days can be learnt from too
         x, y = torch.cat([x, x_valid]), torch.cat([y, y_valid])
+    torch.manual_seed(0)
     net = network(config["width"])
     optimizer = torch.optim.Adam(net.parameters(), lr=config["lr"])
     for epoch in range(int(data.final.metrics["epochs"]) if data.final else 5):
