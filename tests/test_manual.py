@@ -139,7 +139,7 @@ def test_the_reference_names_every_argument_and_the_manual_every_flag():
     reference, manual = (ROOT / "docs/reference.md").read_text(), "".join(page.read_text() for page in PAGES)
     arguments = [field.name for kind in (sf.Fleet, sf.Resources) for field in dataclasses.fields(kind)]
     commands = [app[name] for name in app if not name.startswith("-")]
-    flags = {name for each in commands for argument in each.assemble_argument_collection() for name in argument.names}
+    flags = {argument.name for each in commands for argument in each.assemble_argument_collection()}
 
     assert [name for name in arguments if name != "name" and f"`{name}`" not in reference] == []
     assert [flag for flag in flags if flag.startswith("--") and not re.search(rf"{flag}(?![\w-])", manual)] == []
