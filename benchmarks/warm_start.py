@@ -7,7 +7,6 @@ A sweep learns only from the trials that earlier sweeps of the same replay ran.
 """
 
 import argparse
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -120,8 +119,6 @@ def report(title: str, rival: str, theirs: Array, mine: Array) -> None:
 
 
 def _warm_up(engine: str) -> None:
-    # A limit set later would not reach the thread on which Ax fits.
-    os.environ["OMP_NUM_THREADS"] = "1"
     search.preload(engine)
     threadpool_limits(1)
 

@@ -1,4 +1,4 @@
-"""Search spaces, searchers, schedulers and warm starts. Ax and Optuna are imported only when a sweep uses them."""
+"""Search spaces, searchers, schedulers and warm starts. SciPy and Optuna are imported only when a sweep uses them."""
 
 from sweepfleet.orchestrator.search.checks import check, never_stops
 from sweepfleet.orchestrator.search.labels import label, plain

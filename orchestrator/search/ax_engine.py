@@ -1,13 +1,12 @@
-"""Bayesian optimisation with Ax's model.
+"""Bayesian optimisation by Ax's default method, in NumPy and SciPy.
 
 Ray's AxSearch does not work with current Ax, and a host would wait half a second for each suggestion of Ax's Client.
-Here the slow part, fitting the model's settings, leaves out the latest trial, so it can be done while that trial runs.
-The next point is then chosen in milliseconds, from every score.
+Here the fit of the model's settings, whose cost grows with the cube of the trials, leaves out the latest trial, so it
+can be done while that trial runs. The next point is then chosen from every score.
 """
 
 import functools
 import importlib
-import logging
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -24,9 +23,9 @@ from sweepfleet.orchestrator.search.space import Space, generator
 _CANDIDATES = 192
 _PARENTS = 4
 _STRIDES = (0.3, 0.12, 0.03)
+_STEPPED = 8
 _FEWEST_TO_FIT = 2
 
-# GPyTorch's settings are the whole process's, so all fits share one thread.
 _fitting = ThreadPoolExecutor(1, "sweepfleet-ax")
 
 
@@ -35,13 +34,12 @@ class AxEngine(RandomEngine):
 
     def __init__(self, space: Space, mode: str, seed: int) -> None:
         super().__init__(space, mode, seed)
-        self._priors: dict[int, Future[Prior | None]] = {}
+        self._priors: dict[int, Future[Prior]] = {}
+        self._positions = space.positions([])
 
     @staticmethod
     @functools.cache
     def preload() -> None:
-        # This logger announces Ax's SQL storage, which is not used, at import.
-        logging.getLogger("ax.storage.sqa_store.with_db_settings_base").disabled = True
         with lasting_imports():
             # A sweep needs Sobol points before it needs a model.
             importlib.import_module("scipy.stats")
@@ -69,48 +67,50 @@ class AxEngine(RandomEngine):
 
     def _optimise(self, progress: SearchProgress) -> Point | None:
         finished = progress.finished
-        if (prior := self._prior(finished[: max(len(finished) - 1, _FEWEST_TO_FIT)]).result()) is None:
-            return None
-        model = Posterior(prior, *self._table(finished))
+        prior = self._prior(finished[: max(len(finished) - 1, _FEWEST_TO_FIT)]).result()
+        positions, losses = self._table(finished)
+        model = Posterior(prior, self.space.features_at(positions), tempered(losses))
         if progress.running:
             model = model.awaiting(self.space.features(progress.running))
-        points = map(self.space.from_unit, self._candidates(model, progress))
+        winners = positions[np.argsort(losses, kind="stable")[:_PARENTS]]
+        points = map(self.space.from_unit, self._candidates(model, winners, self.rng(progress)))
         return next((point for point in points if point not in progress), None)
 
-    def _prior(self, finished: Sequence[Observation]) -> Future[Prior | None]:
+    def _prior(self, finished: Sequence[Observation]) -> Future[Prior]:
         """A sweep's finished trials are only added to, so their number stands for them."""
         if len(finished) not in self._priors:
-            self._priors[len(finished)] = _fitting.submit(self._fit, tuple(finished))
+            self._priors[len(finished)] = _fitting.submit(self._fit, *self._table(finished))
         return self._priors[len(finished)]
 
-    def _fit(self, finished: Sequence[Observation]) -> Prior | None:
-        # Importing Ax takes seconds, which a sweep's first trials need not wait for.
+    def _fit(self, positions: Array, losses: Sequence[float]) -> Prior:
+        # Importing SciPy takes most of a second, which a sweep's first trials need not wait for.
         self.preload()
         from sweepfleet.orchestrator.search import ax_model
 
-        return ax_model.fit(*self._table(finished))
+        return ax_model.fit(self.space.features_at(positions), tempered(losses))
 
-    def _table(self, finished: Sequence[Observation]) -> tuple[Array, Array]:
-        features = self.space.features([each.point for each in finished])
-        return features, tempered([loss(each, self.mode) for each in finished])
+    def _table(self, finished: Sequence[Observation]) -> tuple[Array, list[float]]:
+        """Give the trials' positions and losses. Each trial is placed only once."""
+        if unplaced := finished[len(self._positions) :]:
+            self._positions = np.vstack([self._positions, self.space.positions([each.point for each in unplaced])])
+        return self._positions[: len(finished)], [loss(each, self.mode) for each in finished]
 
-    def _candidates(self, model: Posterior, progress: SearchProgress) -> Array:
+    def _candidates(self, model: Posterior, winners: Array, rng: np.random.Generator) -> Array:
         """Rate positions from all over the space and near the best trials, close in, and give them best first."""
-        space, rng = self.space, self.rng(progress)
-        dimensions = len(space.axes)
+        dimensions = len(self.space.axes)
 
         def near(parents: Array, stride: float) -> Array:
             steps = rng.normal(0, stride, (_CANDIDATES, dimensions))
             # Among many dimensions, a step in all of them at once is almost never a gain.
-            steps *= rng.random(steps.shape) < 8 / dimensions
-            return np.asarray(np.clip(rng.choice(parents, _CANDIDATES) + steps, 0, 1))
+            if dimensions > _STEPPED:
+                steps *= rng.random(steps.shape) < _STEPPED / dimensions
+            return np.asarray(np.clip(parents[rng.integers(len(parents), size=_CANDIDATES)] + steps, 0, 1))
 
         def rate(positions: Array) -> Array:
-            return model.expected_improvement(space.features_at(positions))
+            return model.expected_improvement(self.space.features_at(positions))
 
-        winners = sorted(progress.finished, key=lambda each: loss(each, self.mode))[:_PARENTS]
         anywhere = rng.random((_CANDIDATES, dimensions))
-        positions = np.vstack([anywhere, near(space.positions([each.point for each in winners]), 0.2)])
+        positions = np.vstack([anywhere, near(winners, 0.2)])
         ratings = rate(positions)
         for stride in _STRIDES:
             closer = near(positions[np.argsort(-ratings)[:_PARENTS]], stride)

@@ -1,52 +1,60 @@
-"""Has Ax fit its default Gaussian process to a sweep's trials."""
+"""Fits Ax's default Gaussian process to a sweep's trials, without Ax.
 
-import warnings
-from typing import Any
+The model, its priors and its bounds are Ax's, and tests/search/test_model.py holds the result against Ax's own fit.
+Ax and torch would cost each lane seconds of imports, and each fit longer than many trials take.
+"""
 
-import torch
-from ax.core.search_space import SearchSpaceDigest
-from ax.generators.torch.botorch_modular.generator import BoTorchGenerator
-from ax.generators.torch.botorch_modular.surrogate import ModelConfig, SurrogateSpec
-from ax.generators.torch.botorch_modular.utils import fit_botorch_model
-from botorch.models import SingleTaskGP
-from botorch.optim.fit import fit_gpytorch_mll_scipy
-from botorch.utils.datasets import SupervisedDataset
-from linear_operator.utils.errors import NanError, NotPSDError  # type: ignore[import-untyped]
+import math
 
-from sweepfleet.orchestrator.search.gaussian import Prior
+import numpy as np
+from scipy.linalg import lapack
+from scipy.optimize import minimize
+
+from sweepfleet.orchestrator.search.gaussian import Prior, similarity
 from sweepfleet.orchestrator.search.points import Array
 
-# SciPy's default takes five times as long, for a model that predicts no better.
-_FIT_TOLERANCE = 1e-4
+# Each setting has a log-normal prior. These are the mean and the variance of its logarithm, and its least value.
+_NOISE = (-4.0, 1.0, 1e-4)
+_LENGTHSCALE = (math.sqrt(2), 3.0, 0.025)
+# This only keeps the optimiser's trial steps from overflowing.
+_LARGEST = 1e4
+# SciPy's default takes longer, for a model that predicts no better.
+_FIT_TOLERANCE = 1e-3
 
 
-def fit(features: Array, losses: Array) -> Prior | None:
-    """Find the settings that explain standardised losses best, or None if the arithmetic breaks down."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            model = fitted_model(features, losses)
-    except (NanError, NotPSDError):
-        return None
-    lengthscales = model.covar_module.lengthscale.detach().numpy().ravel()
-    return Prior(lengthscales, model.likelihood.noise.item(), model.mean_module.constant.item())
+def fit(features: Array, losses: Array) -> Prior:
+    """Find the most probable settings, given standardised losses."""
+    columns = features.shape[1]
+    centres, variances, least = np.array([_NOISE, *[_LENGTHSCALE] * columns]).T
+    # Points lie further apart among more dimensions.
+    centres[1:] += math.log(columns) / 2
+    modes = centres - variances
+
+    def cost(logs: Array) -> tuple[float, Array]:
+        misfit, slopes, _ = _misfit(logs, features, losses)
+        pull = (logs - modes) / variances
+        return misfit + pull @ (logs - modes) / 2, slopes + pull
+
+    bounds = [(math.log(each), math.log(_LARGEST)) for each in least]
+    logs = minimize(cost, modes, jac=True, method="L-BFGS-B", bounds=bounds, options={"ftol": _FIT_TOLERANCE}).x
+    return Prior(np.exp(logs[1:]), math.exp(logs[0]), _misfit(logs, features, losses)[2])
 
 
-def fitted_model(features: Array, losses: Array) -> SingleTaskGP:
-    names = [f"x{column}" for column in range(features.shape[1])]
-    trials = SupervisedDataset(
-        torch.tensor(features), torch.tensor(losses)[:, None], feature_names=names, outcome_names=["loss"]
-    )
-    config = ModelConfig(botorch_model_class=_QuickGP, input_transform_classes=None)
-    generator = BoTorchGenerator(surrogate_spec=SurrogateSpec([config]))
-    generator.fit([trials], SearchSpaceDigest(feature_names=names, bounds=[(0.0, 1.0)] * len(names)))
-    return generator.surrogate.model
+def _misfit(logs: Array, features: Array, losses: Array) -> tuple[float, Array, float]:
+    """Give the negative log likelihood, its gradient, and the mean that makes it least.
 
+    `logs` are the logarithms of the noise and of each length scale.
+    """
+    noise, scaled = math.exp(logs[0]), features / np.exp(logs[1:])
+    kernel, identity = similarity(scaled, scaled, 1.0), np.eye(len(losses))
+    # The least noise keeps the matrix positive definite. SciPy's wrappers would take longer than the arithmetic.
+    factor, inverse, _ = lapack.dposv(kernel + noise * identity, identity)
+    shares = inverse.sum(axis=0)
+    mean = shares @ losses / shares.sum()
+    weights = inverse @ (losses - mean)
+    misfit = weights @ (losses - mean) / 2 + np.log(factor.diagonal()).sum()
 
-class _QuickGP(SingleTaskGP):  # type: ignore[misc]
-    """Ax's default model, as a class of its own because Ax picks the fitting routine by class."""
-
-
-@fit_botorch_model.register(_QuickGP)  # type: ignore[untyped-decorator]
-def _fit_quickly(model: _QuickGP, mll_class: Any, mll_options: Any = None) -> None:
-    """Fit once. Ax's own routine starts again from random settings, drawn from the whole process's generator."""
-    fit_gpytorch_mll_scipy(mll_class(model.likelihood, model).train(), options={"ftol": _FIT_TOLERANCE})
+    sensitivity = inverse - weights[:, None] * weights
+    pairs = sensitivity * kernel
+    by_lengthscale = pairs.sum(axis=0) @ scaled**2 - (scaled * (pairs @ scaled)).sum(axis=0)
+    return float(misfit), np.concatenate([[noise * sensitivity.trace() / 2], by_lengthscale]), float(mean)

@@ -40,7 +40,9 @@ class Range:
     def __contains__(self, value: object) -> bool:
         if isinstance(value, bool) or not isinstance(value, int if self.integer else float):
             return False
-        return self.low <= value <= self.high and self._snap(value) == value
+        if not self.low <= value <= self.high:
+            return False
+        return self.step is None or (value % self.step == 0 if self.integer else self._snap(value) == value)
 
     def from_unit(self, position: float) -> float:
         start, end = self._ends

@@ -13,6 +13,8 @@ from sweepfleet.base.errors import SweepfleetError
 
 T = TypeVar("T")
 
+_ENCODER = json.JSONEncoder(sort_keys=True)
+
 Point: TypeAlias = dict[str, Any]
 """A configuration as it is stored: a JSON value by flat parameter name, without the constants."""
 
@@ -42,7 +44,7 @@ PastSweep: TypeAlias = Sequence[Observation]
 
 def fingerprint(value: object) -> str:
     """Give a hashable form of a point or a label. Unlike ==, it tells 1, 1.0 and True apart."""
-    return json.dumps(value, sort_keys=True)
+    return _ENCODER.encode(value)
 
 
 def build(argument: str, factory: Callable[[], T], kind: type, fix: str) -> T:

@@ -5,12 +5,17 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from ax.core.search_space import SearchSpaceDigest
+from ax.generators.torch.botorch_modular.generator import BoTorchGenerator
+from botorch.acquisition import LogExpectedImprovement
+from botorch.utils.datasets import SupervisedDataset
+from gpytorch.mlls import ExactMarginalLogLikelihood
 from hypothesis import given
 from hypothesis import strategies as st
 from ray import tune
 
 from sweepfleet.orchestrator.search import Space, ax_model
-from sweepfleet.orchestrator.search.gaussian import Posterior
+from sweepfleet.orchestrator.search.gaussian import Posterior, Prior
 from sweepfleet.orchestrator.search.scores import tempered
 from tests.search.sweeps import run, searcher
 
@@ -21,12 +26,53 @@ def bowl(config):
     return math.dist(config.values(), (0.3, 0.6))
 
 
-def test_posterior_and_expected_improvement_are_those_of_the_model_that_ax_fitted():
-    from botorch.acquisition import LogExpectedImprovement
+def wavy(trials, columns):
+    tried = np.random.default_rng(trials).random((trials, columns))
+    return tried, tempered(np.sin(5 * tried[:, 0]) + tried[:, -1] + 0.1 * np.cos(999 * tried[:, 0]))
 
-    tried, others = np.split(np.random.default_rng(0).random((40, 3)), [12])
-    losses = tempered(np.sin(5 * tried[:, 0]) + tried[:, 1])
-    theirs, ours = ax_model.fitted_model(tried, losses), Posterior(ax_model.fit(tried, losses), tried, losses)
+
+def fitted_by_ax(tried, losses):
+    """Leave every choice of model, prior and fit to Ax."""
+    names = [f"x{column}" for column in range(tried.shape[1])]
+    trials = SupervisedDataset(
+        torch.tensor(tried), torch.tensor(losses)[:, None], feature_names=names, outcome_names=["loss"]
+    )
+    generator = BoTorchGenerator()
+    generator.fit([trials], SearchSpaceDigest(feature_names=names, bounds=[(0.0, 1.0)] * len(names)))
+    model = generator.surrogate.model
+    lengthscales = model.covar_module.lengthscale.detach().numpy().ravel()
+    return model, Prior(lengthscales, model.likelihood.noise.item(), model.mean_module.constant.item())
+
+
+def probability(model, prior):
+    """Rate settings by what Ax's fit maximises."""
+    model.covar_module.lengthscale = torch.tensor(prior.lengthscales)
+    model.likelihood.noise = torch.tensor(prior.noise, dtype=torch.float64)
+    model.mean_module.constant = torch.tensor(prior.mean, dtype=torch.float64)
+    model.train()
+    return ExactMarginalLogLikelihood(model.likelihood, model)(model(*model.train_inputs), model.train_targets).item()
+
+
+@pytest.mark.parametrize(("trials", "columns"), [(2, 1), (5, 4), (12, 3), (19, 7), (15, 30), (80, 2)])
+def test_fit_finds_the_settings_that_ax_finds(trials, columns):
+    table = wavy(trials, columns)
+    model, theirs = fitted_by_ax(*table)
+    with mock.patch.object(ax_model, "_FIT_TOLERANCE", 1e-10):
+        converged = ax_model.fit(*table)
+    # Ax stops short on long length scales, which all say that a parameter hardly matters.
+    assert 1 / converged.lengthscales == pytest.approx(1 / theirs.lengthscales, rel=0.01, abs=0.02)
+    assert probability(model, converged) >= probability(model, theirs) - 1e-6
+
+    others = np.random.default_rng(0).random((50, columns))
+    expected, _ = Posterior(theirs, *table).predict(others)
+    assert Posterior(ax_model.fit(*table), *table).predict(others)[0] == pytest.approx(expected, abs=0.05)
+
+
+def test_posterior_and_expected_improvement_are_those_of_the_model_that_ax_fitted():
+    tried, losses = wavy(12, 3)
+    others = np.random.default_rng(0).random((28, 3))
+    theirs, prior = fitted_by_ax(tried, losses)
+    ours = Posterior(prior, tried, losses)
     with torch.no_grad():
         expected = theirs.posterior(torch.tensor(others))
         best = theirs.posterior(torch.tensor(tried)).mean.min()
@@ -35,6 +81,19 @@ def test_posterior_and_expected_improvement_are_those_of_the_model_that_ax_fitte
     assert mean == pytest.approx(expected.mean.numpy().ravel())
     assert variance == pytest.approx(expected.variance.numpy().ravel())
     assert ours.expected_improvement(others) == pytest.approx(improvement.numpy(), rel=1e-4, abs=1e-9)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 1e-12, 0.5, 1]), st.floats(0, 1), st.sampled_from([0, 1, 1e30, math.inf])),
+        min_size=2,
+        max_size=40,
+    )
+)
+def test_model_predicts_finite_losses_from_trials_that_coincide_or_disagree(trials):
+    tried, losses = np.array(trials)[:, :2], tempered([loss for *_, loss in trials])
+    model = Posterior(ax_model.fit(tried, losses), tried, losses)
+    assert np.isfinite(model.expected_improvement(np.vstack([tried, [0.2, 0.7]]))).all()
 
 
 def test_thinking_ahead_changes_no_proposal():

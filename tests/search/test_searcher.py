@@ -172,7 +172,7 @@ def test_search_is_silent_and_leaves_the_global_generators_alone(search, capfd, 
     assert not [each for each in recwarn if not issubclass(each.category, DeprecationWarning)]
 
 
-def test_heavy_libraries_are_loaded_only_when_a_model_needs_them():
+def test_default_searcher_loads_scipy_when_it_needs_it_and_never_ax_or_torch():
     script = """
 import sys
 from ray import tune
@@ -182,11 +182,11 @@ from tests.search.sweeps import history
 space = Space({"x": tune.uniform(0, 1)})
 check(space, search="ax", metric="loss", mode="min", scheduler="asha", stop=None, trials=9, parallel_trials=1)
 preload("random")
-siblings = [history(space, lambda config: config["x"]), history(space, lambda config: 1, search="ax", trials=5)]
+siblings = [history(space, lambda config: config["x"]), history(space, lambda config: 1, search="ax", trials=1)]
 warm_starts(space, search="ax", mode="min", trials=9, patience=None, seed=0, own=None, siblings=siblings)
-print(sorted({"ax", "optuna", "torch"} & set(sys.modules)))
-preload("ax")
-print("ax" in sys.modules)
+print(sorted({"ax", "optuna", "scipy.optimize", "torch"} & set(sys.modules)))
+history(space, lambda config: config["x"], search="ax", trials=7)
+print(sorted({"ax", "optuna", "scipy.optimize", "torch"} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
-    assert (done.stdout, done.stderr) == ("[]\nTrue\n", "")
+    assert (done.stdout, done.stderr) == ("[]\n['scipy.optimize']\n", "")
