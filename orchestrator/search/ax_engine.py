@@ -23,7 +23,6 @@ from sweepfleet.orchestrator.search.space import Space, generator
 _CANDIDATES = 192
 _PARENTS = 4
 _STRIDES = (0.3, 0.12, 0.03)
-_STEPPED = 8
 _FEWEST_TO_FIT = 2
 
 _fitting = ThreadPoolExecutor(1, "sweepfleet-ax")
@@ -102,9 +101,8 @@ class AxEngine(RandomEngine):
         def near(parents: Array, stride: float) -> Array:
             steps = rng.normal(0, stride, (_CANDIDATES, dimensions))
             # Among many dimensions, a step in all of them at once is almost never a gain.
-            if dimensions > _STEPPED:
-                steps *= rng.random(steps.shape) < _STEPPED / dimensions
-            return np.asarray(np.clip(parents[rng.integers(len(parents), size=_CANDIDATES)] + steps, 0, 1))
+            steps *= rng.random(steps.shape) < 8 / dimensions
+            return np.asarray(np.clip(rng.choice(parents, _CANDIDATES) + steps, 0, 1))
 
         def rate(positions: Array) -> Array:
             return model.expected_improvement(self.space.features_at(positions))

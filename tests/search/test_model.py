@@ -1,5 +1,6 @@
 import math
 import threading
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch
 from ax.core.search_space import SearchSpaceDigest
 from ax.generators.torch.botorch_modular.generator import BoTorchGenerator
 from botorch.acquisition import LogExpectedImprovement
+from botorch.optim.fit import fit_gpytorch_mll_scipy
 from botorch.utils.datasets import SupervisedDataset
-from gpytorch.mlls import ExactMarginalLogLikelihood
 from hypothesis import given
 from hypothesis import strategies as st
 from ray import tune
@@ -32,40 +33,27 @@ def wavy(trials, columns):
 
 
 def fitted_by_ax(tried, losses):
-    """Leave every choice of model, prior and fit to Ax."""
+    """Leave the model and its priors to Ax, and set only where the fit stops."""
     names = [f"x{column}" for column in range(tried.shape[1])]
     trials = SupervisedDataset(
         torch.tensor(tried), torch.tensor(losses)[:, None], feature_names=names, outcome_names=["loss"]
     )
     generator = BoTorchGenerator()
-    generator.fit([trials], SearchSpaceDigest(feature_names=names, bounds=[(0.0, 1.0)] * len(names)))
+    quickly = partial(fit_gpytorch_mll_scipy, options={"ftol": ax_model._FIT_TOLERANCE})
+    with mock.patch("ax.generators.torch.botorch_modular.utils.fit_gpytorch_mll", quickly):
+        generator.fit([trials], SearchSpaceDigest(feature_names=names, bounds=[(0.0, 1.0)] * len(names)))
     model = generator.surrogate.model
     lengthscales = model.covar_module.lengthscale.detach().numpy().ravel()
     return model, Prior(lengthscales, model.likelihood.noise.item(), model.mean_module.constant.item())
 
 
-def probability(model, prior):
-    """Rate settings by what Ax's fit maximises."""
-    model.covar_module.lengthscale = torch.tensor(prior.lengthscales)
-    model.likelihood.noise = torch.tensor(prior.noise, dtype=torch.float64)
-    model.mean_module.constant = torch.tensor(prior.mean, dtype=torch.float64)
-    model.train()
-    return ExactMarginalLogLikelihood(model.likelihood, model)(model(*model.train_inputs), model.train_targets).item()
-
-
 @pytest.mark.parametrize(("trials", "columns"), [(2, 1), (5, 4), (12, 3), (19, 7), (15, 30), (80, 2)])
 def test_fit_finds_the_settings_that_ax_finds(trials, columns):
     table = wavy(trials, columns)
-    model, theirs = fitted_by_ax(*table)
-    with mock.patch.object(ax_model, "_FIT_TOLERANCE", 1e-10):
-        converged = ax_model.fit(*table)
-    # Ax stops short on long length scales, which all say that a parameter hardly matters.
-    assert 1 / converged.lengthscales == pytest.approx(1 / theirs.lengthscales, rel=0.01, abs=0.02)
-    assert probability(model, converged) >= probability(model, theirs) - 1e-6
-
-    others = np.random.default_rng(0).random((50, columns))
-    expected, _ = Posterior(theirs, *table).predict(others)
-    assert Posterior(ax_model.fit(*table), *table).predict(others)[0] == pytest.approx(expected, abs=0.05)
+    (_, theirs), ours = fitted_by_ax(*table), ax_model.fit(*table)
+    assert ours.lengthscales == pytest.approx(theirs.lengthscales, rel=0.01)
+    assert ours.noise == pytest.approx(theirs.noise, rel=0.01)
+    assert ours.mean == pytest.approx(theirs.mean, abs=0.01)
 
 
 def test_posterior_and_expected_improvement_are_those_of_the_model_that_ax_fitted():
