@@ -39,7 +39,7 @@ from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in
 from sweepfleet.orchestrator.records.fleet_records import damage
 from sweepfleet.orchestrator.records.models import Failure
 
-# Ax alone adds half of this once it is first used.
+# A user's searcher that imports Ax and torch as it is first used adds half of this.
 _ALLOWED_GROWTH = 1024 * 2**20
 _FULL_DISK_SECONDS = 30
 
