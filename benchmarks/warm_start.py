@@ -1,4 +1,4 @@
-"""Sets warm starts beside the plain method on like subsets, and beside cold sweeps on unlike ones.
+"""Sets warm starts beside simpler methods on like subsets, and beside cold sweeps on unlike ones.
 
     python -m benchmarks.warm_start lcbench22.csv.gz
 
@@ -76,6 +76,17 @@ def ours(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
     )
 
 
+def no_scouts(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
+    """Leave the scouts' trials to the searcher."""
+    return [each for each in ours(siblings, seed) if each.origin != "scout"]
+
+
+def random_scouts(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
+    """Give the scouts' trials to random points."""
+    rng = np.random.default_rng([seed, 3])
+    return [Proposal(SPACE.draw(rng), "random") if each.origin == "scout" else each for each in ours(siblings, seed)]
+
+
 def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, seed: int) -> PastSweep:
     searcher = search.SweepSearcher(
         SPACE,
@@ -133,20 +144,21 @@ def main() -> None:
         parser.error(f"{options.path} is not a file")
 
     few = max(options.seeds // 10, 2)
-    comparisons: list[tuple[str, Callable[[int], list[Subset]], Method, int]] = [
-        ("LCBench", partial(lcbench, options.path), plain, options.seeds),
-        ("Like bowls", alike, plain, few),
-        ("Unrelated bowls", unrelated, cold, few),
+    comparisons: list[tuple[str, Callable[[int], list[Subset]], list[Method], int]] = [
+        ("LCBench", partial(lcbench, options.path), [plain, no_scouts, random_scouts], options.seeds),
+        ("Like bowls", alike, [plain, no_scouts], few),
+        ("Unrelated bowls", unrelated, [cold], few),
     ]
     with ProcessPoolExecutor(initializer=_warm_up, initargs=(options.search,)) as processes:
-        for title, make_fleet, rival, seeds in comparisons:
-            theirs, mine = (
+        for title, make_fleet, rivals, seeds in comparisons:
+            mine, *others = (
                 np.array(list(processes.map(partial(replay, make_fleet, method, options.search), range(seeds))))
-                for method in (rival, ours)
+                for method in (ours, *rivals)
             )
-            report(title, rival.__name__, theirs, mine)
             half = mine.shape[1] // 2
-            report(f"{title}, later half of the sweeps", rival.__name__, theirs[:, half:], mine[:, half:])
+            for rival, theirs in zip(rivals, others, strict=True):
+                report(title, rival.__name__, theirs, mine)
+                report(f"{title}, later half of the sweeps", rival.__name__, theirs[:, half:], mine[:, half:])
 
 
 if __name__ == "__main__":
