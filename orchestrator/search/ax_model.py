@@ -43,7 +43,7 @@ def fit(features: Array, losses: Array) -> Prior:
 
 
 def _misfit(scaled: Array, residuals: Array, noise: float) -> tuple[float, Array, float]:
-    """Give the negative log likelihood, its slopes by the logarithms of noise and length scales, and that by the mean."""
+    """Give the negative log likelihood, and its slopes by the log of the noise and length scales, and by the mean."""
     kernel, identity = similarity(scaled, scaled, 1.0), np.eye(len(residuals))
     # The least noise keeps the matrix positive definite. SciPy's wrappers would take longer than the arithmetic.
     factor, inverse, _ = lapack.dposv(kernel + noise * identity, identity)

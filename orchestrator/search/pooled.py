@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sweepfleet.orchestrator.search.gaussian import similarity
+from sweepfleet.orchestrator.search.gaussian import squared_distances
 from sweepfleet.orchestrator.search.points import Array, PastSweep, Point
 from sweepfleet.orchestrator.search.scores import loss, normal_ranks
 from sweepfleet.orchestrator.search.space import Space
@@ -61,5 +61,5 @@ class PooledModel:
         return np.asarray(self._weights @ self._kernel(targets))
 
     def _kernel(self, targets: Array) -> Array:
-        trend = similarity(self.tried, targets, _TREND_REACH * self._spread)
-        return trend + _QUIRK * similarity(self.tried, targets, _QUIRK_REACH * self._spread)
+        squares = squared_distances(self.tried / self._spread, targets / self._spread)
+        return np.exp(squares * (-0.5 / _TREND_REACH**2)) + _QUIRK * np.exp(squares * (-0.5 / _QUIRK_REACH**2))
