@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import ray
 from ray.tune.execution.tune_controller import TuneController
+from ray.tune.experiment import config_parser
 
 from sweepfleet import SweepfleetError
 from sweepfleet.orchestrator.lanes import tune_adapter
@@ -31,6 +32,12 @@ def test_tune_s_controller_asks_nothing_new_of_its_actor_manager():
 
     # These serve the reuse of actors and the export of trials, which are switched off.
     assert asked - set(dir(controller._HostLeases)) == {"_actor_task_events", "is_actor_failed"}
+
+
+def test_tune_parses_only_max_failures_out_of_a_trial_s_command_line():
+    parsed = re.findall(r"\bargs\.(\w+)", inspect.getsource(config_parser._create_trial_from_spec))
+
+    assert parsed == ["max_failures"]
 
 
 @pytest.fixture

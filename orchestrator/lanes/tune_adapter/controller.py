@@ -3,6 +3,7 @@
 Tune's controller keeps its own loop, searcher, scheduler, stop rules and callbacks. Only its actor manager is replaced.
 """
 
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -17,6 +18,8 @@ from ray import tune
 from ray.air.execution._internal.tracked_actor import TrackedActor
 from ray.train._internal.session import _TrainingResult
 from ray.tune.execution.tune_controller import TuneController
+from ray.tune.experiment import config_parser
+from ray.tune.experiment import trial as tune_trial
 from ray.tune.impl.tuner_internal import TunerInternal
 from ray.tune.result import TRIAL_INFO
 
@@ -89,6 +92,21 @@ def leasing(provider: HostProvider) -> Iterator[None]:
         attributes_set(ray.tune.tune, TuneController=Controller, ExperimentAnalysis=no_analysis),
         # A Tuner pickles itself as it is made, to be restored from. Ours holds live hosts, and is never restored.
         attributes_set(TunerInternal, __getstate__=lambda _: {}),
+        _quick_trials(),
+    ):
+        yield
+
+
+@contextmanager
+def _quick_trials() -> Iterator[None]:
+    """Spare Tune some of its work on each new trial, for which a host waits."""
+    # It would ask the head for the same stand-in three times a trial.
+    lookups = {name: functools.cache(getattr(tune_trial, name)) for name in ("get_trainable_cls", "validate_trainable")}
+    # It would write all of a trial's settings as a command line, pickling its functions, to parse this one back out.
+    to_argv = config_parser._to_argv
+    with (
+        attributes_set(tune_trial, **lookups),
+        attributes_set(config_parser, _to_argv=lambda spec: to_argv({"max_failures": spec["max_failures"]})),
     ):
         yield
 
