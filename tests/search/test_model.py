@@ -1,16 +1,22 @@
 import math
 import threading
+from functools import partial
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from ax.core.search_space import SearchSpaceDigest
+from ax.generators.torch.botorch_modular.generator import BoTorchGenerator
+from botorch.acquisition import LogExpectedImprovement
+from botorch.optim.fit import fit_gpytorch_mll_scipy
+from botorch.utils.datasets import SupervisedDataset
 from hypothesis import given
 from hypothesis import strategies as st
 from ray import tune
 
 from sweepfleet.orchestrator.search import Space, ax_model
-from sweepfleet.orchestrator.search.gaussian import Posterior
+from sweepfleet.orchestrator.search.gaussian import Posterior, Prior
 from sweepfleet.orchestrator.search.scores import tempered
 from tests.search.sweeps import run, searcher
 
@@ -21,12 +27,40 @@ def bowl(config):
     return math.dist(config.values(), (0.3, 0.6))
 
 
-def test_posterior_and_expected_improvement_are_those_of_the_model_that_ax_fitted():
-    from botorch.acquisition import LogExpectedImprovement
+def wavy(trials, columns):
+    tried = np.random.default_rng(trials).random((trials, columns))
+    return tried, tempered(np.sin(5 * tried[:, 0]) + tried[:, -1] + 0.1 * np.cos(999 * tried[:, 0]))
 
-    tried, others = np.split(np.random.default_rng(0).random((40, 3)), [12])
-    losses = tempered(np.sin(5 * tried[:, 0]) + tried[:, 1])
-    theirs, ours = ax_model.fitted_model(tried, losses), Posterior(ax_model.fit(tried, losses), tried, losses)
+
+def fitted_by_ax(tried, losses):
+    """Leave the model and its priors to Ax, and set only where the fit stops."""
+    names = [f"x{column}" for column in range(tried.shape[1])]
+    trials = SupervisedDataset(
+        torch.tensor(tried), torch.tensor(losses)[:, None], feature_names=names, outcome_names=["loss"]
+    )
+    generator = BoTorchGenerator()
+    quickly = partial(fit_gpytorch_mll_scipy, options={"ftol": ax_model._FIT_TOLERANCE})
+    with mock.patch("ax.generators.torch.botorch_modular.utils.fit_gpytorch_mll", quickly):
+        generator.fit([trials], SearchSpaceDigest(feature_names=names, bounds=[(0.0, 1.0)] * len(names)))
+    model = generator.surrogate.model
+    lengthscales = model.covar_module.lengthscale.detach().numpy().ravel()
+    return model, Prior(lengthscales, model.likelihood.noise.item(), model.mean_module.constant.item())
+
+
+@pytest.mark.parametrize(("trials", "columns"), [(2, 1), (5, 4), (12, 3), (19, 7), (15, 30), (80, 2)])
+def test_fit_finds_the_settings_that_ax_finds(trials, columns):
+    table = wavy(trials, columns)
+    (_, theirs), ours = fitted_by_ax(*table), ax_model.fit(*table)
+    assert ours.lengthscales == pytest.approx(theirs.lengthscales, rel=0.01)
+    assert ours.noise == pytest.approx(theirs.noise, rel=0.01)
+    assert ours.mean == pytest.approx(theirs.mean, abs=0.01)
+
+
+def test_posterior_and_expected_improvement_are_those_of_the_model_that_ax_fitted():
+    tried, losses = wavy(12, 3)
+    others = np.random.default_rng(0).random((28, 3))
+    theirs, prior = fitted_by_ax(tried, losses)
+    ours = Posterior(prior, tried, losses)
     with torch.no_grad():
         expected = theirs.posterior(torch.tensor(others))
         best = theirs.posterior(torch.tensor(tried)).mean.min()
@@ -35,6 +69,19 @@ def test_posterior_and_expected_improvement_are_those_of_the_model_that_ax_fitte
     assert mean == pytest.approx(expected.mean.numpy().ravel())
     assert variance == pytest.approx(expected.variance.numpy().ravel())
     assert ours.expected_improvement(others) == pytest.approx(improvement.numpy(), rel=1e-4, abs=1e-9)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 1e-12, 0.5, 1]), st.floats(0, 1), st.sampled_from([0, 1, 1e30, math.inf])),
+        min_size=2,
+        max_size=40,
+    )
+)
+def test_model_predicts_finite_losses_from_trials_that_coincide_or_disagree(trials):
+    tried, losses = np.array(trials)[:, :2], tempered([loss for *_, loss in trials])
+    model = Posterior(ax_model.fit(tried, losses), tried, losses)
+    assert np.isfinite(model.expected_improvement(np.vstack([tried, [0.2, 0.7]]))).all()
 
 
 def test_thinking_ahead_changes_no_proposal():
