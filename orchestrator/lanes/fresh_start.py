@@ -2,6 +2,7 @@
 
 import importlib.abc
 import importlib.machinery
+import itertools
 import sys
 import tempfile
 import threading
@@ -52,11 +53,20 @@ class FreshStart(Generic[Loaded]):
         return len(sys.modules) == modules or self._settings.restore()
 
     def _forget_modules(self) -> None:
-        new = {name: sys.modules[name] for name in sys.modules.keys() - self._ours}
+        new = {name: sys.modules[name] for name in self._new_modules()}
         own = {name for name, module in new.items() if is_own(module) and _can_be_imported_again(module)}
         self._ours |= new.keys() - own
         for name in own:
             del sys.modules[name]
+
+    def _new_modules(self) -> set[str]:
+        """New names are the last in sys.modules. Going through its thousands would take milliseconds."""
+        *newest, older = itertools.islice(reversed(sys.modules), max(0, len(sys.modules) - len(self._ours)) + 1)
+        if older in self._ours and self._ours.isdisjoint(newest):
+            return set(newest)
+        # A task has removed or moved a module.
+        self._ours &= sys.modules.keys()
+        return sys.modules.keys() - self._ours
 
     @contextmanager
     def _keeping_changes(self) -> Iterator[None]:

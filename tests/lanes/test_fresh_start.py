@@ -69,6 +69,7 @@ UNDONE = {
     "global": "KEPT['rows'] = data",
     "class": "Net.layers.append(1); Net.cache = 1",
     "module": "helpers.SEEN.append(1); helpers.cached().append(1)",
+    "removed module": "helpers.SEEN.append(1); del sys.modules['json']",
     "environment": "os.environ['NEW'] = '1'; del os.environ['HOME']",
     "folder": "os.chdir(data); sys.path.append(data)",
     "logging": "logging.basicConfig(level=1); logging.getLogger('new').addHandler(logging.StreamHandler())",
