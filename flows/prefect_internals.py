@@ -5,14 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogHandler, APILogWorker
+from prefect.logging.handlers import APILogWorker
 
 INTERNAL_LOGGER = "prefect._internal"
-
-
-def send_queued(seconds: float) -> None:
-    EventsWorker.drain_all(timeout=seconds)
-    APILogHandler().flush()
 
 
 def drop_queued() -> None:

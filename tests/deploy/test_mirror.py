@@ -8,10 +8,11 @@ import sys
 from contextlib import suppress
 
 import pytest
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 from sweepfleet.flows.flow import follow
-from sweepfleet.flows.prefect_internals import send_queued
 from sweepfleet.flows.rationing import LIMITS
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.serving import promote
@@ -29,7 +30,8 @@ def flow_run_of(server):
         with temporary_settings({PREFECT_API_URL: server.url}):
             with suppress(SubsetsFailedError):
                 follow(batch)
-            send_queued(60)
+            EventsWorker.drain_all(timeout=60)
+            APILogHandler().flush()
         [run] = server.runs_named(f"{batch.records.fleet}-")
         return run
 
