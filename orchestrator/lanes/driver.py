@@ -21,7 +21,7 @@ from sweepfleet.cache.store import DamagedRecordError, DiskFullError, MissingFil
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes import staging
 from sweepfleet.orchestrator.lanes.drain import DrainWatch
-from sweepfleet.orchestrator.lanes.environment import host_environment
+from sweepfleet.orchestrator.lanes.environment import WITHOUT_TASK_EVENTS, host_environment
 from sweepfleet.orchestrator.lanes.faults import (
     FailureError,
     InfrastructureFault,
@@ -74,7 +74,7 @@ class Driver:
         code = config.code.deliver(self._scratch / "project")
         variables = code.environment() | host_environment(self._shape)
         for options in self._host_options:
-            host = ray.remote(Host).options(**options, enable_task_events=False, runtime_env={"env_vars": variables})
+            host = ray.remote(Host).options(**options, **WITHOUT_TASK_EVENTS, runtime_env={"env_vars": variables})
             spawn = partial(host.remote, code, self._work)
             self._slots.append(HostSlot(spawn, config.for_hosts, self._shape.trial.memory))
         code.install()

@@ -1,10 +1,13 @@
-"""The environment variables of a lane's processes."""
+"""The environment variables of a lane's processes, and what Ray is told of them all."""
 
 import math
 
 from sweepfleet.orchestrator.capacity import LaneShape
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
+
+# Ray would record each call for its dashboard, at a cost in every process and in the head's memory.
+WITHOUT_TASK_EVENTS = {"enable_task_events": False}
 
 # Hosts, and whatever trials start, inherit these.
 DRIVER_ENVIRONMENT = {

@@ -11,15 +11,14 @@ from ray.exceptions import RayError, RayTaskError
 from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.orchestrator.capacity import LanePermit, Reservation
 from sweepfleet.orchestrator.lanes.driver import Driver
-from sweepfleet.orchestrator.lanes.environment import DRIVER_ENVIRONMENT
+from sweepfleet.orchestrator.lanes.environment import DRIVER_ENVIRONMENT, WITHOUT_TASK_EVENTS
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
 from sweepfleet.orchestrator.lanes.tasks import Task
 
 _PLACEMENT_POLL_SECONDS = 0.05
 _POLL_SECONDS = 1
 _CLOSE_SECONDS = 3
-# Ray would record each call for its dashboard, at a cost in every process and in the head's memory.
-_DRIVER = ray.remote(enable_task_events=False)(Driver)
+_DRIVER = ray.remote(Driver)
 
 
 class LaneLostError(Exception):
@@ -49,7 +48,8 @@ class Lane:
         with self._lock:
             reservation, runtime_env = self._reserved(), {**config.runtime_env, "env_vars": variables}
             hosts = [reservation.for_host(index) for index in range(shape.parallel_trials)]
-            driver = _DRIVER.options(**reservation.for_driver(), max_concurrency=4, runtime_env=runtime_env)
+            options = {**reservation.for_driver(), **WITHOUT_TASK_EVENTS}
+            driver = _DRIVER.options(**options, max_concurrency=4, runtime_env=runtime_env)
             self._driver = driver.remote(config, shape, hosts)
         return list(self._await(self._driver.start.remote()))
 

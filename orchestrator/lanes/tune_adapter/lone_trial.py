@@ -21,7 +21,7 @@ _TICK_SECONDS = 0.1
 
 
 def new_trial_id() -> str:
-    return str(Trial.generate_id())  # type: ignore[no-untyped-call]
+    return str(Trial.generate_id())
 
 
 @dataclass(frozen=True)
