@@ -1,9 +1,9 @@
 """Times a night of many small subsets: one scan, then a refit and a forecast for each.
 
-    python -m benchmarks.night [--subsets 10000] [--without-ray-data]
+    python -m benchmarks.night [--subsets 10000] [--ray-data none|tenth|both]
 
-It runs `sweepfleet run --predict-to` against the tests' warehouse, beside a plain loop and Ray Data on the same work,
-and compares its memory with that of a tenth as many subsets.
+It runs `sweepfleet run --predict-to` against the tests' warehouse, beside a plain loop and Ray Data on the same work.
+A tenth as many subsets run first, to compare the memory with.
 """
 
 import argparse
@@ -151,40 +151,44 @@ def lane_seconds(folder: Path, run: Timed) -> str:
     )
 
 
+def compare(subsets: int, *, with_ray_data: bool) -> int:
+    """Print each side's time, and give the peak of sweepfleet's memory."""
+    with night_of(subsets) as (folder, server):
+        print(f"{subsets:,} subsets of {DAYS} rows, each with a forecast of {HORIZON}", flush=True)
+        loop = plain_loop(plain := folder.parent / "plain", server.settings)
+        calls = f"a refit takes {loop.refit * 1e3:.0f} ms of CPU, and a forecast {loop.forecast * 1e3:.0f} ms"
+
+        def show(side: str, seconds: float, remark: str = "") -> None:
+            print(f"  {side:<38}{seconds:7.1f} s{seconds / loop.seconds:6.2f} times  {remark}", flush=True)
+
+        show(f"a plain loop in {PROCESSES} warm processes", loop.seconds, calls)
+        server.reset()
+        run, queries = run_night(folder, subsets), server.queries()
+        require_same_forecasts(plain, folder)
+        show("sweepfleet, with its start-up", run.seconds, lane_seconds(folder, run))
+        if with_ray_data:
+            seconds = ray_data(other := folder.parent / "ray-data", server.settings)
+            require_same_forecasts(plain, other)
+            show("Ray Data, with its start-up", seconds)
+        by_key = sum(bool(each.values) for each in queries)
+        print(f"  sweepfleet sent {len(queries)} queries, of which {by_key} are for one subset", flush=True)
+        return run.peak_bytes
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--subsets", type=int, default=10_000)
-    parser.add_argument("--without-ray-data", action="store_true")
+    parser.add_argument("--ray-data", choices=("none", "tenth", "both"), default="tenth", help="the sizes it runs at")
     options = parser.parse_args()
     many, few = options.subsets, max(1, options.subsets // 10)
 
-    with night_of(few) as (folder, _):
-        least = run_night(folder, few).peak_bytes
-    with night_of(many) as (folder, server):
-        print(f"{many:,} subsets of {DAYS} rows, each with a forecast of {HORIZON}", flush=True)
-        loop = plain_loop(plain := folder.parent / "plain", server.settings)
-        print(
-            f"A plain loop in {PROCESSES} warm processes: {loop.seconds:.1f} s; "
-            f"a refit takes {loop.refit * 1e3:.0f} ms of CPU, and a forecast {loop.forecast * 1e3:.0f} ms",
-            flush=True,
-        )
-
-        server.reset()
-        run, queries = run_night(folder, many), server.queries()
-        require_same_forecasts(plain, folder)
-        print(
-            f"sweepfleet, with its start-up: {run.seconds:.1f} s, or {run.seconds / loop.seconds:.2f} times the loop "
-            f"(goal: 1.4); {lane_seconds(folder, run)}\n"
-            f"Queries: {len(queries)}, of which {sum(bool(each.values) for each in queries)} bind a subset's key\n"
-            f"Memory: {least / 1e9:.2f} GB for {few:,} subsets and {run.peak_bytes / 1e9:.2f} GB for {many:,}, "
-            f"or {run.peak_bytes / least:.2f} times (goal: 1.3)",
-            flush=True,
-        )
-
-        if not options.without_ray_data:
-            seconds = ray_data(other := folder.parent / "ray-data", server.settings)
-            require_same_forecasts(plain, other)
-            print(f"Ray Data, with its start-up: {seconds:.1f} s, or {seconds / loop.seconds:.2f} times the loop")
+    least = compare(few, with_ray_data=options.ray_data != "none")
+    most = compare(many, with_ray_data=options.ray_data == "both")
+    print(
+        f"sweepfleet's memory, in all processes: {least / 1e9:.2f} GB for {few:,} subsets and {most / 1e9:.2f} GB "
+        f"for {many:,}, or {most / least:.2f} times\n"
+        "Goals at 10,000 subsets: 1.4 times the loop's time, and 1.3 times the memory"
+    )
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 Both pull the two scans, save each subset's model and write its forecast. Neither keeps a snapshot or a record.
 """
 
+import logging
 import multiprocessing
 import os
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -37,7 +39,7 @@ class Plain:
 
 def pull(login: Login) -> pa.Table:
     """Give both scans' rows in one table. The days to forecast have no units."""
-    with snowflake.connector.connect(**login) as connection:
+    with warnings.catch_warnings(action="ignore"), snowflake.connector.connect(**login) as connection:
         tables = [connection.cursor().execute(sql).fetch_arrow_all() for sql in (fleet.scan, fleet.predict_scan)]
     rows = pa.concat_tables(tables, promote_options="default").replace_schema_metadata(None)
     return rows.rename_columns([name.lower() for name in rows.column_names])
@@ -86,6 +88,7 @@ def ray_data(folder: Path, login: Login) -> float:
     (folder / "forecasts").mkdir(parents=True)
     began = time.perf_counter()
     with ray.init("local", num_cpus=PROCESSES, include_dashboard=False, logging_level="error", log_to_driver=False):
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
         ray.data.DataContext.get_current().enable_progress_bars = False
         groups = ray.data.from_arrow(pull(login)).groupby("store", num_partitions=8 * PROCESSES)
         groups.map_groups(lambda rows: one_subset(folder, rows), batch_format="pyarrow").materialize()
