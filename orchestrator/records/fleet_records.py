@@ -190,6 +190,8 @@ class FleetRecords:
         """Copy the newest outcome to where readers look, also after a crash or a race with another batch."""
         while outcome and outcome != self._read_if_sound(self._current_path(subset), SubsetOutcome):
             self.store.replace(self._current_path(subset), outcome)
+            if self.last_sequence(subset) == outcome.sequence:
+                return
             outcome = self._last(subset)[1]
 
     def _last(self, subset: str) -> tuple[int, SubsetOutcome | None]:
