@@ -2,6 +2,9 @@
 
 import pytest
 
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
+from sweepfleet.orchestrator.records.status import StatusReader
 from tests.support.workspace import by_region
 
 CODE = """
@@ -92,6 +95,15 @@ def test_a_subset_fails_with_the_user_s_own_error(subsets, region):
 
 def test_a_misspelt_metric_ends_its_sweep_after_two_trials(subsets):
     assert (subsets["misnamed"].trials, subsets["all_nan"].trials) == (2, TRIALS)
+
+
+def test_the_report_finds_the_trials_of_a_sweep_that_failed(workspace, state):
+    records = FleetRecords(workspace.store, "demand")
+    sweeps = read_sweeps(records, StatusReader(records).read().subsets, [])
+    failed = {each.status.subset["region"]: each.row["failedSweep"] for each in sweeps}
+
+    assert [len(failed[region]["trials"]) for region in ("raises", "all_nan")] == [TRIALS, TRIALS]
+    assert failed["bad_prepare"] is failed["raises_once"] is None
 
 
 def test_the_user_s_exception_fails_its_trial_and_is_not_retried(workspace, subsets):

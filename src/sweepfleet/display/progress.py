@@ -106,7 +106,8 @@ class _Lines:
         tells_all = not self._out.is_terminal and len(state.subsets) <= _SUBSETS_TOLD
         for position in changed(self._seen, state.subsets):
             subset = state.subsets[position]
-            for step in filter(None, (subset if state.trains else None, subset.forecast)):
+            steps: list[SubsetState | ForecastState | None] = [subset if state.trains else None, subset.forecast]
+            for step in filter(None, steps):
                 if not (tells_all or step.error) or step.state in ("queued", "waiting", "not_run"):
                     continue
                 if self._told.get(key := (position, step is subset)) != step.state:

@@ -93,7 +93,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
         return store.locate(failure.log) if failure and failure.log else None
 
     def failure_facts(failure: Failure | None) -> dict[str, str | None]:
-        return {"error": failure and failure.summary, "log": log_of(failure)}
+        return {"error": failure.summary if failure else None, "log": log_of(failure)}
 
     def verdict_facts(verdict: Verdict) -> dict[str, Any]:
         facts = verdict.model_dump(include={"model", "score", "rival", "rival_score", "evaluated", "why"})

@@ -12,7 +12,7 @@ qualify rank() over (partition by dest order by run_date desc, destinations desc
 order by dest, predicted_delay
 """
 
-flights = duckdb.sql(NEWEST).fetchall()
+flights = duckdb.execute(NEWEST).fetchall()
 most_delayed = {flight[0]: flight for flight in flights}
 
 print(f"The predicted delays of {len(flights):,} flights are in {Path('forecasts').absolute()}")
