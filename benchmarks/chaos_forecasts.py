@@ -180,7 +180,8 @@ class Chaos:
             else:
                 outran += 1
             self._finish(batch)
-            assert (after := self._rounds(watch.target)) == [number] * SUBSETS, f"Round {number} was left as {after}."
+            after = self._rounds(watch.target)
+            assert after == [number] * SUBSETS, f"Round {number} was left as {after}."
         return (
             f"{watch.name}: {kills} kills {dict(steps)}, of which {mixed} left a mix of old and new subsets. "
             f"No subset was partial or doubled, and {reruns} reruns completed. {outran} batches outran their kill."

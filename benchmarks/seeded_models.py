@@ -23,9 +23,22 @@ def seed_models(file: Path, checkpoints: Sequence[Path]) -> list[tuple[str, Path
         attempt = Attempt(store, f"{records.sweep_folder(subset.id, 'seeded')}/1")
         checkpoint = attempt.save_checkpoint(local)
         winner = WinnerRecord(
-            **{"config": {}, "score": 1, "metric": fleet.metric, "mode": fleet.mode, "trial": 0, "trials": 1},
-            **{"rows": 3000, "data_bytes": 10**6, "peak_memory": 3 * 10**8, "trial_seconds": 1, "time": time.time()},
-            **{"checkpoint": checkpoint, "attempt": attempt.folder, "parts": {}, "code": "seeded", "batch": "seeded"},
+            config={},
+            score=1,
+            metric=fleet.metric,
+            mode=fleet.mode,
+            trial=0,
+            trials=1,
+            rows=3000,
+            data_bytes=10**6,
+            peak_memory=3 * 10**8,
+            trial_seconds=1,
+            time=time.time(),
+            checkpoint=checkpoint,
+            attempt=attempt.folder,
+            parts={},
+            code="seeded",
+            batch="seeded",
         )
         records.publish(News(subset, "done", winner.batch, winner, verdict=unasked(None, winner)))
         models.append((winner.id, Path(store.locate(checkpoint.folder))))

@@ -77,7 +77,7 @@ class Folder:
     @contextmanager
     def writer(self, path: str, *, exclusive: bool = False, durable: bool = True) -> Iterator[BinaryIO]:
         parent = os.path.dirname(target := self._at(path))
-        for folder in filter(None, (parent, self._aside)):
+        for folder in {parent, str(self._aside or parent)}:
             if not os.path.isdir(folder):
                 Path(folder).mkdir(parents=True, exist_ok=True)
         aside = f"{self._aside or parent}/{UNFINISHED_PREFIX}{uuid.uuid4().hex}"

@@ -25,7 +25,7 @@ class Projection(Record, frozen=True):
 
     columns: dict[str, str]
 
-    def schema(self, scan: pa.Schema) -> pa.Schema:
+    def schema_from(self, scan: pa.Schema) -> pa.Schema:
         return pa.schema(scan.field(theirs).with_name(name) for name, theirs in self.columns.items())
 
     def apply(self, batches: Iterable[pa.RecordBatch]) -> Iterable[pa.RecordBatch]:

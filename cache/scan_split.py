@@ -109,7 +109,7 @@ class Split:
         return replace(self.query, values={**self.query.values, **wanted.values}, tag=self.scan.tag)
 
     def _publish(self, spill: Spill, projection: Projection, cancel: threading.Event) -> None:
-        ordering, schema = ordering_of(self.query, self.source.dialect), projection.schema(spill.schema)
+        ordering, schema = ordering_of(self.query, self.source.dialect), projection.schema_from(spill.schema)
         require_storable(ordering.stored(schema))
 
         def publish(job: tuple[Wanted, Callable[[], Iterable[pa.RecordBatch]]]) -> None:

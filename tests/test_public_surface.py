@@ -156,7 +156,10 @@ def test_commands_and_flags():
             f"{under('subsets', 'subset status reason stale trials score batch error log')} "
             f"{under('subsets', 'listed failed_trials trial_error nights next_sweep')} "
             f"{under('nights', 'run_date work score').partition(' ')[2]} warnings "
-            f"{under('failures', 'error traceback subsets')}",
+            f"{under('failures', 'error traceback subsets to')} {under('batches', 'to trains forecasts')} forecasts "
+            f"{under('subsets', 'model serving serving_since serving_score pinned promotion held_back backtest')} "
+            f"{under('promotion', 'why model score rival rival_score evaluated error log').partition(' ')[2]} "
+            f"{under('serving', 'latest held_back none pinned')} subsets.forecasts",
         ),
         (
             "best demand",

@@ -171,7 +171,7 @@ class SnowflakeTarget(TableTarget):
             reraise=True,
         )
         try:
-            return retrying(self._in_session, work)
+            return retrying(lambda: self._in_session(work))
         except SourceError as error:
             raise TargetError(f"The target {self.name} cannot be written. {error}") from None
 

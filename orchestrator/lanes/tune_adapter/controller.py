@@ -103,7 +103,7 @@ def _quick_trials() -> Iterator[None]:
     # It would ask the head for the same stand-in three times a trial.
     lookups = {name: functools.cache(getattr(tune_trial, name)) for name in ("get_trainable_cls", "validate_trainable")}
     # It would write all of a trial's settings as a command line, pickling its functions, to parse this one back out.
-    to_argv = config_parser._to_argv
+    to_argv: Any = config_parser._to_argv
     with (
         attributes_set(tune_trial, **lookups),
         attributes_set(config_parser, _to_argv=lambda spec: to_argv({"max_failures": spec["max_failures"]})),
