@@ -14,6 +14,7 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
+from sweepfleet.base.background import in_background
 from sweepfleet.cache.delimited import tidy_name
 from sweepfleet.cache.sources.base import CANCEL_POLL, SourceError, raise_if_cancelled, require_distinct
 from sweepfleet.cache.sources.catalog import Table, fingerprint, mentions, tables_for, unknown_table
@@ -176,21 +177,14 @@ def _paths(files: Sequence[Path]) -> str:
 
 @contextmanager
 def _interrupting(session: duckdb.DuckDBPyConnection, cancel: threading.Event) -> Iterator[None]:
-    done = threading.Event()
-
-    def watch() -> None:
+    def watch(done: threading.Event) -> None:
         # Again and again, since an interrupt that comes before the query has started is forgotten.
         while not done.wait(CANCEL_POLL):
             if cancel.is_set():
                 session.interrupt()
 
-    watcher = threading.Thread(target=watch, name="duckdb-cancel", daemon=True)
-    watcher.start()
-    try:
+    with in_background(watch):
         yield
-    finally:
-        done.set()
-        watcher.join()
 
 
 def _explained(error: Exception, folder: Path) -> SourceError:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from sweepfleet.base.background import in_background
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch.state import LoopState
 from sweepfleet.orchestrator.records.batches import BatchState
@@ -36,20 +37,15 @@ def progress_of(state: LoopState | None, heading: BatchState) -> BatchState:
 @contextmanager
 def kept_saved(records: FleetRecords, progress: Callable[[], BatchState]) -> Iterator[None]:
     """Keep the store's copy up to date during the block. The caller saves the last one."""
-    stop = threading.Event()
+    records.save_batch(first := progress())
 
-    def keep_saving(saved: BatchState) -> None:
+    def keep_saving(stop: threading.Event) -> None:
+        saved = first
         while not stop.wait(max(1, len(saved.subsets) / _SUBSETS_SAVED_PER_SECOND)):
             changed = (latest := progress()).model_copy(update={"updated": saved.updated}) != saved
             if changed or time.time() - saved.updated > _HEARTBEAT_SECONDS:
                 with suppress(StoreError):
                     records.save_batch(saved := latest)
 
-    records.save_batch(first := progress())
-    thread = threading.Thread(target=keep_saving, args=(first,), daemon=True)
-    thread.start()
-    try:
+    with in_background(keep_saving):
         yield
-    finally:
-        stop.set()
-        thread.join()

@@ -11,6 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from sweepfleet.base.background import in_background
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.display.words import console, harmless, number, state_counts
 from sweepfleet.orchestrator.records.batches import (
@@ -43,25 +44,23 @@ _FAILURES_TOLD = 100
 
 @contextmanager
 def showing(state: Callable[[], BatchState]) -> Iterator[None]:
-    out, stop, first = console(stderr=True), threading.Event(), state()
+    out, first = console(stderr=True), state()
     lines = _Lines(out)
     view = Live(live_view(first), console=out, auto_refresh=False, transient=True, redirect_stdout=False)
 
-    def keep_telling(now: BatchState) -> None:
+    def keep_telling(stop: threading.Event) -> None:
+        now = first
         while not stop.wait(poll_seconds(now, _REFRESH_SECONDS)):
             lines.tell(now := state())
             if view.is_started:
                 view.update(live_view(now), refresh=True)
 
     lines.tell(first)
-    thread = threading.Thread(target=keep_telling, args=(first,), daemon=True)
     with view if out.is_terminal else nullcontext():
-        thread.start()
         try:
-            yield
+            with in_background(keep_telling):
+                yield
         finally:
-            stop.set()
-            thread.join()
             lines.tell(state())
 
 
