@@ -11,6 +11,7 @@ from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.units import parse_duration
 from sweepfleet.base.values import Value, key_of
 from sweepfleet.cache.snapshots import RowsRequest, Snapshot, Snapshots
+from sweepfleet.cache.sources import SourceError
 from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.cache.targets import parse_target
 from sweepfleet.orchestrator import search
@@ -175,18 +176,26 @@ class BatchSpec:
         for what, sql in others.items():
             if sql:
                 _require_values(sql, what, need.query.values, "is neither a subset key nor in params")
-                self.source.check(replace(need.query, sql=sql))
+                self._check(replace(need.query, sql=sql), what)
         for name in ("scan", "predict_scan") if predicts else ("scan",):
             if query := self.scan(name):
                 if keys := [key for key in parameters(query.sql) if key in subset.values]:
                     raise SweepfleetError(f"{name} uses :{keys[0]}, but it must give every subset. Select {keys[0]}.")
                 _require_values(query.sql, name, query.values, "is not in params")
-                self.source.check(query)
+                self._check(query, name)
         for what, sql in (("The query", fleet.query), ("predict_query", predict_query)):
             if sql and (unused := [name for name in subset.values if name not in parameters(sql)]):
                 self.warnings.append(
                     f"{what} has no :{unused[0]}, so subsets that differ only in it get the same rows."
                 )
+
+    def _check(self, query: Query, what: str) -> None:
+        try:
+            self.source.check(query)
+        except SourceError as error:
+            if query.sql == self.fleet.query:
+                raise
+            raise type(error)(f"{what} fails. {error}") from error
 
 
 def _require_values(sql: str, what: str, values: Mapping[str, Value], lack: str) -> None:

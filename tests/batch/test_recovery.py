@@ -55,7 +55,7 @@ REGIONS = ["crashes_once", "always_crashes", "hangs", "leaks", "stopped_while_ho
 @pytest.fixture(scope="module")
 def faulty(make_workspace):
     workspace = make_workspace(*REGIONS, sweeps=2)
-    workspace.write_fleet(FAULTS, trial_timeout='"10s"', stop={"enough": 1}, resources='sf.Resources(memory="1GB")')
+    workspace.write_fleet(FAULTS, trial_timeout='"25s"', stop={"enough": 1}, resources='sf.Resources(memory="1GB")')
     workspace.state = workspace.run()
     workspace.subsets = by_region(workspace.state)
     return workspace

@@ -109,8 +109,9 @@ def test_the_requests_for_a_night_do_not_grow_with_the_nights_before(s3_server, 
         with Lease(store, "pulls/key", stall=3600).held(NEVER):
             assert store.append("pulls/key", store.last_number("pulls/key") + 1, Note(text="rows"))
 
-    requests = [s3_server.count_requests(store, night) for _ in range(KEYS_PER_PAGE + 2)]
+    requests = [s3_server.count_requests(store, night) for _ in range(KEYS_PER_PAGE + 3)]
 
-    assert set(requests[1:]) == {requests[1]} != {0}
+    # Hints are written from the second night on, and read from the third.
+    assert set(requests[2:]) == {requests[2]} != {0}
     assert len(store.walk("leases")) == 1
     assert store.numbers("pulls/key") == list(range(1, len(requests) + 1))

@@ -1,4 +1,7 @@
+import base64
 import csv
+import gzip
+import re
 import shutil
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -206,4 +209,5 @@ def test_all_is_read_from_s3(s3_server, command, tmp_path):
     assert status["counts"] == {"done": 1, "failed": 1}
     assert status["subsets"][0]["log"].startswith(url)
     command("report", "demand", "--store", url, "--out", tmp_path / "report.html")
-    assert "region=emea" in (tmp_path / "report.html").read_text()
+    packed = re.search(r'<script id="data" type="text/plain">(.*?)<', (tmp_path / "report.html").read_text())[1]
+    assert b"region=emea" in gzip.decompress(base64.b64decode(packed))

@@ -275,18 +275,20 @@ KILLED_IN_THE_SECOND_FILE = """
 import os, signal, sys
 from pathlib import Path
 from sweepfleet.cache import scan, store
-from tests.sources.test_scan import Batch, FilesSource
+from tests.sources.test_scan import Batch, Watched
 
 write, sinks = store._ChecksumSink.write, set()
 
 def write_or_die(sink, content):
     sinks.add(sink)
-    if len(sinks) == 2 and sink.tell():
+    if len(sinks) == 2:
+        write(sink, content[: len(content) // 2])
+        sink._file.flush()
         os.kill(os.getpid(), signal.SIGKILL)
     return write(sink, content)
 
 scan.MANY, store._ChecksumSink.write = 2, write_or_die
-Batch(store.Store(sys.argv[1]), FilesSource(Path(sys.argv[2]))).run()
+Batch(store.Store(sys.argv[1]), Watched(Path(sys.argv[2]))).run()
 """
 
 
