@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
 UNFINISHED_PREFIX = ".part-"
+# Each read of a larger size would get fresh memory from the kernel, which costs more than the copying.
+LOCAL_CHUNK = 2**17
 
 _READS_IN_A_ROW = 8
 
@@ -27,6 +29,8 @@ class Backend(Protocol):
     """Paths are relative and use "/". A missing file is a FileNotFoundError; a missing folder is empty."""
 
     creates_exclusively: bool
+    chunk: int
+    """The bytes to ask of a `reader` at a time."""
 
     def read(self, path: str) -> bytes: ...
     def read_many(self, paths: Sequence[str]) -> list[bytes]: ...
@@ -48,6 +52,7 @@ class Folder:
     """
 
     creates_exclusively = True
+    chunk = LOCAL_CHUNK
 
     def __init__(self, root: Path, aside: Path | None = None) -> None:
         self._root, self._aside = root, aside
@@ -130,6 +135,8 @@ class Folder:
 
 class Remote:
     """An object store, or anything else that fsspec can reach."""
+
+    chunk = 16 * 2**20
 
     def __init__(self, url: str) -> None:
         import fsspec

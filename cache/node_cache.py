@@ -20,7 +20,8 @@ import xxhash
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
-from sweepfleet.cache.store import COPY_CHUNK, Blob, DiskFullError, Store, local_disk
+from sweepfleet.cache.backends import LOCAL_CHUNK
+from sweepfleet.cache.store import Blob, DiskFullError, Store, local_disk
 
 _PARTIAL = ".partial"
 _CHECKSUM = ".checksum"
@@ -225,7 +226,7 @@ def _size(entry: Path) -> int:
 def _checksum(file: Path) -> str:
     checksum = xxhash.xxh3_128()
     with file.open("rb") as source:
-        while chunk := source.read(COPY_CHUNK):
+        while chunk := source.read(LOCAL_CHUNK):
             checksum.update(chunk)
     return checksum.hexdigest()
 

@@ -20,10 +20,18 @@ import xxhash
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
-from sweepfleet.cache.backends import UNFINISHED_PREFIX, Backend, Bucket, FileInfo, Folder, Remote, is_refusal
+from sweepfleet.cache.backends import (
+    LOCAL_CHUNK,
+    UNFINISHED_PREFIX,
+    Backend,
+    Bucket,
+    FileInfo,
+    Folder,
+    Remote,
+    is_refusal,
+)
 
 FORMAT = 2
-COPY_CHUNK = 16 * 2**20
 
 _FORMAT_FILE = "format.json"
 _HINTS = "hints"
@@ -222,7 +230,7 @@ class Store:
     def upload(self, local: Path, path: str) -> Blob:
         def produce(writer: BlobWriter) -> None:
             with local.open("rb") as source, writer.open() as target:
-                shutil.copyfileobj(source, target, COPY_CHUNK)
+                shutil.copyfileobj(source, target, LOCAL_CHUNK)
 
         return self.write_blob(path, produce)[0]
 
@@ -233,7 +241,7 @@ class Store:
             target.seek(0)
             checksum = xxhash.xxh3_128()
             with self._backend.reader(blob.path) as source:
-                while chunk := source.read(COPY_CHUNK):
+                while chunk := source.read(self._backend.chunk):
                     checksum.update(chunk)
                     with local_disk(local):
                         target.write(chunk)

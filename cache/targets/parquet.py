@@ -104,6 +104,8 @@ class ParquetTarget(TableTarget):
         self._attempt(lambda: self._files.delete(probe))
 
     def _write(self, columns: Columns, forecasts: Sequence[Fitted]) -> list[str | None]:
+        if len(forecasts) == 1:
+            return [self._write_one(forecasts[0])]
         with ThreadPoolExecutor(_WRITES_AT_ONCE) as threads:
             try:
                 return list(threads.map(self._write_one, forecasts))
