@@ -143,7 +143,7 @@ class _TaskRuns:
             return Completed(name="Completed" if step.state == "done" else "Fallback", message=message)
         if isinstance(step, ForecastState) or step.score is None:
             return Cancelled(name="NotRun", message="The batch stopped before this subset had finished.")
-        name, message = "Completed", f"Score {step.score:.6g} after {step.trials} trials."
+        name, message = "Completed", f"Score {step.score:.6g} after {counted(step.trials, 'trial')}."
         if verdict := held_back(step):
             name, message = "HeldBack", f"{message} {in_words(verdict)}."
         return Completed(name="Unchanged" if step.state == "unchanged" else name, message=message)
