@@ -32,6 +32,7 @@ def measure(name: str, work: Callable[[], object], store: Path, command: list[st
     files, read = [], Folder.read
     with attributes_set(Folder, read=lambda folder, path: files.append(store / path) or read(folder, path)):
         work()
+    files = [file for file in files if file.exists()]
     plain, ours = best_time(lambda: [json.loads(file.read_bytes()) for file in files]), best_time(work)
     line = [sys.executable, "-m", "sweepfleet", *command, "--store", str(store)]
     whole = best_time(lambda: subprocess.run(line, check=True, stdout=subprocess.DEVNULL))
