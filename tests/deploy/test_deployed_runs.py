@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -119,10 +120,12 @@ def test_cancelled_run_gives_all_back_and_the_next_fails_only_after_doing_what_i
     assert head.last_job_ended("cancelled")["driver_exit_code"] == 1
 
     workspace.set_sales({"emea": [9]})
-    run = server.trigger("cancelled", subsets=[{"region": "emea"}], params={"run_date": "2026-01-31"})
+    # An earlier date would make it a backtest, which changes no winner.
+    params = {"run_date": str(datetime.now(UTC).date() + timedelta(1))}
+    run = server.trigger("cancelled", subsets=[{"region": "emea"}], params=params)
     assert server.ended(run)["state_type"] == "COMPLETED"
     refit = workspace.results("cancelled").best({"region": "emea"})
-    assert (refit.work, refit.trials, refit.params) == ("refit", 1, {"run_date": "2026-01-31"})
+    assert (refit.work, refit.trials, refit.params) == ("refit", 1, params)
 
 
 def test_served_deployment_runs_without_a_pool(tmp_path, server, worker, command):
