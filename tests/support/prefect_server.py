@@ -74,7 +74,12 @@ class PrefectServer:
 
     def ended(self, run):
         """Wait for a flow run to end, and give it."""
-        return wait_until(lambda: (now := self.ask("GET", f"flow_runs/{run['id']}"))["state_type"] in FINAL and now)
+
+        def ended():
+            now = self.ask("GET", f"flow_runs/{run['id']}")
+            return now["state"] and now["state"]["type"] in FINAL and now
+
+        return wait_until(ended)
 
     def cancel(self, run):
         """What the UI's button does."""
@@ -91,7 +96,9 @@ class PrefectServer:
         """Wait for so many task runs to have ended, and give their states by name."""
 
         def ended():
-            states = {each["name"]: each["state"] for each in self.task_runs(run) if each["state_type"] in FINAL}
+            # On SQLite the server writes a task run before its state, so "state_type" may be there without "state".
+            known = {each["name"]: each["state"] for each in self.task_runs(run) if each["state"]}
+            states = {name: state for name, state in known.items() if state["type"] in FINAL}
             return len(states) >= count and states
 
         return wait_until(ended)
