@@ -38,6 +38,7 @@ _WRITES_AT_ONCE = 8
 class ParquetTarget(TableTarget):
     def __init__(self, name: str) -> None:
         super().__init__(name)
+        self._threads = ThreadPoolExecutor(_WRITES_AT_ONCE, "sweepfleet-target")
         self._aside = None
         if is_url(name):
             try:
@@ -52,7 +53,8 @@ class ParquetTarget(TableTarget):
             self._files = Folder(folder, self._aside)
 
     def close(self) -> None:
-        """Clear away what killed batches left."""
+        """Wait for the writes that have begun, and clear away what killed batches left."""
+        self._threads.shutdown(cancel_futures=True)
         if not self._aside:
             return
         with suppress(OSError):
@@ -104,13 +106,7 @@ class ParquetTarget(TableTarget):
         self._attempt(lambda: self._files.delete(probe))
 
     def _write(self, columns: Columns, forecasts: Sequence[Fitted]) -> list[str | None]:
-        if len(forecasts) == 1:
-            return [self._write_one(forecasts[0])]
-        with ThreadPoolExecutor(_WRITES_AT_ONCE) as threads:
-            try:
-                return list(threads.map(self._write_one, forecasts))
-            finally:
-                threads.shutdown(cancel_futures=True)
+        return list(self._threads.map(self._write_one, forecasts))
 
     def _write_one(self, forecast: Fitted) -> str | None:
         # An empty forecast gets a file too: removing one would fail a reader that has just listed it.
