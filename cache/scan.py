@@ -13,7 +13,7 @@ from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.scan_keys import ScanMismatchError
 from sweepfleet.cache.scan_split import Split, Wanted, for_each
 from sweepfleet.cache.snapshots import Pull, RowsRequest, Snapshot, Snapshots, latest_pull
-from sweepfleet.cache.sources import SourceError
+from sweepfleet.cache.sources import blaming
 from sweepfleet.cache.sql import Query, parameters
 
 __all__ = ["Scan", "ScanMismatchError", "is_worth_a_scan"]
@@ -193,10 +193,8 @@ class Scan:
         self._planned.set()
         for_each(self._store, lambda job: split.commit(*job), confirmed)
         if split.wanted:
-            try:
+            with blaming(f"`{self._name}`"):
                 snapshots.place(split)
-            except SourceError as error:
-                raise type(error)(f"`{self._name}` failed. {error}") from error
 
     def _watermarks(self, stale: Sequence[_Stale]) -> list[str | None]:
         """A watermark for each subset would cost the queries that a scan is there to save, so then none is asked."""

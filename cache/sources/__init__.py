@@ -1,6 +1,6 @@
 """Where rows come from: a folder of files, or Snowflake."""
 
-from sweepfleet.cache.sources.base import BadQueryError, LoginRefusedError, Source, SourceError
+from sweepfleet.cache.sources.base import BadQueryError, LoginRefusedError, Source, SourceError, blaming
 from sweepfleet.cache.sources.files import FilesSource
 from sweepfleet.cache.sources.snowflake import SnowflakeSource
 from sweepfleet.cache.sources.transfer import Written, columns, fetch, pull
@@ -13,6 +13,7 @@ __all__ = [
     "Source",
     "SourceError",
     "Written",
+    "blaming",
     "columns",
     "fetch",
     "pull",

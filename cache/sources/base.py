@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
@@ -31,6 +31,15 @@ class BadQueryError(SourceError):
 
 class TransientError(SourceError):
     """A fault of the network or the service, which another try may not meet."""
+
+
+@contextmanager
+def blaming(what: str) -> Iterator[None]:
+    """Say which of the fleet's queries a SourceError is about. Its type stays, since a batch acts on that."""
+    try:
+        yield
+    except SourceError as error:
+        raise type(error)(f"{what} fails. {error}") from error
 
 
 class Source(Protocol):

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from pathlib import Path
@@ -11,7 +12,7 @@ from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.units import parse_duration
 from sweepfleet.base.values import Value, key_of
 from sweepfleet.cache.snapshots import RowsRequest, Snapshot, Snapshots
-from sweepfleet.cache.sources import SourceError
+from sweepfleet.cache.sources import blaming
 from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.cache.targets import parse_target
 from sweepfleet.orchestrator import search
@@ -190,12 +191,8 @@ class BatchSpec:
                 )
 
     def _check(self, query: Query, what: str) -> None:
-        try:
+        with nullcontext() if query.sql == self.fleet.query else blaming(what):
             self.source.check(query)
-        except SourceError as error:
-            if query.sql == self.fleet.query:
-                raise
-            raise type(error)(f"{what} fails. {error}") from error
 
 
 def _require_values(sql: str, what: str, values: Mapping[str, Value], lack: str) -> None:

@@ -124,10 +124,8 @@ class _SourceProbes:
         self._columns_of(sorted_scan(scan, query, source.dialect, lambda: schema.names, name).query, name, cancel)
 
     def _columns_of(self, query: Query, what: str, cancel: threading.Event) -> pa.Schema:
-        try:
+        with sources.blaming(what):
             return self._ask(partial(sources.columns, self._spec.source, query), cancel)
-        except sources.SourceError as error:
-            raise sources.SourceError(f"{what} fails. {error}") from None
 
     def _fetch(self, query: Query, max_rows: int, cancel: threading.Event) -> pa.Table:
         return self._ask(partial(sources.fetch, self._spec.source, query, max_rows=max_rows), cancel)

@@ -123,7 +123,7 @@ def test_a_scan_that_differs_from_the_query_refuses_the_batch(workspace):
 def test_a_scan_that_fails_is_named_and_is_not_run_for_each_subset(workspace, queries):
     write_fleet(workspace, scan=f"{SCAN} where error('the disk broke')")
 
-    with pytest.raises(SweepfleetError, match=r"`scan` failed.*the disk broke"):
+    with pytest.raises(SweepfleetError, match=r"`scan` fails.*the disk broke"):
         workspace.run()
     assert (queries, workspace.store.walk("pulls")) == ({SCAN: 1}, [])
 
