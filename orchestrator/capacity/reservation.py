@@ -1,7 +1,7 @@
 """A lane's placement group."""
 
 import time
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from functools import lru_cache
 from typing import Any
 
@@ -18,14 +18,19 @@ _PREFIX = "sweepfleet"
 _NEW = "new"
 _SWAP_SECONDS = 15.0
 _LOOK_EVERY = 0.5
+_STAY_SECONDS = 4 * _LOOK_EVERY
+_SETTLE_SECONDS = 2.0
 
 
 class Reservation:
-    """Holds a lane's slice of a node. It belongs to the calling job, and ends with it. Nothing here blocks.
+    """Holds a lane's slice of a node. It belongs to the calling job, and ends with it. Nothing here waits for a node.
 
     A lane on a new node begins as a placeholder: a group as large as a node, barred from the nodes that exist. The
     autoscaler would pack the lanes' own groups onto fewer nodes than were granted, and would start none for a GPU
     share that fits the sum of what is free but no single device. Once it lands, the lane's own group replaces it.
+
+    A placeholder stays a moment where it has landed, so that the others bar that node while it is full. Were it empty,
+    Ray would be placing one of them there just as that one is removed: see `remove_group`.
     """
 
     def __init__(self, permit: LanePermit) -> None:
@@ -33,6 +38,7 @@ class Reservation:
         self._avoid = set(permit.avoid)
         self._node: str | None = None
         self._target: str | None = None
+        self._landed_at: float | None = None
         self._released = False
         self._groups_made = 0
         self._ask_for(permit.node)
@@ -65,7 +71,7 @@ class Reservation:
     def release(self) -> None:
         """Remove the group, and with it every actor in it."""
         if not self._released and ray.is_initialized():
-            remove_placement_group(self._group)
+            remove_group(self._group)
         self._released = True
 
     def _poll_placeholder(self) -> None:
@@ -76,16 +82,19 @@ class Reservation:
             # Else each waiting placeholder would land there in turn as the first leaves, and keep its lane out.
             self._placeholder_again(taken)
         elif status["state"] == "CREATED":
+            self._landed_at = self._landed_at or time.monotonic()
+            if time.monotonic() - self._landed_at < _STAY_SECONDS:
+                return
             landed = status["bundles_to_node_id"][0]
             # A node can look empty and not be: just after a placeholder has left it, or between Train's trials.
             if any(node == landed for node, _ in _open_lanes()):
                 self._placeholder_again({landed})
             else:
                 self._ask_for(landed)
-                remove_placement_group(placeholder)
+                remove_group(placeholder)
 
     def _placeholder_again(self, taken: Set[str]) -> None:
-        remove_placement_group(self._group)
+        remove_group(self._group)
         self._avoid |= taken
         self._ask_for(None)
 
@@ -104,7 +113,7 @@ class Reservation:
             name=f"{_PREFIX}/{node or _NEW}/{self._permit.id}/{self._groups_made}",
             bundle_label_selector=[selector] * len(bundles),
         )
-        self._target, self._asked = node, time.monotonic()
+        self._target, self._asked, self._landed_at = node, time.monotonic(), None
 
 
 def train_placement(shape: LaneShape, node: str) -> dict[str, Any]:
@@ -120,6 +129,18 @@ def train_placement(shape: LaneShape, node: str) -> dict[str, Any]:
 def open_lane_ids() -> frozenset[str]:
     """The lanes of all batches that have a group, placed or not."""
     return frozenset(lane for _, lane in _open_lanes())
+
+
+def remove_group(group: PlacementGroup) -> None:
+    """Let Ray finish placing the group first. One that is removed midway can hold its room until the node ends."""
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    while _is_being_placed(placement_group_table(group)) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    remove_placement_group(group)
+
+
+def _is_being_placed(status: Mapping[str, Any]) -> bool:
+    return status["state"] == "PREPARED" or status["stats"]["scheduling_state"] in ("QUEUED", "SCHEDULING_STARTED")
 
 
 def _open_lanes() -> list[tuple[str, str]]:

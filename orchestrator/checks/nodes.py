@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
@@ -18,6 +18,7 @@ from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, lane_for
 from sweepfleet.orchestrator.capacity.ray_internals import NodeReport, node_reports
 from sweepfleet.orchestrator.capacity.requests import Node
+from sweepfleet.orchestrator.capacity.reservation import remove_group
 from sweepfleet.orchestrator.checks.checklist import LINE_SECONDS, Checklist, Diagnosis, Line
 from sweepfleet.orchestrator.checks.store import impatient_store
 from sweepfleet.orchestrator.cluster import ray_session
@@ -105,7 +106,7 @@ class _SampleNode:
             return f"One is up already: {node_name(self._id)}."
         elsewhere = {"ray.io/node-id": f"!in({','.join(report.id for report in live)})"}
         group = placement_group([self._shape.placeholder_for(self._kind).as_ray()], bundle_label_selector=[elsewhere])
-        self._holding.callback(remove_placement_group, group)
+        self._holding.callback(remove_group, group)
         while (status := placement_group_table(group))["state"] != "CREATED":
             if cancel.wait(0.2):
                 raise CancelledError

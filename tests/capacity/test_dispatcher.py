@@ -1,5 +1,6 @@
 """The dispatcher and reservations on a real cluster: a head without CPUs, and two raylets with logical GPUs."""
 
+import math
 import subprocess
 import sys
 from collections import Counter
@@ -7,18 +8,20 @@ from collections import Counter
 import pytest
 import ray
 from ray.core.generated import autoscaler_pb2
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 
 from sweepfleet.cluster_configs import spot_notice
 from sweepfleet.orchestrator.capacity import (
     Amount,
     DispatcherClient,
     LanePermit,
+    LaneShape,
     Reservation,
     draining_nodes,
     has_resource,
     lane_for,
     node_types,
+    reservation,
     train_placement,
 )
 from sweepfleet.orchestrator.capacity.dispatcher import NAME, NAMESPACE
@@ -205,22 +208,44 @@ def test_a_lane_for_a_new_node_does_not_settle_on_one_that_train_has_booked(work
     assert not open_groups()
 
 
-def test_of_many_lanes_that_await_a_node_one_gets_it_and_the_rest_move_on_together(workers):
+def test_a_lane_that_is_released_at_once_is_not_removed_while_ray_places_it(workers, monkeypatch):
+    states = []
+
+    def remove(group):
+        states.append(placement_group_table(group)["stats"]["scheduling_state"])
+        remove_placement_group(group)
+
+    monkeypatch.setattr(reservation, "remove_placement_group", remove)
+    monkeypatch.setattr(reservation, "_SETTLE_SECONDS", 60)
+    tiny = LaneShape(Amount(0.01))
+    for n in range(30):
+        Reservation(LanePermit(f"brief{n}", tiny, workers[1])).release()
+
+    assert "FINISHED" in states
+    assert "QUEUED" not in states
+    wait_until(lambda: not any(report.used.cpu for report in node_reports()), timeout=60)
+
+
+def test_of_many_lanes_that_await_a_node_one_gets_it_and_the_rest_move_on_together(workers, monkeypatch, request):
     [kind] = node_types(None, live=True)
     wait_until(lambda: not any(report.groups for report in node_reports()))
     permits = (LanePermit(str(n), shape(gpu=1), None, node_type=kind, avoid=frozenset(workers[1:])) for n in range(30))
     lanes = [Reservation(permit) for permit in permits]
+    request.addfinalizer(lambda: [lane.release() for lane in lanes])
     # Were the lanes to look before one has landed, the last test's group might still seem to hold the node.
     wait_until(lambda: any(group["state"] == "CREATED" for group in open_groups()), timeout=60)
 
+    def first_placeholders():
+        assert not any(lane.node() for lane in lanes)
+        return [group["state"] for group in open_groups() if group["name"].endswith("/1")]
+
+    with monkeypatch.context() as staying:
+        staying.setattr(reservation, "_STAY_SECONDS", math.inf)
+        wait_until(lambda: first_placeholders() == ["CREATED"], timeout=60)
     placed = wait_until(lambda: [node for lane in lanes if (node := lane.node())], timeout=60)
-    wait_until(
-        lambda: [lane.node() for lane in lanes] and not any(group["name"].endswith("/1") for group in open_groups())
-    )
 
     assert placed == [lane.node() for lane in lanes if lane.node()] == workers[:1]
-    for lane in lanes:
-        lane.release()
+    assert not any(group["name"].endswith("/1") for group in open_groups())
 
 
 def test_the_dispatcher_imports_neither_tune_nor_torch():
