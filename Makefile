@@ -57,6 +57,7 @@ $(BIN)/python:
 .venv-oldest-ray/has-$(OLDEST_RAY): | $(BIN)/python
 	rm -rf $(@D)
 	$(BIN)/python $(PIP_INSTALL) --no-deps --target $(@D) ray==$(OLDEST_RAY)
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 $(@D) || true
 	touch $@
 
 .venv-fakesnow/has-server: tests/support/fakesnow-requirements.txt
