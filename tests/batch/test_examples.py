@@ -13,6 +13,21 @@ from tests.support.workspace import by_region
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EMEA = {"region": "emea"}
+LOGICAL_GPU = """
+import os
+from pathlib import Path
+
+import ray
+import torch
+
+# A host refuses a CUDA build of torch that finds no driver.
+if not torch.cuda.is_available():
+    torch.version.cuda = None
+
+
+def note(folder):
+    Path(folder, str(os.getpid())).write_text(str(ray.get_gpu_ids()[0]))
+"""
 
 
 @pytest.fixture
@@ -55,8 +70,11 @@ def test_lightning_s_trials_share_a_gpu_and_asha_stops_some(workspace):
     # Each host takes seconds to import Lightning.
     source = source.replace("gpu=0.25, parallel_trials=4", "gpu=0.5, parallel_trials=2")
     (hosts := workspace.folder / "hosts").mkdir()
-    note = f"import os, ray; open(f'{hosts}/{{os.getpid()}}', 'w').write(str(ray.get_gpu_ids()[0]))"
-    workspace.write("fleet.py", source.replace("    trainer.fit(", f"    {note}\n    trainer.fit("))
+    workspace.write("logical_gpu.py", LOGICAL_GPU)
+    source = source.replace("import torch\n", "import logical_gpu\nimport torch\n")
+    workspace.write(
+        "fleet.py", source.replace("    trainer.fit(", f"    logical_gpu.note('{hosts}')\n    trainer.fit(")
+    )
 
     state = workspace.run(subsets=[EMEA], predict_to="forecasts")
 
