@@ -1,5 +1,6 @@
 """The few file operations that a store or a target needs, on a folder and on any other fsspec file system."""
 
+import functools
 import os
 import shutil
 import uuid
@@ -16,6 +17,7 @@ UNFINISHED_PREFIX = ".part-"
 LOCAL_CHUNK = 2**17
 
 _READS_IN_A_ROW = 8
+_PACKS_IN_MEMORY = 8
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Backend(Protocol):
     """The bytes to ask of a `reader` at a time."""
 
     def read(self, path: str) -> bytes: ...
+    def read_part(self, path: str, offset: int, size: int) -> bytes: ...
     def read_many(self, paths: Sequence[str]) -> list[bytes]: ...
     def put(self, path: str, content: bytes, *, exclusive: bool, durable: bool) -> None: ...
     def reader(self, path: str) -> AbstractContextManager[BinaryIO]: ...
@@ -60,6 +63,11 @@ class Folder:
     def read(self, path: str) -> bytes:
         with open(self._at(path), "rb", buffering=0) as file:
             return file.readall()
+
+    def read_part(self, path: str, offset: int, size: int) -> bytes:
+        with open(self._at(path), "rb") as file:
+            file.seek(offset)
+            return file.read(size)
 
     def read_many(self, paths: Sequence[str]) -> list[bytes]:
         def read_each(share: Sequence[str]) -> list[bytes]:
@@ -144,6 +152,8 @@ class Remote:
         self._url = url
         self._fs, root = _open(url)
         self._root = root.rstrip("/") + "/"
+        # The parts of a pack are read one after another, and a request for each would cost more than the whole pack.
+        self._read_pack = functools.lru_cache(_PACKS_IN_MEMORY)(self.read)
         # fsspec's fallback looks first and writes afterwards, which lets two writers both win.
         self.creates_exclusively = self._fs.async_impl or (
             type(self._fs).pipe_file is not fsspec.AbstractFileSystem.pipe_file
@@ -151,6 +161,9 @@ class Remote:
 
     def read(self, path: str) -> bytes:
         return bytes(self._fs.cat_file(self._root + path))
+
+    def read_part(self, path: str, offset: int, size: int) -> bytes:
+        return self._read_pack(path)[offset : offset + size]
 
     def read_many(self, paths: Sequence[str]) -> list[bytes]:
         with ThreadPoolExecutor(32) as threads:

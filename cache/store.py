@@ -41,11 +41,12 @@ _LASTING = _FULL | {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno
 
 
 class Blob(Record, frozen=True):
-    """A large file in the store, under a name that is never used again."""
+    """A file in the store, under a name that is never used again. With an `offset`, it is one part of a pack."""
 
     path: str
     size: int
     checksum: str
+    offset: int | None = None
 
 
 class StoreError(SweepfleetError):
@@ -170,7 +171,10 @@ class Store:
             return None
 
     def create(self, path: str, record: Record, *, durable: bool = True) -> bool:
-        """Write a record unless one is there. Of any number of writers, exactly one is told True."""
+        """Write a record unless one is there. Say whether the file now holds this very record.
+
+        So writers that must know which of them won each put something of their own in the record.
+        """
         return self._create(path, record.model_dump_json().encode(), durable=durable)
 
     def replace(self, path: str, content: Record | bytes, *, durable: bool = True) -> None:
@@ -236,6 +240,11 @@ class Store:
 
     def download(self, blob: Blob, local: Path) -> None:
         """Copy a blob to a local file, checking it against its checksum."""
+        if blob.offset is not None:
+            content = self.read_blob(blob)
+            with local_disk(local):
+                local.write_bytes(content)
+            return
 
         def copy(target: BinaryIO) -> str:
             target.seek(0)
@@ -249,6 +258,15 @@ class Store:
 
         with local_disk(local), local.open("wb") as target:
             checksum = self._attempt(lambda: copy(target))
+        self._verify(blob, checksum)
+
+    def read_blob(self, blob: Blob) -> bytes:
+        """Read a blob that fits in memory, checking it against its checksum."""
+        content = self._attempt(lambda: self._backend.read_part(blob.path, blob.offset or 0, blob.size))
+        self._verify(blob, xxhash.xxh3_128_hexdigest(content))
+        return content
+
+    def _verify(self, blob: Blob, checksum: str) -> None:
         if checksum != blob.checksum:
             raise MissingFileError(f"{self.locate(blob.path)} is damaged: it does not match its checksum.")
 
@@ -264,16 +282,12 @@ class Store:
             raise StoreError(f"The store {self.url} cannot be opened: {error}.{fix}") from error
 
     def _create(self, path: str, content: bytes, *, durable: bool = True) -> bool:
-        tries = 0
-
         def create() -> bool:
-            nonlocal tries
-            tries += 1
             try:
                 self._backend.put(path, content, exclusive=True, durable=durable)
             except FileExistsError:
-                # A write whose answer was lost may have gone through, here or inside the client's own retries.
-                return (tries > 1 or is_url(self.url)) and self._backend.read(path) == content
+                # If the answer to a write is lost, the client sends it again and meets its own file. NFS does so too.
+                return self._backend.read(path) == content
             return True
 
         return self._attempt(create)

@@ -66,6 +66,8 @@ def written(state: LoopState, event: m.ForecastWritten) -> LoopState:
     state = replace(state, unwritten=unwritten, claim_due=state.claim_due or is_backed_up(state))
     if event.error:
         return failed(state, event.position, Failure.of("", event.error))
+    if event.kept:
+        return ended(state.warn([event.kept]), event.position, ForecastState(state="kept", reason=event.kept))
     return ended(state, event.position, state.subsets[event.position].forecast)
 
 

@@ -94,10 +94,11 @@ class Overtaken(NamedTuple):
 
 
 class ForecastWritten(NamedTuple):
-    """With an `error`, the target has refused the forecast, and has its earlier rows."""
+    """The target still has its earlier rows if it refused these with an `error`, or if they are `kept` for a reason."""
 
     position: int
     error: str | None = None
+    kept: str | None = None
 
 
 class Granted(NamedTuple):

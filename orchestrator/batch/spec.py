@@ -49,6 +49,8 @@ class Request:
     no_promote: bool = False
     trains: bool = True
     """False for a batch that only predicts."""
+    accept: bool = False
+    """Someone has looked at what would stop this batch, and says that it may go on."""
 
     def __post_init__(self) -> None:
         if self.subsets is not None:

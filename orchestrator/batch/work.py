@@ -23,7 +23,7 @@ _SHOWN_AS: dict[Stage, tuple[State, str | None]] = {
     "comparing": ("waiting", "its refit got worse, and the worst are swept once the other subsets have ended"),
     "publishing": ("queued", "storing its result"),
 }
-_AS_STATUS: dict[ForecastStatus, Status] = {"fallback": "done", "no_model": "failed"}
+_AS_STATUS: dict[ForecastStatus, Status] = {"fallback": "done", "kept": "unchanged", "no_model": "failed"}
 
 
 @dataclass(frozen=True)

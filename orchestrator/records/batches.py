@@ -18,7 +18,7 @@ from sweepfleet.orchestrator.records.models import Failure, Mode, Verdict, WorkK
 
 Status = Literal["done", "unchanged", "empty", "skipped", "failed", "not_run"]
 State = Literal["queued", "pulling", "waiting", "running"] | Status
-ForecastStatus = Literal["done", "fallback", "empty", "no_model", "failed", "not_run"]
+ForecastStatus = Literal["done", "fallback", "kept", "empty", "no_model", "failed", "not_run"]
 
 STATES: tuple[State, ...] = (
     "queued",
@@ -41,7 +41,7 @@ SILENCE_SECONDS = 300
 class ForecastState(Record, frozen=True):
     state: Literal["queued", "pulling", "waiting", "running"] | ForecastStatus = "queued"
     reason: str | None = None
-    """Why it waits."""
+    """Why it waits, or why the target's rows were kept."""
     rows: int = 0
     model: str | None = None
     error: Failure | None = None

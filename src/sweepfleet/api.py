@@ -27,6 +27,7 @@ def run(
     priority: int = 0,
     predict_to: str | os.PathLike[str] | None = None,
     no_promote: bool = False,
+    accept: bool = False,
 ) -> "BatchResult":
     """Run a batch: pull what is not fresh, and train what has changed. Running it again does what is left.
 
@@ -39,6 +40,7 @@ def run(
         priority: A batch with a higher number gets lanes first.
         predict_to: After training, write forecasts to this folder, URL or "snowflake:DB.SCHEMA.TABLE".
         no_promote: Train, but change neither what serves nor when sweeps are due.
+        accept: Go on with what would otherwise be refused, such as replacing the forecasts of an earlier date.
 
     Raises:
         SweepfleetError: For bad input, or after the batch if a subset failed. Then its `result` has every subset.
@@ -46,7 +48,7 @@ def run(
     from sweepfleet.orchestrator.batch.spec import Request
 
     request = Request(subsets, params=params or {}, refresh=refresh, force=force, priority=priority)
-    request = replace(request, predict_to=_as_text(predict_to), no_promote=no_promote)
+    request = replace(request, predict_to=_as_text(predict_to), no_promote=no_promote, accept=accept)
     return cast("BatchResult", _run(fleet, request))
 
 
@@ -58,6 +60,7 @@ def predict(
     params: Mapping[str, Any] | None = None,
     refresh: bool = False,
     priority: int = 0,
+    accept: bool = False,
 ) -> "PredictResult":
     """Write each subset's forecast from the model that serves it. The other arguments are those of `run`.
 
@@ -70,7 +73,7 @@ def predict(
     from sweepfleet.orchestrator.batch.spec import Request
 
     request = Request(subsets, None, params or {}, refresh, priority=priority, predict_to=_as_text(to), trains=False)
-    return cast("PredictResult", _run(fleet, request))
+    return cast("PredictResult", _run(fleet, replace(request, accept=accept)))
 
 
 def promote(

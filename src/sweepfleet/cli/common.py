@@ -35,6 +35,7 @@ PredictTo = Annotated[
     str | None, Parameter(help="After training, write forecasts to this folder, URL or snowflake:DB.SCHEMA.TABLE.")
 ]
 NoPromote = Annotated[bool, Parameter(help="Train, but change neither what serves nor when sweeps are due.")]
+Accept = Annotated[bool, Parameter(help="I have looked at what stopped the last batch: go on, for this batch.")]
 
 
 @Parameter(name="*")

@@ -12,6 +12,7 @@ from sweepfleet.base.errors import INTERRUPTED, SUBSET_FAILED, SweepfleetError
 from sweepfleet.base.importing import lasting_imports
 from sweepfleet.base.overrides import steady_environment
 from sweepfleet.cli.common import (
+    Accept,
     BatchFlags,
     FleetFile,
     Json,
@@ -29,10 +30,16 @@ if TYPE_CHECKING:
 
 
 def run(
-    fleet: FleetFile, /, *, flags: BatchFlags | None = None, predict_to: PredictTo = None, json: Json = False
+    fleet: FleetFile,
+    /,
+    *,
+    flags: BatchFlags | None = None,
+    predict_to: PredictTo = None,
+    accept: Accept = False,
+    json: Json = False,
 ) -> int:
     """Run a batch. Run it again to resume it, or with --subset to backfill."""
-    return _run(fleet, flags or BatchFlags(), predict_to, trains=True)
+    return _run(fleet, flags or BatchFlags(), predict_to, trains=True, accept=accept)
 
 
 def predict(
@@ -45,13 +52,15 @@ def predict(
     param: Params = None,
     refresh: Refresh = False,
     priority: Priority = 0,
+    accept: Accept = False,
     json: Json = False,
 ) -> int:
     """Write each subset's forecast from the model that serves it."""
-    return _run(fleet, BatchFlags(subset, subsets_file, param, refresh, priority=priority), to, trains=False)
+    flags = BatchFlags(subset, subsets_file, param, refresh, priority=priority)
+    return _run(fleet, flags, to, trains=False, accept=accept)
 
 
-def _run(fleet: str, flags: BatchFlags, target: str | None, *, trains: bool) -> int:
+def _run(fleet: str, flags: BatchFlags, target: str | None, *, trains: bool, accept: bool) -> int:
     with lasting_imports():
         from sweepfleet.orchestrator.fleet.project import load_project
 
@@ -66,7 +75,7 @@ def _run(fleet: str, flags: BatchFlags, target: str | None, *, trains: bool) -> 
 
         require_server()
     try:
-        with launched(project, replace(flags.request(), predict_to=target, trains=trains)) as batch:
+        with launched(project, replace(flags.request(), predict_to=target, trains=trains, accept=accept)) as batch:
             _watch(batch)
     except (BatchCancelledError, JobFailedError) as error:
         print(error, file=sys.stderr)
