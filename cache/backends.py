@@ -18,6 +18,7 @@ LOCAL_CHUNK = 2**17
 
 _READS_IN_A_ROW = 8
 _PACKS_IN_MEMORY = 8
+_DELETES_IN_A_REQUEST = 1000
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Backend(Protocol):
 
     def read(self, path: str) -> bytes: ...
     def read_part(self, path: str, offset: int, size: int) -> bytes: ...
+    def read_range(self, path: str, offset: int, size: int) -> bytes: ...
     def read_many(self, paths: Sequence[str]) -> list[bytes]: ...
     def put(self, path: str, content: bytes, *, exclusive: bool, durable: bool) -> None: ...
     def reader(self, path: str) -> AbstractContextManager[BinaryIO]: ...
@@ -44,6 +46,7 @@ class Backend(Protocol):
     def names(self, folder: str) -> list[str]: ...
     def walk(self, folder: str) -> list[FileInfo]: ...
     def delete(self, path: str) -> None: ...
+    def delete_many(self, paths: Sequence[str]) -> None: ...
     def delete_tree(self, folder: str) -> None: ...
     def reconnect(self) -> None: ...
 
@@ -68,6 +71,8 @@ class Folder:
         with open(self._at(path), "rb") as file:
             file.seek(offset)
             return file.read(size)
+
+    read_range = read_part
 
     def read_many(self, paths: Sequence[str]) -> list[bytes]:
         def read_each(share: Sequence[str]) -> list[bytes]:
@@ -130,6 +135,11 @@ class Folder:
     def delete(self, path: str) -> None:
         (self._root / path).unlink()
 
+    def delete_many(self, paths: Sequence[str]) -> None:
+        for path in paths:
+            with suppress(FileNotFoundError):
+                os.unlink(self._at(path))
+
     def delete_tree(self, folder: str) -> None:
         shutil.rmtree(self._root / folder)
 
@@ -164,6 +174,9 @@ class Remote:
 
     def read_part(self, path: str, offset: int, size: int) -> bytes:
         return self._read_pack(path)[offset : offset + size]
+
+    def read_range(self, path: str, offset: int, size: int) -> bytes:
+        return bytes(self._fs.cat_file(self._root + path, start=offset, end=offset + size))
 
     def read_many(self, paths: Sequence[str]) -> list[bytes]:
         with ThreadPoolExecutor(32) as threads:
@@ -212,10 +225,14 @@ class Remote:
     def delete(self, path: str) -> None:
         self._fs.rm_file(self._root + path)
 
-    def delete_tree(self, folder: str) -> None:
+    def delete_many(self, paths: Sequence[str]) -> None:
         # rm() would read the brackets and stars in a user's file names as patterns.
-        for path in self._fs.find(self._root + folder):
-            self._fs.rm_file(path)
+        for path in paths:
+            with suppress(FileNotFoundError):
+                self.delete(path)
+
+    def delete_tree(self, folder: str) -> None:
+        self.delete_many([path.removeprefix(self._root) for path in self._fs.find(self._root + folder)])
 
     def reconnect(self) -> None:
         """A client that found no credentials never looks again, and fsspec would hand out the same one."""
@@ -233,6 +250,15 @@ class Bucket(Remote):
     def read(self, path: str) -> bytes:
         # By default, s3fs first asks for the size.
         return bytes(self._fs.cat_file(self._root + path, max_concurrency=1))
+
+    def delete_many(self, paths: Sequence[str]) -> None:
+        bucket, _, prefix = self._root.partition("/")
+        for start in range(0, len(paths), _DELETES_IN_A_REQUEST):
+            some = paths[start : start + _DELETES_IN_A_REQUEST]
+            keys = {"Objects": [{"Key": prefix + path} for path in some], "Quiet": True}
+            # The request succeeds even if some keys were refused. One by one, they raise the reason.
+            if self._fs.call_s3("delete_objects", Bucket=bucket, Delete=keys).get("Errors"):
+                super().delete_many(some)
 
     def names(self, folder: str) -> list[str]:
         # ls() answers for a missing folder by listing its whole parent, which has an entry for each subset.

@@ -100,10 +100,10 @@ class Store:
         known = impatient.check_format()
         probe = f"leases/probe-{uuid.uuid4().hex}"
         try:
-            exclusive = self._backend.creates_exclusively and impatient._create(probe, b"1")
+            exclusive = self._backend.creates_exclusively and impatient.create(probe, b"1")
         except MissingFileError as error:
             raise StoreError(f"The store {self.url} does not exist. Create its bucket, or correct the URL.") from error
-        exclusive = exclusive and not impatient._create(probe, b"2")
+        exclusive = exclusive and not impatient.create(probe, b"2")
         impatient.delete(probe)
         if not exclusive:
             raise StoreError(
@@ -145,12 +145,8 @@ class Store:
 
         A damaged record raises its error or, if `damaged` is given, is left out and has its error put there.
         """
-        try:
-            contents: Sequence[bytes | None] = self._attempt(lambda: self._backend.read_many(paths))
-        except MissingFileError:
-            contents = [self.read_bytes(path) for path in paths]
         records = {}
-        for path, content in zip(paths, contents, strict=True):
+        for path, content in zip(paths, self.read_many(paths), strict=True):
             try:
                 if content is not None:
                     records[path] = self._parse(path, content, kind)
@@ -170,12 +166,32 @@ class Store:
         except MissingFileError:
             return None
 
-    def create(self, path: str, record: Record, *, durable: bool = True) -> bool:
+    def read_many(self, paths: Sequence[str]) -> Sequence[bytes | None]:
+        try:
+            return self._attempt(lambda: self._backend.read_many(paths))
+        except MissingFileError:
+            return [self.read_bytes(path) for path in paths]
+
+    def read_range(self, path: str, offset: int, size: int) -> bytes:
+        """Read a part of a large file, unchecked."""
+        return self._attempt(lambda: self._backend.read_range(path, offset, size))
+
+    def create(self, path: str, record: Record | bytes, *, durable: bool = True) -> bool:
         """Write a record unless one is there. Say whether the file now holds this very record.
 
         So writers that must know which of them won each put something of their own in the record.
         """
-        return self._create(path, record.model_dump_json().encode(), durable=durable)
+        content = record if isinstance(record, bytes) else record.model_dump_json().encode()
+
+        def create() -> bool:
+            try:
+                self._backend.put(path, content, exclusive=True, durable=durable)
+            except FileExistsError:
+                # If the answer to a write is lost, the client sends it again and meets its own file. NFS does so too.
+                return self._backend.read(path) == content
+            return True
+
+        return self._attempt(create)
 
     def replace(self, path: str, content: Record | bytes, *, durable: bool = True) -> None:
         """Write a small file over what is there. Readers see the old or the new, whole."""
@@ -218,6 +234,10 @@ class Store:
     def delete(self, path: str) -> None:
         with suppress(MissingFileError):
             self._attempt(lambda: self._backend.delete(path))
+
+    def delete_all(self, paths: Sequence[str]) -> None:
+        """Delete files in no particular order, with one request for many where the store can."""
+        self._attempt(lambda: self._backend.delete_many(paths))
 
     def delete_tree(self, folder: str) -> None:
         with suppress(MissingFileError):
@@ -280,17 +300,6 @@ class Store:
         except (ImportError, ValueError) as error:
             fix = ' Install sweepfleet with its "s3" extra.' if location.startswith("s3") else ""
             raise StoreError(f"The store {self.url} cannot be opened: {error}.{fix}") from error
-
-    def _create(self, path: str, content: bytes, *, durable: bool = True) -> bool:
-        def create() -> bool:
-            try:
-                self._backend.put(path, content, exclusive=True, durable=durable)
-            except FileExistsError:
-                # If the answer to a write is lost, the client sends it again and meets its own file. NFS does so too.
-                return self._backend.read(path) == content
-            return True
-
-        return self._attempt(create)
 
     def _parse(self, path: str, content: bytes, kind: type[R]) -> R:
         try:
