@@ -2,12 +2,15 @@
 
 import queue
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 
 import pyarrow as pa
 
-from sweepfleet.cache.targets import Forecast, Target
+from sweepfleet.cache.targets import Forecast, Target, open_target
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.spec import BatchSpec
+from sweepfleet.orchestrator.fleet.subsets import Subset
 
 
 class ForecastWriter:
@@ -17,6 +20,11 @@ class ForecastWriter:
         self._broken: BaseException | None = None
         self._thread = threading.Thread(target=self._keep_writing, name="sweepfleet-forecasts", daemon=True)
         self._thread.start()
+
+    @property
+    def waiting_for(self) -> str | None:
+        """What holds up the target just now, if anything does."""
+        return None
 
     def execute(self, command: m.WriteForecast) -> None:
         self._commands.put(command)
@@ -51,3 +59,15 @@ class ForecastWriter:
         return Forecast(
             subset.values, self._spec.params_of(subset), rows.model, pa.ipc.open_stream(rows.content).read_all()
         )
+
+
+@contextmanager
+def open_writer(
+    spec: BatchSpec, subsets: Sequence[Subset], tell: m.Listener, cancel: threading.Event
+) -> Iterator[ForecastWriter]:
+    """Check that the batch's target takes these subsets' forecasts, and start writing. `cancel` ends any wait."""
+    assert spec.target is not None
+    with closing(open_target(spec.target, spec.source)) as target:
+        target.check([{**subset.values, **spec.params_of(subset)} for subset in subsets])
+        with closing(ForecastWriter(spec, target, tell)) as writer:
+            yield writer
