@@ -11,10 +11,13 @@ from sweepfleet.base.values import key_of
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Blob
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.batch.decisions import Attempts, ChosenRows, Compare, Policy, Run, StoredSubset, decide
 from sweepfleet.orchestrator.fleet.definition import Fleet
+from sweepfleet.orchestrator.policy.rules import Policy
+from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
+from sweepfleet.orchestrator.policy.training import concluded
+from sweepfleet.orchestrator.policy.training import Compare, Run, decide
 from sweepfleet.orchestrator.records.models import Conclusion, SubsetOutcome, Trial, WinnerRecord
-from sweepfleet.orchestrator.records.nights import nights_after, worst_refits
+from sweepfleet.orchestrator.records.nights import BatchDate, nights_after, worst_refits
 from sweepfleet.orchestrator.search.points import Array
 
 # A batch takes 64, but their cost grows with the cube.
@@ -53,7 +56,8 @@ class _Batches:
 
     def run(self, night: int) -> dict[int, tuple[WinnerRecord, int]]:
         """Give each subset's winner, and the trials that it took."""
-        policy = Policy(self._fleet, "code", _FIRST_NIGHT + timedelta(night))
+        day = _FIRST_NIGHT + timedelta(night)
+        policy = Policy.of(self._fleet, "code", BatchDate(day, day))
         stored = {at: self._work(policy, at, self._read(at, night)) for at in range(len(self._subsets))}
         decisions = {at: decide(policy, each, 1) for at, each in stored.items()}
         worse = {at: each.worse_by for at, each in decisions.items() if isinstance(each, Compare)}
@@ -94,7 +98,7 @@ class _Batches:
 
     def _work(self, policy: Policy, at: int, stored: StoredSubset, among_worst: bool | None = None) -> StoredSubset:
         """Run what `decide` asks for, and give what the store would then hold."""
-        night = (policy.run_date - _FIRST_NIGHT).days
+        night = (policy.date.day - _FIRST_NIGHT).days
         while isinstance(run := decide(policy, stored, 1, among_worst), Run):
             if run.task == "sweep":
                 trials = self._sweep(at, night)
@@ -102,10 +106,9 @@ class _Batches:
                 assert stored.basis is not None
                 trials = [self._trial(at, night, 0, stored.basis.point)]
             ending = Conclusion(
-                trials=trials, ending="trials", patience=None, batch="", time=0, run_date=policy.run_date
+                trials=trials, ending="trials", patience=None, batch="", time=0, run_date=policy.date.day
             )
-            attempts = Attempts(run.attempt.rpartition("/")[0], 1, ending)
-            stored = replace(stored, sweep=attempts) if run.task == "sweep" else replace(stored, refit=attempts)
+            stored = concluded(stored, run, ending)
         return stored
 
     def _sweep(self, at: int, night: int) -> list[Trial]:

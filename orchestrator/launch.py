@@ -22,7 +22,10 @@ def launched(project: Project, request: Request, batch_id: str | None = None) ->
     """Give a batch whose subsets are listed. However the block ends, the batch has stopped by then."""
     refuse_while_loading()
     kind = RemoteBatch if is_jobs_api(project.settings.cluster.address) else Batch
-    batch: RunningBatch = kind(BatchSpec(project, request), batch_id)
+    spec = BatchSpec(project, request)
+    if spec.doubt and not request.accept:
+        raise SweepfleetError(spec.doubt)
+    batch: RunningBatch = kind(spec, batch_id)
     try:
         while not batch.state().subsets and not batch.wait(0.02):
             pass

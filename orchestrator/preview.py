@@ -13,22 +13,14 @@ from sweepfleet.cache.scan import is_worth_a_scan
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Blob, DamagedRecordError, is_url
 from sweepfleet.orchestrator.batch.costs import Cost, Costs
-from sweepfleet.orchestrator.batch.decisions import (
-    ChosenRows,
-    Compare,
-    Finish,
-    Run,
-    StoredSubset,
-    changes,
-    decide,
-    first_attempt,
-)
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for, node_types, plan, this_machine
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.definition import Fleet, retune_days
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.policy.stored import ChosenRows, StoredSubset, changes
+from sweepfleet.orchestrator.policy.training import Compare, Finish, Run, decide, first_attempt
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.fleet_records import damage
 from sweepfleet.orchestrator.records.models import WinnerRecord, WorkKind
@@ -121,7 +113,7 @@ def preview(spec: BatchSpec) -> Preview:
         notes.append("Nothing has been pulled yet, so memory is planned as for a small subset.")
     if (largest := fit(max(sizes, default=0))[1]).concurrent_sweeps < typical.concurrent_sweeps:
         notes.append(f"The largest subset needs more memory: {largest.concurrent_sweeps} of its size run at once.")
-    found = Preview(fleet.name, shape, typical, planned, notes, list(spec.warnings))
+    found = Preview(fleet.name, shape, typical, planned, notes, [*spec.warnings, *filter(None, [spec.doubt])])
     if not reader.winners:
         return found
 
@@ -158,7 +150,7 @@ def _node_types(spec: BatchSpec) -> tuple[NodeType, ...]:
 
 def _plan_subset(reader: SubsetReader, subset: Subset) -> PlannedSubset:
     try:
-        if rows := reader.rows_at_hand(subset):
+        if rows := reader.rows.at_hand(subset):
             return _planned(reader.spec, subset, reader.read(subset, rows))
         is_pulled = reader.snapshots.fresh(reader.spec.need(subset)) is None
         return replace(_planned_before_its_pull(reader, subset, is_pulled=is_pulled), is_pulled=is_pulled)

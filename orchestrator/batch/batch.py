@@ -96,8 +96,7 @@ class Batch(RunningBatch):
         snapshots = Snapshots(spec.store, spec.source, pulls=pulls, place=cluster.at_source, cancel=self._abort)
         subsets = spec.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
         writer = self._open_writer(stack, subsets)
-        if spec.request.trains:
-            spec.describe_fleet(subsets)
+        spec.describe_fleet(subsets)
         reader = SubsetReader(spec, snapshots, subsets)
         forecast_rows = RowsFinder(spec, snapshots, subsets, predicts=True)
         store = stack.enter_context(closing(StoreExecutor(batch, reader, forecast_rows, tell)))

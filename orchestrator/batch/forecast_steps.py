@@ -5,13 +5,12 @@ from dataclasses import replace
 from rpds import HashTrieMap, Queue
 
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.decisions import ToForecast
 from sweepfleet.orchestrator.batch.state import LoopState
 from sweepfleet.orchestrator.batch.waiting import WaitingLine
-from sweepfleet.orchestrator.batch.work import Work
-from sweepfleet.orchestrator.fleet.definition import Fleet
+from sweepfleet.orchestrator.batch.work import ToForecast, Work
 from sweepfleet.orchestrator.fleet.resources import Resources
 from sweepfleet.orchestrator.lanes.messages import ForecastRows
+from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.records.batches import ForecastState
 from sweepfleet.orchestrator.records.models import Failure
 
@@ -48,10 +47,10 @@ def one_host(resources: Resources) -> Resources:
     return replace(resources, parallel_trials=1)
 
 
-def without_a_task(fleet: Fleet, found: ToForecast) -> ForecastState | None:
+def without_a_task(policy: Policy, found: ToForecast) -> ForecastState | None:
     if not found.rows.snapshot.rows:
         return ForecastState(state="empty")
-    return None if found.model or fleet.fallback else ForecastState(state="no_model", error=_NO_MODEL)
+    return None if found.model or "fallback" in policy.functions else ForecastState(state="no_model", error=_NO_MODEL)
 
 
 def made(state: LoopState, position: int, rows: ForecastRows) -> LoopState:

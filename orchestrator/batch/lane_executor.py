@@ -76,20 +76,21 @@ class LaneExecutor:
         ended = partial(m.TaskEnded, command.lane, work.position)
         if work.predicts:
             return ended(self._result(forecast_task(spec, work, command.can_grow), command, lane))
-        lease = reader.lease(work.subset, rows)
+        lease, read = reader.lease(work.found), partial(reader.read, work.subset, rows, holding=True)
         try:
             # The decision to run stands only if no other batch has touched the subset since.
-            if not lease.try_acquire() or reader.read(work.subset, rows, holding=True) != work.found:
+            if not lease.try_acquire() or read(among_worst=work.among_worst) != work.found:
                 return ended(TaskResult(), work.scored)
-            reader.pin(work.subset, rows)
             if work.task == "evaluate":
                 return ended(self._result(evaluation_task(spec, work, command.can_grow), command, lane), work.scored)
             task = opened_task(spec, self._config.batch, self._history, work, command.can_grow)
+            if task.settings.searches and not spec.request.no_promote:
+                reader.unfinished.begin(work.subset.id, task.attempt.folder)
             if (result := self._result(task, command, lane)).value is None:
                 return ended(result, task.attempt.count_scored())
             if task.settings.searches:
                 self._history.add(work.subset, result.value)
-            return ended(result, stored=reader.read(work.subset, rows, holding=True))
+            return ended(result, stored=read(among_worst=work.among_worst))
         finally:
             lease.release()
 

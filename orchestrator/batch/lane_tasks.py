@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from sweepfleet.base.units import parse_duration
 from sweepfleet.base.values import key_of, to_json
-from sweepfleet.orchestrator.batch.decisions import NIGHTLY_PARTS
 from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.work import Work
@@ -16,6 +15,7 @@ from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.forecast import ForecastTask
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, SweepSettings
 from sweepfleet.orchestrator.lanes.sweep import SweepTask
+from sweepfleet.orchestrator.policy.stored import NIGHTLY_PARTS
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Opening, StoredProposal
 

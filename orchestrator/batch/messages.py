@@ -6,11 +6,11 @@ Every command ends in exactly one of the events that its docstring names, or in 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from sweepfleet.orchestrator.batch.decisions import StoredSubset, ToForecast
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.work import ToForecast, Work
 from sweepfleet.orchestrator.capacity import Grant, LanePermit, LaneRequest
 from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.messages import ForecastRows, TaskResult
+from sweepfleet.orchestrator.policy.stored import StoredSubset
 from sweepfleet.orchestrator.records.models import SubsetOutcome
 
 

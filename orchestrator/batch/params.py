@@ -9,9 +9,9 @@ from typing import Any
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.values import Value, as_value, key_of, kind_of, spell
 from sweepfleet.cache.sql import parameters
-from sweepfleet.orchestrator.batch.decisions import NIGHTLY_PARTS
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.subsets import conform
+from sweepfleet.orchestrator.policy.stored import NIGHTLY_PARTS
 
 RUN_DATE = "run_date"
 

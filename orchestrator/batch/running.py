@@ -15,7 +15,8 @@ class RunningBatch(ABC):
     def __init__(self, spec: BatchSpec, batch: str | None) -> None:
         self._spec, self.records = spec, spec.records
         params = {name: to_json(value) for name, value in spec.params.values.items()}
-        self._shown = BatchState.new(spec.fleet, batch, trains=spec.request.trains, to=spec.target, params=params)
+        flags = {"trains": spec.request.trains, "no_promote": spec.request.no_promote, "accepted": spec.request.accept}
+        self._shown = BatchState.new(spec.fleet, batch, to=spec.target, params=params, **flags)
         self._cancelled, self._ended = threading.Event(), threading.Event()
         self._error: BaseException | None = None
         self._deadline: float | None = None

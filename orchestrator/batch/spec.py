@@ -1,10 +1,11 @@
 """A fleet made ready to run: all that can be checked without a cluster or a query is checked here."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,9 @@ from sweepfleet.cache.sources import blaming
 from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.cache.targets import parse_target
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.batch.decisions import Policy
 from sweepfleet.orchestrator.batch.params import BatchParams
 from sweepfleet.orchestrator.fleet.definition import retune_days
-from sweepfleet.orchestrator.fleet.identity import identify
+from sweepfleet.orchestrator.fleet.identity import identify, model_users
 from sweepfleet.orchestrator.fleet.project import Project
 from sweepfleet.orchestrator.fleet.subsets import (
     Kinds,
@@ -30,7 +30,9 @@ from sweepfleet.orchestrator.fleet.subsets import (
 )
 from sweepfleet.orchestrator.fleet.subsets_file import read_subsets_file
 from sweepfleet.orchestrator.fleet.subsets_query import Ask, QueriedSubsets
+from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.nights import BatchDate
 
 
 @dataclass(frozen=True)
@@ -92,10 +94,36 @@ class BatchSpec:
         self.params = BatchParams(fleet, request.params, today)
         identity = identify(fleet, self.space.describe(), project.root, project.import_paths)
         self.identity = replace(identity, parts={**identity.parts, **self.params.parts(identity.statements)})
-        self.policy = Policy(fleet, identity.code, self.params.run_date, request.force, request.no_promote)
+        self.date = BatchDate(self.params.run_date, max(today, datetime.now(UTC).date()))
         self.target = None if request.predict_to is None else parse_target(request.predict_to, Path.cwd())
         if self.target and fleet.predict is None:
             raise SweepfleetError(f'"{fleet.name}" has no `predict`. Add predict=, a function predict(model, data).')
+
+    @cached_property
+    def policy(self) -> Policy:
+        """Making it reads the store."""
+        fleet, request, project = self.fleet, self.request, self.project
+        return Policy.of(
+            fleet,
+            self.identity.code,
+            self.date,
+            force=request.force,
+            no_promote=request.no_promote,
+            accept=request.accept,
+            query_binds_date="run_date" in parameters(fleet.query),
+            model_users=model_users(fleet, project.root, project.import_paths),
+            pairs=frozenset(self.records.summary().pairs),
+        )
+
+    @property
+    def doubt(self) -> str | None:
+        """Say why the batch needs --accept before it may begin."""
+        if not self.date.is_ahead(self.date.day):
+            return None
+        return (
+            f"run_date is {self.date.day}, which is more than a day after today, {self.date.today}. Correct it, or "
+            "pass --accept if you mean it. The next batch with a date of its own time then replaces these models."
+        )
 
     def list_subsets(self, ask: Ask) -> list[Subset]:
         """Give the batch's subsets. `ask(query, max_rows)` runs a query on the source."""
@@ -154,9 +182,20 @@ class BatchSpec:
 
     def describe_fleet(self, subsets: Sequence[Subset]) -> None:
         """Store what `status` and `gc` must know of the fleet, since they do not load its file."""
-        is_full = self.request.subsets is None and not (self.request.subsets_file or self.request.no_promote)
-        listed = {"listed": sorted(subset.id for subset in subsets)} if is_full else {}
-        self.records.update_summary(retune_days=retune_days(self.fleet), keep=self.fleet.keep, **listed)
+        request, facts = self.request, {"retune_days": retune_days(self.fleet), "keep": self.fleet.keep}
+        if request.trains and not request.no_promote:
+            last, listed = self.records.summary().listed_on, {}
+            is_latest = last is None or last <= self.date.day or self.date.is_void(last)
+            if is_latest and request.subsets is None and not request.subsets_file:
+                listed = {"listed": sorted(subset.id for subset in subsets), "listed_on": self.date.day}
+            self.records.update_summary(**facts, **listed)
+        self.pair([self.identity.code])
+
+    def pair(self, codes: Iterable[str]) -> None:
+        """Record that today's `predict` and `evaluate` suit the models of this training code."""
+        pairs = {pair for code in codes for pair in self.policy.pairs_with(code).values()}
+        if not pairs <= self.policy.pairs and not self.request.no_promote:
+            self.records.update_summary(pairs=tuple(sorted({*self.records.summary().pairs, *pairs})))
 
     def _query_subsets(self, sql: str, ask: Ask, *, keys_only: bool) -> QueriedSubsets:
         query, dialect = Query(sql, self.params.values, {"fleet": self.fleet.name}), self.source.dialect

@@ -11,12 +11,12 @@ from rpds import HashTrieMap, Queue
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.orchestrator.batch.costs import Costs
-from sweepfleet.orchestrator.batch.decisions import Policy
 from sweepfleet.orchestrator.batch.messages import Command
 from sweepfleet.orchestrator.batch.waiting import WaitingLine
 from sweepfleet.orchestrator.batch.work import Stage, Work
 from sweepfleet.orchestrator.capacity import LanePermit, NodeType
 from sweepfleet.orchestrator.fleet.settings import Limits
+from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.records.batches import LaneState
 from sweepfleet.orchestrator.records.failures import FailedSubset
 

@@ -1,6 +1,5 @@
-"""Reads from the store what `decide` needs to know of a subset."""
+"""Reads from the store what `decide` needs to know of a subset, and no more."""
 
-import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -9,12 +8,17 @@ from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.batch.costs import largest_first
-from sweepfleet.orchestrator.batch.decisions import NIGHTLY_PARTS, Attempts, ChosenRows, StoredSubset, changes
 from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.policy.stored import NIGHTLY_PARTS, Attempts, ChosenRows, StoredSubset, changes
+from sweepfleet.orchestrator.policy.training import Run, decide, first_attempt, with_attempts
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Pin, RefitBasis, Serving, SubsetOutcome, WinnerRecord, best_trial
+from sweepfleet.orchestrator.records.models import RefitBasis, Serving, SubsetOutcome, WinnerRecord, best_trial
+from sweepfleet.orchestrator.records.unfinished import UnfinishedSweeps
+
+# A side run's work lies apart, so that no other batch resumes it or takes its result.
+_SIDE = "-side"
 
 
 class SubsetReader:
@@ -27,21 +31,9 @@ class SubsetReader:
         spec.warnings += [f"{error.path} in the store is damaged. Running its subset mends it." for error in damaged]
         self.winners = {subset: outcome.winner for subset, outcome in self._outcomes.items() if outcome.winner}
         self.rows = RowsFinder(spec, snapshots, sorted(subsets, key=largest_first(self.winners)))
+        self.unfinished = UnfinishedSweeps(spec.store, spec.records.folder)
         # A lease remembers how long its holder has been silent, so those that others hold are kept.
         self._watched: dict[str, Lease] = {}
-
-    def rows_at_hand(self, subset: Subset) -> ChosenRows | None:
-        """Give the snapshot of an unfinished attempt, whatever its age, or else a fresh one, without any query."""
-        spec, now = self.spec, time.time()
-        pin = None if spec.request.refresh or spec.request.force else spec.records.pinned(self.pin_key(subset))
-        if pin and all(spec.store.exists(each.file.path) for each in (pin.snapshot, *pin.tables.values())):
-            latest = self.snapshots.latest(spec.need(subset).query)
-            is_outdated = latest and latest.snapshot.digest != pin.snapshot.digest
-            return ChosenRows(pin.snapshot, pin.time if is_outdated else now, pin.tables)
-        return self.rows.at_hand(subset)
-
-    def serving(self, subset: Subset) -> Serving | None:
-        return outcome.serving if (outcome := self._outcomes.get(subset.id)) else None
 
     def refresh(self, subset: Subset) -> None:
         outcome = self.spec.records.latest(subset.id)
@@ -51,73 +43,89 @@ class SubsetReader:
         """Free the memory of a subset whose result has been published."""
         self._outcomes.pop(subset.id, None)
 
-    def pin(self, subset: Subset, rows: ChosenRows) -> None:
-        self.spec.records.pin(
-            self.pin_key(subset), Pin(snapshot=rows.snapshot, time=rows.as_of, tables=dict(rows.tables))
-        )
+    def read(
+        self, subset: Subset, rows: ChosenRows, *, among_worst: bool | None = None, holding: bool = False
+    ) -> StoredSubset:
+        """Look into a folder only if its work would otherwise be run. `holding` says that the caller has the lease."""
+        policy, stored, seen = self.spec.policy, self._from_history(subset, rows), set[str]()
+        if self.unfinished.attempts.get(subset.id, "").rpartition("/")[0] == stored.sweep.folder:
+            stored, seen = replace(stored, sweep=self._attempts(stored.sweep.folder)), {stored.sweep.folder}
+        while isinstance(run := decide(policy, stored, 1, among_worst), Run) and run.task != "evaluate":
+            if run.folder in seen:
+                break
+            seen.add(run.folder)
+            stored = with_attempts(stored, run, self._attempts(run.folder))
+        if holding or not isinstance(decide(policy, stored, first_attempt(policy, stored), among_worst), Run):
+            return stored
+        if (lease := self.lease(stored)).is_free():
+            return stored
+        self._watched[lease.folder] = lease
+        return replace(stored, held_elsewhere=True)
 
-    def read(self, subset: Subset, rows: ChosenRows, *, holding: bool = False) -> StoredSubset:
-        """`holding` says that the caller has the subset's lease."""
-        spec, lease, outcome = self.spec, self.lease(subset, rows), self._outcomes.get(subset.id)
-        winner = outcome.winner if outcome else None
-        if held := not holding and not lease.is_free():
-            self._watched[lease.folder] = lease
-        parts = spec.identity.parts_for(rows.digest)
-        folder = spec.records.sweep_folder(subset.id, spec.identity.sweep_key(rows.digest))
-        changed = set(changes(winner, parts)) if winner else {"all"}
-        if winner and not changed and winner.work == "sweep":
-            # It is the same folder, unless the winner is from before params counted.
-            folder = winner.attempt.rpartition("/")[0]
-        stored = StoredSubset(subset.id, rows, parts, self._attempts(folder), outcome, held_elsewhere=held)
-        # A refit stays valid for its own rows when `retune` is taken out.
-        may_refit = changed <= set(NIGHTLY_PARTS) if spec.fleet.retune is not None else not changed
-        if winner and may_refit and not stored.sweep.count and (basis := winner.basis or self._basis_of(winner)):
-            basis = self._with_serving_config(basis, stored.serving, parts) if changed else basis
-            return replace(stored, basis=basis, refit=self._attempts(f"{folder}-refit-{key_of(basis.point)[:8]}"))
-        return stored
-
-    def lease(self, subset: Subset, rows: ChosenRows) -> Lease:
+    def lease(self, stored: StoredSubset) -> Lease:
         """One lease covers the sweep, the refit and the final fits on these rows."""
-        lease = self.spec.records.sweep_lease(subset.id, self.spec.identity.sweep_key(rows.digest))
+        lease = self.spec.records.sweep_lease(stored.id, stored.sweep.folder.rpartition("/")[2])
         return self._watched.get(lease.folder, lease)
 
-    def pin_key(self, subset: Subset) -> str:
-        spec, key = self.spec, self.snapshots.key
-        tables = sorted((name, key(spec.need(subset, sql).query)) for name, sql in (spec.fleet.tables or {}).items())
-        return key_of(subset.id, key(spec.need(subset).query), spec.identity.parts, *tables)
+    def _from_history(self, subset: Subset, rows: ChosenRows) -> StoredSubset:
+        spec, policy, outcome = self.spec, self.spec.policy, self._outcomes.get(subset.id)
+        parts = spec.identity.parts_for(rows.digest)
+        folder = spec.records.sweep_folder(subset.id, key_of(parts)) + _SIDE * policy.no_promote
+        stored = StoredSubset(subset.id, rows, parts, Attempts(folder), outcome)
+        if known := next((model for model in self._usable(outcome) if not changes(model, parts)), None):
+            if known.work == "sweep" and known.side == policy.no_promote:
+                # More trials go where the others are. That is another folder if the model is from before params.
+                stored = replace(stored, sweep=Attempts(known.attempt.rpartition("/")[0]))
+            return replace(stored, known=known, basis=known.basis or self._basis_of(known))
+        winner = stored.winner
+        if not policy.refits or not winner or not _differs_only_in_rows(winner, parts):
+            return stored
+        if (basis := winner.basis or self._basis_of(winner)) is None or policy.date.is_void(basis.swept_on):
+            return stored
+        basis = self._with_serving_config(basis, stored.serving, parts)
+        return replace(stored, basis=basis, refit=Attempts(f"{folder}-refit-{key_of(basis.point)[:8]}"))
 
-    def _attempts(self, folder: str, *, is_final: bool = False) -> Attempts:
-        store, fleet = self.spec.store, self.spec.fleet
-        attempts = Attempts(folder, max(store.numbers(folder), default=0))
+    def _usable(self, outcome: SubsetOutcome | None) -> list[WinnerRecord]:
+        """Give the subset's current models that this batch may take for its own."""
+        if outcome is None:
+            return []
+        policy, aside = self.spec.policy, outcome.backtest
+        models = [outcome.winner, outcome.serving.model if outcome.serving else None]
+        if aside and aside.side == policy.no_promote:
+            models.insert(0 if policy.is_aside(outcome) else len(models), aside)
+        return [model for model in models if model and not policy.date.is_void(model.day)]
+
+    def _attempts(self, folder: str) -> Attempts:
+        store, records, policy = self.spec.store, self.spec.records, self.spec.policy
+        count, conclusion = max(store.numbers(folder), default=0), None
         try:
-            attempts = replace(
-                attempts, conclusion=Attempt(store, attempts.last).conclusion() if attempts.count else None
-            )
+            conclusion = Attempt(store, f"{folder}/{count}").conclusion() if count else None
         except DamagedRecordError:
-            if not self.spec.request.force:
+            if not policy.force:
                 raise
-        best = attempts.conclusion and best_trial(attempts.conclusion.trials, fleet.mode)
-        if best and any(each and self.spec.records.is_removed(each.folder) for each in (best.checkpoint, best.saved)):
-            # These rows have come back after gc removed their model, so the next attempt is due.
-            return Attempts(folder, attempts.count + 1)
-        if is_final or not fleet.final_fit or not best:
-            return attempts
-        parent, _, name = folder.rpartition("/")
-        final = f"{parent}/{name.partition('-')[0]}-final-{key_of(attempts.last, best.number)[:8]}"
-        return replace(attempts, final=self._attempts(final, is_final=True))
+        best = conclusion and best_trial(conclusion.trials, policy.mode)
+        is_removed = best and any(each and records.is_removed(each.folder) for each in (best.checkpoint, best.saved))
+        if is_removed or (conclusion and conclusion.run_date and policy.date.is_void(conclusion.run_date)):
+            # These rows have come back, but their model is gone or is dated in the future. The next attempt is due.
+            return Attempts(folder, count + 1)
+        return Attempts(folder, count, conclusion)
 
     def _with_serving_config(self, latest: RefitBasis, serving: Serving | None, parts: Mapping[str, str]) -> RefitBasis:
         """A refit takes the serving model's config, if that is of this code. The latest sweep sets the due date."""
-        if serving is None or not set(changes(serving.model, parts)) <= set(NIGHTLY_PARTS):
+        if serving is None or not _differs_only_in_rows(serving.model, parts):
             return latest
         own = serving.model.basis or self._basis_of(serving.model)
-        return latest.model_copy(update={"point": own.point}) if own else latest
+        return latest.model_copy(update={"point": own.point}) if own and own.point != latest.point else latest
 
     def _basis_of(self, winner: WinnerRecord) -> RefitBasis | None:
         """A winner of format 1 has its point only in its sweep's trials."""
         conclusion = self.spec.records.conclusions([winner]).get(winner.attempt)
         best = conclusion and best_trial(conclusion.trials, winner.mode)
         return RefitBasis.of(winner.attempt, conclusion, best) if conclusion and best else None
+
+
+def _differs_only_in_rows(model: WinnerRecord, parts: Mapping[str, str]) -> bool:
+    return set(changes(model, parts)) <= set(NIGHTLY_PARTS)
 
 
 def _compact(outcome: SubsetOutcome) -> SubsetOutcome:

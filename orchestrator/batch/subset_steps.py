@@ -10,13 +10,14 @@ from sweepfleet.cache.sources import BadQueryError, LoginRefusedError, SourceErr
 from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.batch import forecast_steps
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.decisions import Compare, Finish, Run, ToForecast, decide, first_attempt
 from sweepfleet.orchestrator.batch.state import BatchRules, Hurdle, LoopState
 from sweepfleet.orchestrator.batch.waiting import Waiter, WaitingLine
+from sweepfleet.orchestrator.batch.work import ToForecast
 from sweepfleet.orchestrator.capacity import LaneShape, NeverFitsError, lane_for
 from sweepfleet.orchestrator.lanes.faults import SKIP, Shortage
 from sweepfleet.orchestrator.lanes.messages import ForecastRows, TaskResult
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL, UNKNOWN_METRIC
+from sweepfleet.orchestrator.policy.training import Compare, Finish, Run, decide, first_attempt
 from sweepfleet.orchestrator.records.failures import by_cause
 from sweepfleet.orchestrator.records.fleet_records import damage
 from sweepfleet.orchestrator.records.models import Conclusion, Failure, Verdict, WinnerRecord, commonest_error
@@ -37,7 +38,7 @@ def found(state: LoopState, event: m.Found) -> LoopState:
     state, seconds = _passed(state, "pull"), work.pull_seconds if event.pull_seconds is None else event.pull_seconds
     if isinstance(stored, ToForecast):
         state = state.with_work(position, to_forecast=stored, pull_seconds=seconds)
-        ending = forecast_steps.without_a_task(state.rules.policy.fleet, stored)
+        ending = forecast_steps.without_a_task(state.rules.policy, stored)
         return forecast_steps.ended(state, position, ending) if ending else _await_lane(state, position)
     first = work.first_attempt or first_attempt(state.rules.policy, stored)
     return _decide(state.with_work(position, stored=stored, first_attempt=first, pull_seconds=seconds), position)
@@ -107,9 +108,9 @@ def published(state: LoopState, event: m.Published) -> LoopState:
     verdict = next((each for each in verdicts if each and model and each.model == model.id), None)
     if work.finish and work.finish.verdict and (error := work.finish.verdict.error):
         state = state.warn([f"{_raised(work.finish.verdict)} {error.cause}"])
-    if serving and model and not serves and not rules.policy.no_promote and rules.policy.is_backtest(serving):
-        why = f"run_date, {rules.policy.run_date}, is before that of a serving model, {serving.model.run_date}"
-        state = state.warn([f"{why}, so its subset's new model does not serve. `sweepfleet promote` makes it serve."])
+    if serving and model and not serves and not rules.policy.no_promote and rules.policy.is_aside(outcome):
+        why = f"run_date, {rules.policy.date.day}, is before the latest night of a subset"
+        state = state.warn([f"{why}, so its new model does not serve. `sweepfleet promote` makes it serve."])
     return state.with_work(
         event.position,
         stage="ended",
@@ -138,9 +139,7 @@ def room_to_grow(rules: BatchRules, lane: LaneShape) -> dict[Shortage, float]:
         candidates.append(("gpu", 1 / max(1, int(0.5 / lane.trial.gpu))))
     room: dict[Shortage, float] = {}
     for shortage, amount in candidates:
-        resources = (
-            replace(rules.policy.fleet.resources, gpu=amount) if shortage == "gpu" else rules.policy.fleet.resources
-        )
+        resources = replace(rules.policy.resources, gpu=amount) if shortage == "gpu" else rules.policy.resources
         try:
             lane_for(resources, rules.types, data_bytes=0, at_least=int(amount) if shortage == "memory" else 0)
         except NeverFitsError:
@@ -160,7 +159,7 @@ def _await_pull(state: LoopState, position: int) -> LoopState:
 
 def _await_lane(state: LoopState, position: int) -> LoopState:
     work, rules = state.subsets[position], state.rules
-    rows, resources = work.rows, rules.policy.fleet.resources
+    rows, resources = work.rows, rules.policy.resources
     if not rules.trains:
         resources = forecast_steps.one_host(resources)
     try:

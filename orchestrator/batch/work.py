@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from sweepfleet.orchestrator.batch.decisions import ChosenRows, Finish, Run, StoredSubset, ToForecast
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.policy.stored import ChosenRows, StoredSubset
+from sweepfleet.orchestrator.policy.training import Finish, Run
 from sweepfleet.orchestrator.records.batches import ForecastState, ForecastStatus, State, Status, SubsetState
-from sweepfleet.orchestrator.records.models import Verdict, WorkKind
+from sweepfleet.orchestrator.records.models import Verdict, WinnerRecord, WorkKind
 
 Stage = Literal[
     "reading", "awaiting pull", "pulling", "awaiting lane", "held", "running", "comparing", "publishing", "ended"
@@ -24,6 +25,12 @@ _SHOWN_AS: dict[Stage, tuple[State, str | None]] = {
     "publishing": ("queued", "storing its result"),
 }
 _AS_STATUS: dict[ForecastStatus, Status] = {"fallback": "done", "kept": "unchanged", "no_model": "failed"}
+
+
+@dataclass(frozen=True)
+class ToForecast:
+    rows: ChosenRows
+    model: WinnerRecord | None
 
 
 @dataclass(frozen=True)

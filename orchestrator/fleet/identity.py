@@ -75,6 +75,17 @@ def identify(fleet: Fleet, space: Mapping[str, Any], root: Path, import_paths: S
     return Identity(parts, sources.texts, files, sources.statements_in_use())
 
 
+def model_users(fleet: Fleet, root: Path, import_paths: Sequence[Path]) -> dict[str, str]:
+    """Give the digests of the code of those functions that must suit a model. They are no part of a sweep's key."""
+    sources = Sources(import_paths)
+    side_effects = SideEffects(sources, sys.modules.get(module_of(fleet)))
+    return {
+        name: key_of(Fingerprinter(root, sources, side_effects).entry_point(function))
+        for name in ("predict", "evaluate")
+        if (function := getattr(fleet, name))
+    }
+
+
 def _digest(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:32]

@@ -133,6 +133,8 @@ class BatchState(Record, frozen=True):
     to: str | None = None
     """The target, if the batch predicts. It does so once its training is over."""
     params: dict[str, Scalar] = Field(default_factory=dict)
+    no_promote: bool = False
+    accepted: bool = False
 
     @classmethod
     def new(cls, fleet: Fleet, batch: str | None, **more: Any) -> "BatchState":

@@ -193,6 +193,13 @@ class WinnerRecord(Record, frozen=True):
     held_out: Checkpoint | None = None
     saved: Checkpoint | None = None
     held_out_saved: Checkpoint | None = None
+    side: bool = False
+    """Whether a batch with --no-promote trained it."""
+
+    @property
+    def day(self) -> date:
+        """The run date that it was trained for."""
+        return _day(self)
 
     @property
     def id(self) -> str:
@@ -265,6 +272,10 @@ class FleetSummary(Record, frozen=True):
     listed: list[str] | None = None
     retune_days: int | None = None
     keep: int | None = None
+    listed_on: date | None = None
+    """The run date of that batch."""
+    pairs: tuple[str, ...] = ()
+    """Each is a digest of training code, and of a `predict` or an `evaluate` that suits its models."""
 
     @cached_property
     def _listed(self) -> frozenset[str]:
@@ -281,7 +292,8 @@ class SubsetOutcome(Record, frozen=True):
     sequence: int
     subset: dict[str, Scalar]
     kinds: dict[str, Kind | None]
-    status: Literal["done", "empty", "skipped", "failed"]
+    status: Literal["done", "empty", "skipped", "failed", "not_run"]
+    """It is "not_run" while only side runs have trained the subset."""
     error: Failure | None
     winner: WinnerRecord | None
     previous_score: float | None
@@ -289,6 +301,10 @@ class SubsetOutcome(Record, frozen=True):
     time: float
     as_of: float | None = None
     """When its rows were known to be the newest."""
+    run_date: date | None = None
+    """That of the last batch which gave it a winner. The winner's own is earlier if earlier rows came back."""
+    accepted: bool = False
+    """Whether `batch` ran with --accept."""
     nights: tuple[Night, ...] = ()
     """The latest winners' scores, oldest first. Format 1 has none."""
     skipped: Skipped | None = None
@@ -297,7 +313,7 @@ class SubsetOutcome(Record, frozen=True):
     held_back: Verdict | None = None
     """Why `winner` does not serve."""
     backtest: WinnerRecord | None = None
-    """A model that is newer than `winner`, from a batch that was not to promote it."""
+    """A model that is newer than `winner`, from a side run or a backfill."""
     reserved: tuple[str, ...] = ()
     """The checkpoints of a model that is about to be promoted by hand."""
 

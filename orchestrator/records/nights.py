@@ -1,11 +1,12 @@
-"""The policy for nights: when a subset is due for a sweep, and when its refit has got so bad that it needs one."""
+"""The policy for nights: which are past, when a subset is due for a sweep, and when a bad refit calls for one."""
 
 import statistics
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import TypeVar
 
-from sweepfleet.orchestrator.records.models import Mode, Night, WinnerRecord, badness
+from sweepfleet.orchestrator.records.models import Mode, Night, SubsetOutcome, WinnerRecord, badness
 
 NIGHTS_KEPT = 28
 
@@ -17,6 +18,29 @@ _UPHEAVAL = 3
 _SHARE_SWEPT_WHEN_WORSE = 0.1
 
 K = TypeVar("K")
+
+
+@dataclass(frozen=True)
+class BatchDate:
+    """A batch's `run_date`, and the calendar's date as it runs."""
+
+    day: date
+    today: date
+
+    def is_ahead(self, day: date) -> bool:
+        """Tomorrow is not ahead, since somewhere it has begun."""
+        return day > self.today + timedelta(1)
+
+    def is_void(self, day: date) -> bool:
+        """Work that is dated in the future must not turn every night until then into a backfill."""
+        return self.is_ahead(day) and not self.is_ahead(self.day)
+
+    def is_backfill(self, outcome: SubsetOutcome | None) -> bool:
+        """Say whether the subset has had a model for a later date."""
+        if outcome is None or (serving := outcome.serving) is None:
+            return False
+        days = (outcome.run_date, serving.model.day, outcome.winner.day if outcome.winner else None)
+        return any(day and day > self.day and not self.is_void(day) for day in days)
 
 
 def next_sweep(subset: str, swept_on: date, days: int) -> date:

@@ -16,7 +16,9 @@ from sweepfleet.orchestrator.records.models import (
     Verdict,
     WinnerRecord,
 )
-from sweepfleet.orchestrator.records.nights import nights_after
+from sweepfleet.orchestrator.records.nights import BatchDate, nights_after
+
+ROLLED_BACK = "it was rolled back to"
 
 
 class SupersededError(Exception):
@@ -39,34 +41,57 @@ class News:
     skipped: Skipped | None = None
     as_of: float | None = None
     verdict: Verdict | None = None
-    is_backtest: bool = False
+    date: BatchDate | None = None
+    began: float = 0
+    """When the batch began."""
+    no_promote: bool = False
+    accepted: bool = False
+    has_rival: bool = False
+    """Whether another batch is training, perhaps on older rows. Then even an unchanged subset's `as_of` is news."""
 
 
 def after_news(last: SubsetOutcome | None, news: News, now: float) -> SubsetOutcome:
     """Gives `last` itself if it says so already. Without a new winner, the earlier one stays."""
     earlier, winner = last.winner if last else None, news.winner
     is_new = winner is not None and (earlier is None or winner.id != earlier.id)
-    if news.is_backtest and last and last.serving:
-        is_known = not (winner and is_new) or (last.backtest and last.backtest.id == winner.id)
+    if news.no_promote or (news.date and news.date.is_backfill(last)):
+        last = last or _untrained(news, now)
+        is_known = winner is None or not is_new or (last.backtest and last.backtest.id == winner.id)
         return last if is_known else following(last, backtest=winner)
-    is_new = is_new and not (news.is_backtest and last and last.backtest == winner)
-    if last and not is_new and (last.status, last.error, last.skipped) == (news.status, news.error, news.skipped):
-        return last
-    # A time in the future comes from a wrong clock, and must not hold back every result until then.
-    if last and news.as_of and news.as_of < (last.as_of or 0) <= now:
+    is_same = last and not is_new and (last.status, last.error, last.skipped) == (news.status, news.error, news.skipped)
+    if last and _is_older(news, last, now):
+        if is_same:
+            return last
         raise SupersededError
-    fields = {"winner": None, "previous_score": None, **dict(last or ())}
-    fields |= {name: getattr(news, name) for name in ("status", "error", "skipped", "batch")}
+    if last and is_same and not news.has_rival:
+        return last
+    fields: dict[str, object] = {name: getattr(news, name) for name in ("status", "error", "skipped")}
+    fields |= {} if is_same else {"batch": news.batch, "accepted": news.accepted}
     fields |= {"subset": news.subset.json, "kinds": news.subset.kinds, "time": now}
-    fields |= {"sequence": last.sequence + 1 if last else 1, **({"as_of": news.as_of} if news.as_of else {})}
-    if winner and is_new and news.is_backtest:
-        fields["backtest"] = winner
-    elif winner and is_new:
+    fields |= {"as_of": news.as_of} if news.as_of else {}
+    fields |= {"run_date": news.date.day} if news.date and winner else {}
+    if winner and is_new:
         previous = earlier.score if earlier and earlier.metric == winner.metric else None
         nights = nights_after(last.nights if last else (), earlier, winner)
         fields |= {"winner": winner, "previous_score": previous, "nights": nights, "backtest": None}
         fields |= _judged(last, winner, news, now)
-    return SubsetOutcome.model_validate(fields)
+    return following(last or _untrained(news, now), **fields)
+
+
+def _is_older(news: News, last: SubsetOutcome, now: float) -> bool:
+    """Say whether another batch has meanwhile published a result on newer rows, for as late a date."""
+    if not news.as_of or not last.as_of or last.time < news.began:
+        return False
+    is_later_night = news.date and last.run_date and news.date.day > last.run_date
+    # A time in the future comes from a wrong clock, and must not hold back every result until then.
+    return news.as_of < last.as_of <= now and not is_later_night
+
+
+def _untrained(news: News, now: float) -> SubsetOutcome:
+    names = {"subset": news.subset.json, "kinds": news.subset.kinds, "batch": news.batch, "time": now}
+    return SubsetOutcome.model_validate(
+        {"sequence": 0, "status": "not_run", "error": None, "winner": None, "previous_score": None, **names}
+    )
 
 
 def unasked(serving: Serving | None, model: WinnerRecord) -> Verdict:
@@ -93,7 +118,7 @@ def after_promotion(last: SubsetOutcome, model: WinnerRecord, now: float, *, pin
 
 def after_rollback(last: SubsetOutcome, earlier: Serving, now: float) -> SubsetOutcome:
     """The model that comes back keeps its own `before`, so a second rollback goes further back."""
-    verdict = verdict_on(earlier.model, last.serving, True, "it was rolled back to")
+    verdict = verdict_on(earlier.model, last.serving, True, ROLLED_BACK)
     before = earlier.before and earlier.before.model_copy(update={"may_be_gone": True})
     changes = {"since": now, "verdict": verdict, "pinned": False, "before": before}
     return _served_by(last, earlier.model_copy(update=changes))

@@ -13,7 +13,6 @@ from sweepfleet.cache.data import Data, Saving, Staged
 from sweepfleet.cache.model import Model
 from sweepfleet.cache.node_cache import NodeCache, node_folder
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.batch.decisions import ChosenRows
 from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.configs import decode
@@ -26,6 +25,7 @@ from sweepfleet.orchestrator.lanes.messages import StoredRows
 from sweepfleet.orchestrator.lanes.recorder import NO_FINAL_MODEL
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL, BestScores
 from sweepfleet.orchestrator.lanes.staging import on_this_node
+from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.records.models import WinnerRecord
 from sweepfleet.orchestrator.records.stored_models import fetch_model
 from sweepfleet.orchestrator.single_trial.in_process import TrialInProcess, TriedTrial, train_placement_here

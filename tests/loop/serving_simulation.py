@@ -13,9 +13,10 @@ from greenlet import getcurrent, greenlet
 from sweepfleet.cache.backends import FileInfo
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.decisions import ChosenRows, ToForecast
+from sweepfleet.orchestrator.batch.work import ToForecast
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.messages import ForecastRows, TaskResult
+from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.records import garbage, serving
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import Failure
@@ -134,7 +135,7 @@ class ServingWorld(World):
                 assert now.verdict.rival == before.serving.model.id, "It was judged against a model that had gone."
                 if now.batch == "batch" and now.verdict.why != "it was rolled back to":
                     assert not before.serving.pinned
-                    assert (rule := self.state.rules.policy.fleet.promote) != "manual"
+                    assert (rule := self.state.rules.policy.promote) != "manual"
                     assert rule == "always" or (now.model.id, before.serving.model.id) in self._judged
                     self.seen["promoted by the batch"] += 1
 

@@ -17,8 +17,6 @@ from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.sources import SourceError
 from sweepfleet.cache.store import Blob, DamagedRecordError, StoreError
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.decisions import Attempts, ChosenRows, Policy, StoredSubset
-from sweepfleet.orchestrator.batch.decisions import decide as decide_subset
 from sweepfleet.orchestrator.batch.progress import progress_of
 from sweepfleet.orchestrator.batch.state import BatchRules
 from sweepfleet.orchestrator.batch.step import begin, step
@@ -30,9 +28,14 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.faults import SKIP, InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import TaskResult
+from sweepfleet.orchestrator.policy.rules import Policy
+from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
+from sweepfleet.orchestrator.policy.training import decide as decide_subset
 from sweepfleet.orchestrator.records.batches import BatchState
 from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Failure, SubsetOutcome, Trial
 from sweepfleet.orchestrator.records.outcomes import News, after_news
+from sweepfleet.orchestrator.records.nights import BatchDate
+from sweepfleet.orchestrator.policy.training import Run, with_attempts
 from tests.capacity.helpers import GB, kind
 
 FLEET = sf.Fleet("demand", query="select", subsets=[], train=lambda config, data: None, space={}, metric="m", trials=1)
@@ -78,6 +81,10 @@ class InStore:
     published: list = field(default_factory=list)
 
 
+def policy_of(fleet=None, code="code", day=TODAY, **batch):
+    return Policy.of(replace(FLEET, **fleet or {}), code, BatchDate(day, day), **batch)
+
+
 def conclusion(score, peak=GB // 2, day=TODAY, attempt="sweep/1"):
     error = Failure.of("ValueError", "no good") if score is None else None
     facts = {"point": {}, "origin": "", "config": {}, "reports": 1, "batch": "", "node": "", "started": 0, "ended": 1}
@@ -92,7 +99,7 @@ def earlier_night(position, days_ago, outcome):
     snapshot = Snapshot(digest="", rows=1, memory=10**6, file=Blob(path="", size=1, checksum=""))
     sweep = Attempts(folder, 1, conclusion(1, day=day, attempt=f"{folder}/1"))
     finish = decide_subset(
-        Policy(FLEET, "code", day), StoredSubset("0", ChosenRows(snapshot, 0), {}, sweep, outcome), 1
+        policy_of(day=day), StoredSubset("0", ChosenRows(snapshot, 0), {}, sweep, outcome), 1
     )
     return News(Subset({"n": position}), "done", str(day), finish.winner, verdict=finish.verdict)
 
@@ -114,7 +121,7 @@ class World:
         self.unanswered, self.lanes, self.seen = {}, {}, Counter()
         self._final = {}
         self.store = [self._stored_subset(position) for position in range(subsets)]
-        policy = Policy(replace(FLEET, **fleet or {}), "code", TODAY, force)
+        policy = policy_of(fleet, force=force)
         rules = BatchRules(
             "batch", policy, Limits(nodes=max_nodes, **limits), (self.kind,), 0, self.trains, self.predicts
         )
@@ -246,17 +253,17 @@ class World:
         return m.Found(work.position, self._read(work.position) if at_hand else None, pull_seconds)
 
     def _read(self, position):
-        stored, fleet = self.store[position], self.state.rules.policy.fleet
+        stored, policy = self.store[position], self.state.rules.policy
 
         def attempts(folder):
-            found = Attempts(folder, *stored.attempts.get(folder, ()))
-            wants_final = fleet.final_fit and found.conclusion and "final" not in folder
-            return replace(found, final=attempts(f"final of {folder} {found.count}")) if wants_final else found
+            return Attempts(folder, *stored.attempts.get(folder, ()))
 
         rows = ChosenRows(stored.snapshot, 1)
         found = StoredSubset(key_of(position), rows, {}, attempts(f"{position}/sweep"), stored.outcome)
-        if found.winner and fleet.retune and not found.sweep.count:
+        if found.winner and policy.refits and not found.sweep.count:
             found = replace(found, basis=stored.outcome.winner.basis, refit=attempts(f"{position}/refit"))
+        if isinstance(run := decide_subset(policy, found, 1, False), Run) and run.task == "final fit":
+            found = with_attempts(found, run, attempts(run.folder))
         return replace(found, held_elsewhere=stored.held_until > self.now)
 
     def _pull(self, work):
@@ -275,7 +282,7 @@ class World:
                 folder, _, number = attempt.rpartition("/")
                 assert stored.attempts[folder][0] == int(number)
                 assert stored.attempts[folder][1].trials[0].score is not None
-            assert bool(winner.final_attempt) == self.state.rules.policy.fleet.final_fit
+            assert bool(winner.final_attempt) == self.state.rules.policy.final_fit
         event = self._add_to_history(work)
         if isinstance(event, m.Published):
             stored.published.append(work.status)

@@ -10,19 +10,12 @@ import sweepfleet as sf
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Blob
-from sweepfleet.orchestrator.batch.decisions import (
-    Attempts,
-    ChosenRows,
-    Compare,
-    Policy,
-    Run,
-    StoredSubset,
-    decide,
-    first_attempt,
-)
+from sweepfleet.orchestrator.policy.rules import Policy
+from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
+from sweepfleet.orchestrator.policy.training import Compare, Run, decide, first_attempt
 from sweepfleet.orchestrator.records.models import Skipped, SubsetOutcome
 from sweepfleet.orchestrator.records.nights import NIGHTS_KEPT, next_sweep, nights_after, worst_refits
-from tests.loop.simulation import FLEET, TODAY, conclusion
+from tests.loop.simulation import FLEET, TODAY, conclusion, policy_of
 
 ROWS = ChosenRows(Snapshot(digest="", rows=1, memory=1, file=Blob(path="", size=1, checksum="")), 0)
 REFIT = [("refit", "only its rows changed")]
@@ -35,6 +28,7 @@ class OneSubset:
     def __init__(self, name="a", score=1, **settings):
         self.id, self.settings, self.day = key_of(name), {"retune": "never", **settings}, TODAY
         self.outcome, self.attempts, self.parts = None, {}, {"rows": "", "code": ""}
+        self.final = ""
         self.first_night = self.night(score)
 
     def night(self, score=1, *, days=1, **more):
@@ -44,7 +38,7 @@ class OneSubset:
 
     def batch(self, score=1, *, swept=None, among_worst=True, force=False):
         """Give each task that is run, with its reason. A sweep scores `swept`, or else as a refit does."""
-        policy = Policy(replace(FLEET, **self.settings), self.parts["code"], self.day, force)
+        policy = policy_of(self.settings, self.parts["code"], self.day, force=force)
         first, answer, tasks = first_attempt(policy, self.stored), None, []
         while isinstance(decision := decide(policy, self.stored, first, answer), Run | Compare):
             if isinstance(decision, Compare):
@@ -52,14 +46,15 @@ class OneSubset:
                 continue
             tasks.append((decision.task, decision.reason))
             is_sweep, (folder, _, number) = decision.task == "sweep", decision.attempt.rpartition("/")
+            self.final = folder if decision.task == "final fit" else self.final
             ending = conclusion(swept or score if is_sweep else score, day=self.day)
-            trials = ending.trials * (policy.fleet.trials if is_sweep else 1)
+            trials = ending.trials * (policy.trials if is_sweep else 1)
             self.attempts[folder] = int(number), ending.model_copy(update={"trials": trials})
             if is_sweep and ending.trials[0].score is None:
                 return tasks
         if decision.winner != (earlier := self.stored.winner):
             nights = nights_after(self.outcome.nights if self.outcome else (), earlier, decision.winner)
-            self.outcome = SubsetOutcome.model_construct(status="done", winner=decision.winner, nights=nights)
+            self.outcome = SubsetOutcome.model_construct(status="done", skipped=None, winner=decision.winner, nights=nights)
         return tasks
 
     def nights_swept(self, scores):
@@ -68,14 +63,13 @@ class OneSubset:
     @property
     def stored(self):
         def attempts(folder):
-            final = f"final of {folder}"
-            return Attempts(
-                folder, *self.attempts.get(folder, (0, None)), Attempts(final, *self.attempts.get(final, ()))
-            )
+            return Attempts(folder, *self.attempts.get(folder, ()))
 
         stored = StoredSubset(self.id, ROWS, self.parts, attempts(f"sweep {self.parts}"), self.outcome)
-        winner = stored.winner
-        if winner and winner.code == self.parts["code"] and self.settings["retune"] and not stored.sweep.count:
+        stored, winner = replace(stored, final=attempts(self.final)), stored.winner
+        if winner and winner.parts == self.parts:
+            return replace(stored, known=winner, basis=winner.basis)
+        if winner and winner.code == self.parts["code"] and self.settings["retune"]:
             return replace(stored, basis=winner.basis, refit=attempts(f"refit {self.parts}"))
         return stored
 
@@ -150,7 +144,7 @@ def test_a_final_fit_follows_the_last_task_of_a_night_and_adds_no_score():
 
 def test_a_skipped_subset_is_tried_again_only_on_a_change_or_by_force():
     skipped = SubsetOutcome.model_construct(winner=None, skipped=Skipped(reason="too few", parts={"rows": "old"}))
-    stored, policy = StoredSubset("0", ROWS, {"rows": "old"}, Attempts("sweep"), skipped), Policy(FLEET, "", TODAY)
+    stored, policy = StoredSubset("0", ROWS, {"rows": "old"}, Attempts("sweep"), skipped), policy_of()
 
     assert decide(policy, stored, 1).reason == "too few"
     assert decide(policy, replace(stored, parts={"rows": "new"}), 1).task == "sweep"

@@ -15,10 +15,11 @@ from sweepfleet.base.values import key_of
 from sweepfleet.cache import prepared
 from sweepfleet.cache.backends import Folder
 from sweepfleet.cache.snapshots import Pull, Snapshot, latest_pull, pull_lease
-from sweepfleet.orchestrator.batch.decisions import ChosenRows, Finish, decide, first_attempt
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.policy.stored import ChosenRows
+from sweepfleet.orchestrator.policy.training import Finish, decide, first_attempt
 from sweepfleet.orchestrator.records.attempts import Attempt, AttemptWriter
 from sweepfleet.orchestrator.records.batches import BatchState, SubsetState
 from sweepfleet.orchestrator.records.models import Conclusion, Opening, Trial
@@ -97,10 +98,10 @@ class PlayedNights:
         stored = reader.read(subset, rows)
         first = first_attempt(policy, stored)
         while not isinstance(run := decide(policy, stored, first, among_worst and "refit" in tasks), Finish):
-            self._leave(reader.lease(subset, rows))
+            self._leave(reader.lease(stored))
             self._train(subset, stored, run)
             tasks.append(run.task)
-            stored = reader.read(subset, rows)
+            stored = reader.read(subset, rows, among_worst=among_worst and "refit" in tasks)
         return run
 
     def _pull(self, reader, subset):

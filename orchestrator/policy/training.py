@@ -1,0 +1,231 @@
+"""Which training a subset needs next, and whether its new model serves."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sweepfleet.base.frozen import replace
+from sweepfleet.base.values import key_of
+from sweepfleet.orchestrator.policy.rules import Policy
+from sweepfleet.orchestrator.policy.stored import Attempts, StoredSubset, changes
+from sweepfleet.orchestrator.records.models import (
+    Conclusion,
+    Failure,
+    RefitBasis,
+    Verdict,
+    WinnerRecord,
+    WorkKind,
+    best_trial,
+    commonest_error,
+)
+from sweepfleet.orchestrator.records.nights import next_sweep, worsening
+from sweepfleet.orchestrator.records.outcomes import unasked, verdict_on
+
+TaskKind = WorkKind | Literal["final fit", "evaluate"]
+
+
+@dataclass(frozen=True)
+class Run:
+    """Work for a lane. A final fit takes the config of `model`, and "evaluate" judges it."""
+
+    task: TaskKind
+    attempt: str
+    reason: str
+    model: WinnerRecord | None = None
+
+    @property
+    def folder(self) -> str:
+        return self.attempt.rpartition("/")[0]
+
+
+@dataclass(frozen=True)
+class Compare:
+    """The refit is worse by this fraction. Whether a sweep follows depends on how the rest of the batch fares."""
+
+    worse_by: float
+
+
+@dataclass(frozen=True)
+class Finish:
+    """A new winner has a `verdict`, unless it comes from a side run or a backfill."""
+
+    status: Literal["done", "empty", "skipped", "failed"]
+    winner: WinnerRecord | None = None
+    failure: Failure | None = None
+    reason: str | None = None
+    verdict: Verdict | None = None
+
+
+def first_attempt(policy: Policy, stored: StoredSubset) -> int:
+    """The lowest attempt at a sweep that a batch accepts. Ask once, so that --force opens only one new attempt."""
+    return stored.sweep.count + 1 if policy.force else 1
+
+
+def decide(
+    policy: Policy, stored: StoredSubset, first: int, among_worst: bool | None = None, judged: Verdict | None = None
+) -> Run | Compare | Finish:
+    """`among_worst` is the batch's answer to a Compare, and `judged` what the last "evaluate" found."""
+    outcome, known = stored.outcome, stored.known
+    if not stored.rows.snapshot.rows:
+        return Finish("empty")
+    if outcome and outcome.skipped and outcome.skipped.parts == stored.parts and not policy.force:
+        return Finish("skipped", reason=outcome.skipped.reason)
+
+    if reason := _why_sweep(policy, stored, bool(among_worst)):
+        sweep, found = stored.sweep, stored.sweep.conclusion
+        if sweep.count < first or not found or sweep.has_failed or not _is_enough(len(found.trials), found, policy):
+            return Run("sweep", sweep.to_run(first), reason)
+        is_known = known and (known.attempt, known.trials) == (sweep.last, len(found.trials))
+        winner = known if known and is_known else _winner(policy, stored, sweep, None)
+    elif known:
+        winner = known
+    else:
+        assert stored.refit is not None
+        if stored.refit.conclusion is None:
+            return Run("refit", stored.refit.to_run(), "only its rows changed")
+        winner = _winner(policy, stored, stored.refit, stored.basis)
+        may_compare = among_worst is None and not policy.is_aside(outcome)
+        if may_compare and (worse_by := _worse_by(policy, stored, winner)):
+            return Compare(worse_by)
+    if isinstance(model := _with_its_final_fit(policy, stored, winner), Run):
+        return model
+    return _without_a_model(policy, stored, model) or _with_its_verdict(policy, stored, model, judged)
+
+
+def with_attempts(stored: StoredSubset, run: Run, attempts: Attempts) -> StoredSubset:
+    """Put in what has been read of a task's folder, or what the task has just left there."""
+    return replace(stored, **{"final" if run.task == "final fit" else run.task: attempts})
+
+
+def concluded(stored: StoredSubset, run: Run, conclusion: Conclusion) -> StoredSubset:
+    return with_attempts(stored, run, Attempts(run.folder, int(run.attempt.rpartition("/")[2]), conclusion))
+
+
+def _why_sweep(policy: Policy, stored: StoredSubset, among_worst: bool) -> str | None:
+    """None means that a refit will do, or the known model."""
+    basis, refit, winner = stored.basis, stored.refit, stored.winner
+    if policy.force:
+        return "--force"
+    if stored.sweep.has_failed:
+        return "its last sweep failed"
+    if stored.sweep.conclusion or (basis and not _is_enough(basis.trials, basis, policy)):
+        return "trials or patience was raised"
+    if stored.sweep.count:
+        return "its sweep has begun"
+    if stored.known:
+        return None
+    if winner and policy.date.is_void(winner.day):
+        return f"its model is dated {winner.day}, in the future"
+    if basis is None or refit is None:
+        return f"{', '.join(changed)} changed" if winner and (changed := changes(winner, stored.parts)) else "new"
+    if refit.has_failed:
+        return "its refit failed"
+    if among_worst:
+        return "its refit got worse"
+    days = policy.retune_days
+    is_due = days is not None and policy.date.day >= next_sweep(stored.id, basis.swept_on, days)
+    return "it is due" if is_due and not refit.count else None
+
+
+def _is_enough(trials: int, sweep: Conclusion | RefitBasis, policy: Policy) -> bool:
+    if trials >= policy.trials:
+        return True
+    if sweep.ending == "patience":
+        return policy.patience is not None and policy.patience <= (sweep.patience or 0)
+    return sweep.ending != "trials"
+
+
+def _worse_by(policy: Policy, stored: StoredSubset, refit: WinnerRecord) -> float | None:
+    outcome, earlier = stored.outcome, stored.winner
+    if policy.retune_if_worse is None or not outcome or not earlier:
+        return None
+    return worsening(outcome.nights or [earlier.night], refit.score, policy.mode, policy.retune_if_worse)
+
+
+def _with_its_final_fit(policy: Policy, stored: StoredSubset, winner: WinnerRecord) -> WinnerRecord | Run:
+    if policy.final_fit == bool(winner.final_attempt):
+        return winner
+    if not policy.final_fit:
+        unfitted = {"final_attempt": None, "held_out": None, "held_out_saved": None}
+        return winner.before_final_fit.model_copy(update=unfitted)
+    parent, _, sweep = stored.sweep.folder.rpartition("/")
+    folder = f"{parent}/{sweep}-final-{key_of(winner.attempt, winner.trial)[:8]}"
+    final = stored.final if stored.final and stored.final.folder == folder else Attempts(folder)
+    if final.conclusion is None or final.has_failed:
+        return Run("final fit", final.to_run(), "it has no final fit", winner)
+    fit = final.conclusion.trials[0]
+    model = {"checkpoint": fit.checkpoint, "saved": fit.saved, "final_attempt": final.last}
+    return winner.model_copy(update={**model, "held_out": winner.checkpoint, "held_out_saved": winner.saved})
+
+
+def _without_a_model(policy: Policy, stored: StoredSubset, winner: WinnerRecord) -> Finish | None:
+    """A winner that has only a score must not take the place of one that can predict."""
+    earlier = stored.winner
+    if winner.checkpoint or policy.accept or not earlier or not earlier.checkpoint:
+        return None
+    if earlier.code != winner.code and "predict" not in policy.functions:
+        return None
+    why = (
+        "the best trial saved no checkpoint, although this subset has had one before. Its earlier model stays. "
+        "See that a checkpoint is saved however early the training stops, or pass --accept if none is needed."
+    )
+    return Finish("failed", failure=Failure.of("No model", why))
+
+
+def _with_its_verdict(
+    policy: Policy, stored: StoredSubset, model: WinnerRecord, judged: Verdict | None
+) -> Run | Finish:
+    """A model is judged once. So a batch that finds the same one again undoes no rollback."""
+    serving, earlier = stored.serving, (stored.winner, stored.serving and stored.serving.model)
+    if policy.is_aside(stored.outcome) or any(each and each.id == model.id for each in earlier):
+        return Finish("done", model)
+    if serving is None or serving.pinned or policy.promote == "always":
+        verdict = unasked(serving, model)
+    elif policy.promote == "manual":
+        verdict = verdict_on(model, serving, False, 'promote is "manual"')
+    elif policy.date.is_void(serving.model.day):
+        verdict = verdict_on(model, serving, True, f"the serving model is dated {serving.model.day}, in the future")
+    elif unpaired := policy.unpaired(serving.model):
+        why = f"the serving model cannot be compared: both its training code and {unpaired[0]} have changed"
+        verdict = verdict_on(model, serving, True, why)
+    elif judged and (judged.model, judged.rival) == (model.id, serving.model.id):
+        verdict = judged
+    else:
+        return Run("evaluate", model.attempt, "its model has not been compared with the serving one", model)
+    return Finish("done", model, verdict=verdict)
+
+
+def _winner(policy: Policy, stored: StoredSubset, attempts: Attempts, basis: RefitBasis | None) -> WinnerRecord:
+    """`basis` is given for a refit."""
+    conclusion = attempts.conclusion
+    assert conclusion is not None
+    trials, best = conclusion.trials, best_trial(conclusion.trials, policy.mode)
+    assert best is not None
+    assert best.score is not None
+    return WinnerRecord(
+        config=best.config,
+        exact_config=best.exact_config,
+        score=best.score,
+        metrics=best.metrics,
+        metric=policy.metric,
+        mode=policy.mode,
+        trial=best.number,
+        checkpoint=best.checkpoint,
+        saved=best.saved,
+        attempt=attempts.last,
+        trials=len(trials),
+        failed_trials=sum(trial.error is not None for trial in trials),
+        trial_error=error.summary if (error := commonest_error(trials)) else None,
+        parts=dict(stored.parts),
+        code=policy.code,
+        params=conclusion.params,
+        run_date=conclusion.run_date,
+        work="refit" if basis else "sweep",
+        basis=basis or RefitBasis.of(attempts.last, conclusion, best),
+        batch=conclusion.batch,
+        side=policy.no_promote,
+        time=conclusion.time,
+        rows=stored.rows.snapshot.rows,
+        data_bytes=stored.rows.memory,
+        peak_memory=max(trial.peak_memory for trial in trials),
+        trial_seconds=sum(trial.ended - trial.started for trial in trials),
+    )
