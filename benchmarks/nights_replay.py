@@ -14,8 +14,7 @@ from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
-from sweepfleet.orchestrator.policy.training import concluded
-from sweepfleet.orchestrator.policy.training import Compare, Run, decide
+from sweepfleet.orchestrator.policy.training import Compare, Run, concluded, decide
 from sweepfleet.orchestrator.records.models import Conclusion, SubsetOutcome, Trial, WinnerRecord
 from sweepfleet.orchestrator.records.nights import BatchDate, nights_after, worst_refits
 from sweepfleet.orchestrator.search.points import Array

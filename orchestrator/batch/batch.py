@@ -3,17 +3,16 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import StoreError
-from sweepfleet.cache.targets import open_target
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.forecast_steps import one_host
-from sweepfleet.orchestrator.batch.forecast_writer import ForecastWriter
+from sweepfleet.orchestrator.batch.forecast_writer import ForecastWriter, open_writer
 from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor
 from sweepfleet.orchestrator.batch.lane_tasks import lane_config
@@ -27,7 +26,6 @@ from sweepfleet.orchestrator.batch.store_executor import StoreExecutor
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
-from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.batches import BatchState
 
 _TICK_SECONDS = 0.5
@@ -40,12 +38,15 @@ class Batch(RunningBatch):
         self._events: queue.SimpleQueue[m.Event] = queue.SimpleQueue()
         self._state: LoopState | None = None
         self._is_saved = False
+        self._writer: ForecastWriter | None = None
         # This cuts short whatever waits for the source or the cluster.
         self._abort = threading.Event()
         super().__init__(spec, batch)
 
     def state(self) -> BatchState:
-        return shown if (shown := self._shown).ended else progress_of(self._state, shown)
+        if (shown := self._shown).ended:
+            return shown
+        return progress_of(self._state, shown, self._writer.waiting_for if self._writer else None)
 
     def cancel(self) -> None:
         super().cancel()
@@ -95,7 +96,7 @@ class Batch(RunningBatch):
         pulls = settings.limits.pulls
         snapshots = Snapshots(spec.store, spec.source, pulls=pulls, place=cluster.at_source, cancel=self._abort)
         subsets = spec.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
-        writer = self._open_writer(stack, subsets)
+        writer = self._writer = stack.enter_context(open_writer(spec, subsets, tell, self._abort))
         spec.describe_fleet(subsets)
         reader = SubsetReader(spec, snapshots, subsets)
         forecast_rows = RowsFinder(spec, snapshots, subsets, predicts=True)
@@ -115,10 +116,3 @@ class Batch(RunningBatch):
         rules = BatchRules(batch, spec.policy, settings.limits, types, request.priority, request.trains, bool(writer))
         state, commands = begin(rules, subsets, reader.winners, time.time())
         self._loop(state.warn(spec.warnings), commands, execute)
-
-    def _open_writer(self, stack: ExitStack, subsets: Sequence[Subset]) -> ForecastWriter | None:
-        if (spec := self._spec).target is None:
-            return None
-        target = stack.enter_context(closing(open_target(spec.target, spec.source)))
-        target.check([{**subset.values, **spec.params_of(subset)} for subset in subsets])
-        return stack.enter_context(closing(ForecastWriter(spec, target, self._events.put)))

@@ -16,7 +16,7 @@ _HEARTBEAT_SECONDS = 20
 _SUBSETS_SAVED_PER_SECOND = 500
 
 
-def progress_of(state: LoopState | None, heading: BatchState) -> BatchState:
+def progress_of(state: LoopState | None, heading: BatchState, target_waits_for: str | None = None) -> BatchState:
     """`heading` is the batch as it was before it had any subsets."""
     if state is None:
         return heading.model_copy(update={"updated": time.time()})
@@ -25,7 +25,7 @@ def progress_of(state: LoopState | None, heading: BatchState) -> BatchState:
         update={
             "subsets": tuple(state.subsets[position].shown for position in range(len(state.subsets))),
             "lanes": tuple(sorted(lanes, key=lambda lane: (lane.opened, lane.id))),
-            "waiting_for": (state.waiting_for or "waiting for a lane") if state.waiting else None,
+            "waiting_for": target_waits_for or ((state.waiting_for or "waiting for a lane") if state.waiting else None),
             "updated": time.time(),
             "warnings": state.warnings,
             "stopped_early": state.stopped_early,

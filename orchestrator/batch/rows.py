@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from sweepfleet.cache.scan import Scan
 from sweepfleet.cache.snapshots import RowsRequest, Snapshot, Snapshots
+from sweepfleet.orchestrator.batch.decisions import ChosenRows
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.policy.stored import ChosenRows
 
 
 class RowsFinder:

@@ -30,12 +30,12 @@ from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import TaskResult
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
+from sweepfleet.orchestrator.policy.training import Run, with_attempts
 from sweepfleet.orchestrator.policy.training import decide as decide_subset
 from sweepfleet.orchestrator.records.batches import BatchState
 from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Failure, SubsetOutcome, Trial
-from sweepfleet.orchestrator.records.outcomes import News, after_news
 from sweepfleet.orchestrator.records.nights import BatchDate
-from sweepfleet.orchestrator.policy.training import Run, with_attempts
+from sweepfleet.orchestrator.records.outcomes import News, after_news
 from tests.capacity.helpers import GB, kind
 
 FLEET = sf.Fleet("demand", query="select", subsets=[], train=lambda config, data: None, space={}, metric="m", trials=1)
@@ -98,9 +98,7 @@ def earlier_night(position, days_ago, outcome):
     day, folder = TODAY - timedelta(days_ago), f"{position}/night {days_ago}"
     snapshot = Snapshot(digest="", rows=1, memory=10**6, file=Blob(path="", size=1, checksum=""))
     sweep = Attempts(folder, 1, conclusion(1, day=day, attempt=f"{folder}/1"))
-    finish = decide_subset(
-        policy_of(day=day), StoredSubset("0", ChosenRows(snapshot, 0), {}, sweep, outcome), 1
-    )
+    finish = decide_subset(policy_of(day=day), StoredSubset("0", ChosenRows(snapshot, 0), {}, sweep, outcome), 1)
     return News(Subset({"n": position}), "done", str(day), finish.winner, verdict=finish.verdict)
 
 

@@ -10,7 +10,6 @@ import sweepfleet as sf
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Blob
-from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
 from sweepfleet.orchestrator.policy.training import Compare, Run, decide, first_attempt
 from sweepfleet.orchestrator.records.models import Skipped, SubsetOutcome
@@ -54,7 +53,9 @@ class OneSubset:
                 return tasks
         if decision.winner != (earlier := self.stored.winner):
             nights = nights_after(self.outcome.nights if self.outcome else (), earlier, decision.winner)
-            self.outcome = SubsetOutcome.model_construct(status="done", skipped=None, winner=decision.winner, nights=nights)
+            self.outcome = SubsetOutcome.model_construct(
+                status="done", skipped=None, winner=decision.winner, nights=nights
+            )
         return tasks
 
     def nights_swept(self, scores):
