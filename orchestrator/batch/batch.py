@@ -96,7 +96,8 @@ class Batch(RunningBatch):
         pulls = settings.limits.pulls
         snapshots = Snapshots(spec.store, spec.source, pulls=pulls, place=cluster.at_source, cancel=self._abort)
         subsets = spec.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
-        writer = self._writer = stack.enter_context(open_writer(spec, subsets, tell, self._abort))
+        writer = stack.enter_context(open_writer(spec, subsets, tell, self._abort)) if spec.target else None
+        self._writer = writer
         spec.describe_fleet(subsets)
         reader = SubsetReader(spec, snapshots, subsets)
         forecast_rows = RowsFinder(spec, snapshots, subsets, predicts=True)

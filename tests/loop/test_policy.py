@@ -53,9 +53,7 @@ class OneSubset:
                 return tasks
         if decision.winner != (earlier := self.stored.winner):
             nights = nights_after(self.outcome.nights if self.outcome else (), earlier, decision.winner)
-            self.outcome = SubsetOutcome.model_construct(
-                status="done", skipped=None, winner=decision.winner, nights=nights
-            )
+            self.outcome = SubsetOutcome.model_construct(status="done", winner=decision.winner, nights=nights)
         return tasks
 
     def nights_swept(self, scores):
