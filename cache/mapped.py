@@ -3,6 +3,7 @@
 The file holds the raw buffers, then the pickle with the buffers' places, then the offset of that pickle.
 """
 
+import inspect
 import io
 import mmap
 import pickle
@@ -61,7 +62,21 @@ class _OutOfBandPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 value.dtype,
                 value.shape,
             )
+        if (inspect.isfunction(value) or inspect.isclass(value)) and _named(value.__module__, value.__name__) is value:
+            return _named_or_copy, (value.__module__, value.__name__, cloudpickle.dumps(value))
         return super().reducer_override(value)
+
+
+def _named(module_name: str, name: str) -> Any:
+    """Find a class or a function of the fleet's file, whose module on a host was made in memory."""
+    module = sys.modules.get(module_name)
+    found = getattr(module, name, None) if getattr(module, "__spec__", True) is None else None
+    return found if inspect.isfunction(found) or inspect.isclass(found) else None
+
+
+def _named_or_copy(module_name: str, name: str, copy: bytes) -> Any:
+    """`train` could not pickle a copy into its model. Only a process that is no host, such as an actor, gets one."""
+    return _named(module_name, name) or pickle.loads(copy)
 
 
 def _is_plain(tensor: Any, torch: Any) -> bool:

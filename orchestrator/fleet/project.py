@@ -115,6 +115,13 @@ def _find_module(module: str) -> Path | None:
     )
 
 
+def module_names(file: Path) -> tuple[str, str]:
+    """Give the name that a fleet's file is loaded under if its own is taken, and then its usual one."""
+    name = _name_of(file)
+    spare = name.removesuffix(file.stem) + "sweepfleet_" + "".join(filter(str.isalnum, file.stem))
+    return spare, spare if name in sys.stdlib_module_names or not file.stem.isidentifier() else name
+
+
 def _name_of(file: Path) -> str:
     return ".".join(file.relative_to(_package_root(file)).with_suffix("").parts).removesuffix(".__init__")
 
@@ -157,9 +164,8 @@ def _import(file: Path, root: Path) -> ModuleType:
     sys.path[:0] = _loaded_paths
     importlib.invalidate_caches()
 
-    name = _name_of(file)
-    if name in sys.modules or name in sys.stdlib_module_names or not file.stem.isidentifier():
-        name = name.removesuffix(file.stem) + "sweepfleet_" + "".join(filter(str.isalnum, file.stem))
+    spare_name, name = module_names(file)
+    name = spare_name if name in sys.modules else name
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec is not None
     before, wrote_bytecode = set(sys.modules), sys.dont_write_bytecode

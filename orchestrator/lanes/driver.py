@@ -37,6 +37,7 @@ from sweepfleet.orchestrator.lanes.output import captured, read_log
 from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in
+from sweepfleet.orchestrator.lanes.watchdog import Watchdog
 from sweepfleet.orchestrator.records.fleet_records import damage
 from sweepfleet.orchestrator.records.models import Failure
 
@@ -74,9 +75,11 @@ class Driver:
         code = config.code.deliver(self._scratch / "project")
         variables = code.environment() | host_environment(self._shape)
         for options in self._host_options:
-            host = ray.remote(Host).options(**options, **WITHOUT_TASK_EVENTS, runtime_env={"env_vars": variables})
+            watchdog = Watchdog(config.idle_seconds, has_gpu=self._shape.trial.gpu > 0)
+            runtime_env = {"env_vars": variables | watchdog.environment()}
+            host = ray.remote(Host).options(**options, **WITHOUT_TASK_EVENTS, runtime_env=runtime_env)
             spawn = partial(host.remote, code, self._work)
-            self._slots.append(HostSlot(spawn, config.for_hosts, self._shape.trial.memory))
+            self._slots.append(HostSlot(spawn, config.for_hosts, self._shape.trial.memory, watchdog))
         code.install()
         try:
             self._tuning = SimpleNamespace(**code.load(config.for_driver))

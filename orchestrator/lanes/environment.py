@@ -1,10 +1,12 @@
 """The environment variables of a lane's processes, and what Ray is told of them all."""
 
 import math
+import os
 
 from sweepfleet.orchestrator.capacity import LaneShape
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
+_CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 # Ray would record each call for its dashboard, at a cost in every process and in the head's memory.
 WITHOUT_TASK_EVENTS = {"enable_task_events": False}
@@ -24,6 +26,9 @@ DRIVER_ENVIRONMENT = {
 
 def host_environment(shape: LaneShape) -> dict[str, str]:
     variables = dict.fromkeys(_THREAD_VARIABLES, str(max(1, math.floor(shape.trial.cpu))))
+    if shape.trial.gpu:
+        # Deterministic mode needs this. Torch reads it once in a process, so a trial would set it too late.
+        variables[_CUBLAS] = os.environ.get(_CUBLAS, ":4096:8")
     if shape.actors:
         # Tune would look for room for a trial's actors in a second bundle, and such a lane has only one.
         variables["TUNE_DISABLE_RESOURCE_CHECKS"] = "1"

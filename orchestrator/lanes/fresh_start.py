@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Generic, TypeVar
@@ -27,10 +27,12 @@ class FreshStart(Generic[Loaded]):
     Libraries stay imported, which is what makes a host warm. The user's own modules are imported again for each task.
     """
 
-    def __init__(self, load: Callable[[], Loaded], warm_up: Callable[[], None] = lambda: None) -> None:
-        self._load, self._ours = load, set(sys.modules)
+    def __init__(
+        self, load: Callable[[], AbstractContextManager[Loaded]], warm_up: Callable[[], None] = lambda: None
+    ) -> None:
+        self._load, self._copy, self._ours = load, ExitStack(), set(sys.modules)
         with lasting_imports():
-            self.code = load()
+            self.code = self._copy.enter_context(load())
             warm_up()
         self._settings, self._leftovers = ProcessSettings(), Leftovers()
         self._temporary = tempfile.gettempdir()
@@ -39,13 +41,14 @@ class FreshStart(Generic[Loaded]):
     def renew(self) -> bool:
         """Undo the last task. Returns False if that cannot be done, and the process must be replaced."""
         del self.code
+        self._copy.close()
         self._forget_modules()
         if not (self._leftovers.end() and self._settings.restore()):
             return False
         modules = len(sys.modules)
         try:
             reset_libraries()
-            self.code = self._load()
+            self.code = self._copy.enter_context(self._load())
         except (Exception, SystemExit):
             # Some modules cannot be imported twice, such as one that registers an operator with torch.
             return False

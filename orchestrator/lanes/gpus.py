@@ -47,6 +47,7 @@ class HostGpu:
             # After a device-side assert, every CUDA call of this process raises.
             torch.cuda.synchronize()
             torch.cuda.empty_cache()
+            _reset_figures(torch)
             return bool(torch.cuda.memory_allocated() <= self._baseline + _MAX_LEFTOVER)
         except RuntimeError:
             return False
@@ -82,10 +83,18 @@ class HostGpu:
             ones = torch.ones(8, 8, device="cuda")
             (ones @ ones).sum().item()
         self._baseline = torch.cuda.memory_allocated()
+        _reset_figures(torch)
 
 
 def _torch() -> Any:
     return sys.modules.get("torch")
+
+
+def _reset_figures(torch: Any) -> None:
+    """A trial may report its peak memory, or choose its batch size by it."""
+    for device in range(torch.cuda.device_count()):
+        torch.cuda.reset_peak_memory_stats(device)
+        torch.cuda.reset_accumulated_memory_stats(device)
 
 
 def _allocations() -> int:

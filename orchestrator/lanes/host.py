@@ -1,7 +1,9 @@
 """The host: a warm actor that holds one trial's CPUs and GPU, and runs the user's code, one piece after another."""
 
+import faulthandler
 import multiprocessing.util
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -19,12 +21,14 @@ from sweepfleet.orchestrator.lanes.fresh_start import FreshStart
 from sweepfleet.orchestrator.lanes.gpus import HostGpu
 from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, HostedTrial, TrialStep
+from sweepfleet.orchestrator.lanes.openmp import end_pools_before_forks
 from sweepfleet.orchestrator.lanes.output import captured
 from sweepfleet.orchestrator.lanes.shipping import Delivered
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in, look_for_gputil_once
 from sweepfleet.orchestrator.records.models import Failure
 
 LOG = "output.log"
+SHOW_STACKS = signal.SIGQUIT
 
 _MIN_ALLOWED_GROWTH = 512 * 2**20
 
@@ -49,22 +53,22 @@ class Host:
         self._trial_is_well = False
         keep_staging_in(staging)
         look_for_gputil_once()
+        end_pools_before_forks()
+        faulthandler.register(SHOW_STACKS, file=2)
         # By default it lies in the temporary folder, which is a trial's own. The staging folder's parent is the lane's.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(staging.with_name("inductor")))
 
-    def load(self, payload: bytes, memory: int) -> int | Failure:
-        """Import the user's code and warm up. Returns this process's id."""
+    def load(self, payload: bytes, memory: int) -> tuple[int, list[str]] | Failure:
+        """Import the user's code and warm up. Returns this process's id, and its GPUs."""
         self._code.install()
         try:
-            self._fresh: FreshStart[UserCode] = FreshStart(
-                lambda: self._code.load(payload, lend_classes=True), self._warm_up
-            )
+            self._fresh: FreshStart[UserCode] = FreshStart(self._code.loader(payload), self._warm_up)
         except SweepfleetError as error:
             return Failure.of("", str(error))
         except Exception as error:
             return failure_of(error)
         self._health = Health(max(_MIN_ALLOWED_GROWTH, memory // 2))
-        return os.getpid()
+        return os.getpid(), [str(each) for each in ray.get_gpu_ids()]
 
     def call(self, function: Callable[[UserCode], object], folder: Path) -> object:
         """Give what the function returns or, if it raises, a Failure."""

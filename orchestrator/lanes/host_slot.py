@@ -1,8 +1,10 @@
 """The place for one host in a lane, as the driver sees it, with whichever host lives there now."""
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 import ray
@@ -13,10 +15,14 @@ from sweepfleet.base.units import format_size
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, classify
 from sweepfleet.orchestrator.lanes.health import private_memory
-from sweepfleet.orchestrator.lanes.host import HostReport
+from sweepfleet.orchestrator.lanes.host import SHOW_STACKS, HostReport, UserCode
+from sweepfleet.orchestrator.lanes.watchdog import Timeout, Watchdog
 from sweepfleet.orchestrator.records.models import Failure
 
+T = TypeVar("T")
+
 _MAX_FAILED_STARTS = 3
+_WATCH_SECONDS = 0.1
 
 
 class UnloadableError(SweepfleetError):
@@ -34,8 +40,10 @@ class UnloadableError(SweepfleetError):
 
 
 class HostSlot:
-    def __init__(self, spawn: Callable[[], Any], payload: bytes, memory: int) -> None:
-        self._spawn, self._payload, self._memory = spawn, payload, memory
+    """Every call of the user's code goes the same way: `begin`, `watch` while it runs, and `receive`."""
+
+    def __init__(self, spawn: Callable[[], Any], payload: bytes, memory: int, watchdog: Watchdog) -> None:
+        self._spawn, self._payload, self._memory, self.watchdog = spawn, payload, memory, watchdog
         self._failed_starts = 0
         self._closed = False
         self.peak: int
@@ -45,6 +53,8 @@ class HostSlot:
         """Say whether the host is warm and alive. One that died while idle is replaced, and no trial is blamed."""
         if self._process is None and ray.wait([self._loading], timeout=timeout)[0]:
             self._finish_loading()
+        elif self._process is None and (objection := self.watchdog.objection()):
+            raise UnloadableError(f"The fleet's code cannot be loaded on the node: {objection}")
         if self._process is not None and not _is_alive(self._process):
             self.replace()
         return self._process is not None
@@ -53,9 +63,21 @@ class HostSlot:
         while not self.is_ready(timeout=1):
             pass
 
+    def call(self, name: str, function: Callable[[UserCode], T], folder: Path, timeout: Timeout) -> T | Failure:
+        """Run a function under the watchdog, with its output and temporary files in `folder`, and reset the host."""
+        self.wait()
+        self.peak = 0
+        self.begin(name, timeout)
+        # A host takes its calls in order, so it goes straight on to the reset.
+        answer, report = self.host.call.remote(function, folder), self.host.finish.remote()
+        value: T | Failure = self.result(answer)
+        self.finished(report)
+        return value
+
     def finished(self, answer: "ray.ObjectRef[Any]") -> tuple[str, ...]:
         """Take the answer to `Host.finish`, and replace a host that is dead or unfit. Returns its warnings."""
-        report = found if isinstance(found := self.receive(answer), HostReport) else HostReport(sound=False)
+        self.begin("the reset of the host", Timeout(""))
+        report = found if isinstance(found := self.result(answer), HostReport) else HostReport(sound=False)
         if not report.sound:
             self.replace()
         return report.warnings
@@ -72,10 +94,29 @@ class HostSlot:
     def kill(self) -> None:
         ray.kill(self.host)
 
-    def watch_memory(self) -> None:
+    def begin(self, call: str, timeout: Timeout) -> None:
+        """Start the clock for the call that the host is at now."""
+        self.watchdog.begin(call, timeout)
+        self._timed_out: Failure | None = None
+
+    def note_memory(self) -> None:
         with suppress(psutil.Error):
             if self._process is not None:
                 self.peak = max(self.peak, private_memory(self._process))
+
+    def watch(self) -> None:
+        """Note the host's memory, and kill the host if its call has hung."""
+        self.note_memory()
+        if self._process and not self._timed_out and (objection := self.watchdog.objection()):
+            self._timed_out = Failure.of("Timeout", objection)
+            _end_hung(self._process)
+            self.kill()
+
+    def result(self, answer: "ray.ObjectRef[Any]") -> Any:
+        """Watch the host until it answers, and then `receive`."""
+        while not ray.wait([answer], timeout=_WATCH_SECONDS)[0]:
+            self.watch()
+        return self.receive(answer)
 
     def receive(self, answer: "ray.ObjectRef[Any]") -> Any:
         """Give a host's answer, or why it died. The kernel kills without a word, so its memory is the only clue."""
@@ -87,6 +128,8 @@ class HostSlot:
             # The answer could not be pickled, or the task's folder could not be made.
             return classify(error.cause)
         except RayError as error:
+            if self._timed_out:
+                return self._timed_out
             if not isinstance(error, OutOfMemoryError) and self.peak <= self._memory:
                 return InfrastructureFault.of("Host died", "the process that ran it crashed or was killed", str(error))
             used = f"the host used {format_size(self.peak)}, and {format_size(self._memory)} was planned"
@@ -96,6 +139,7 @@ class HostSlot:
     def _start(self) -> None:
         self.host = self._spawn()
         self.peak = 0
+        self.begin("its import", Timeout(""))
         self._process: psutil.Process | None = None
         self._loading = self.host.load.remote(self._payload, self._memory)
 
@@ -111,10 +155,22 @@ class HostSlot:
         if isinstance(answer, Failure):
             raise UnloadableError.of(answer)
         self._failed_starts = 0
+        pid, self.watchdog.gpus = answer
         try:
-            self._process = psutil.Process(answer)
+            self._process = psutil.Process(pid)
         except psutil.NoSuchProcess:
             self.replace()
+
+
+def _end_hung(host: psutil.Process) -> None:
+    """Have the host write its stacks into the call's log, and then kill it with its children."""
+    with suppress(psutil.Error):
+        processes = [host, *host.children(recursive=True)]
+        host.send_signal(SHOW_STACKS)
+        time.sleep(_WATCH_SECONDS)
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from sweepfleet.cache.data import Data
 from sweepfleet.orchestrator.fleet.definition import with_data
 from sweepfleet.orchestrator.lanes.faults import disk_has_no_room
+from sweepfleet.orchestrator.lanes.fleet_module import with_own_functions
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, is_last, score_of, with_plain_numbers
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo
@@ -50,7 +51,8 @@ class HostedTrial:
         self._assignment = assignment
         self._best = assignment.resume.score_with_checkpoint if assignment.resume else None
         self._reports = 0
-        self.trainable = LiveTrainable(with_data(train, assignment.data), assignment.arguments)
+        arguments = {**assignment.arguments, "config": with_own_functions(assignment.arguments["config"])}
+        self.trainable = LiveTrainable(with_data(train, assignment.data), arguments)
         if assignment.uses_ray_train:
             self.trainable.keep_train_queue_here()
         if resume := assignment.resume:

@@ -7,7 +7,6 @@ from typing import Any
 
 import ray
 
-from sweepfleet.base.units import format_duration
 from sweepfleet.orchestrator.lanes.host import LOG
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, TrialStep
@@ -16,6 +15,7 @@ from sweepfleet.orchestrator.lanes.scoring import ReportedValues
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo, with_checkpoint
 from sweepfleet.orchestrator.lanes.tune_adapter.controller import folders_of
+from sweepfleet.orchestrator.lanes.watchdog import Timeout
 from sweepfleet.orchestrator.records.models import Failure
 
 _STOP_SECONDS = 60
@@ -35,8 +35,8 @@ class LiveTrial:
         self.failure: Failure | None = None
         self.last, self.reported = TrialStep({}), ReportedValues()
         self._copied = time.monotonic()
-        self._deadline = time.monotonic() + limit if (limit := self._settings.trial_timeout) else None
-        self._killed = self._draining = False
+        self._draining = False
+        slot.begin("the trial", Timeout("trial_timeout", self._settings.trial_timeout))
         slot.peak = 0
 
     def step(self) -> "ray.ObjectRef[Any]":
@@ -47,24 +47,23 @@ class LiveTrial:
     def stepped(self, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception:
         """Take in the host's steps, and give the last one's result."""
         steps: list[TrialStep | Failure] | Failure = self.slot.receive(answer)
-        self.slot.watch_memory()
+        self.slot.watchdog.reported()
+        self.slot.note_memory()
         return [self._take(step) for step in (steps if isinstance(steps, list) else [steps])][-1]
 
     def checkpoint(self) -> tuple[Path | None, dict[str, Any]]:
         return self.last.checkpoint, self.last.result
 
     def tick(self, *, draining: bool) -> None:
-        self.slot.watch_memory()
+        self.slot.watch()
         self._draining = draining
-        if self._deadline and time.monotonic() > self._deadline and not self._killed:
-            self._killed = True
-            self.slot.kill()
         if self.ended is None and self.checkpoints.has_unsaved_checkpoint and (draining or self._copy_is_due()):
             self.checkpoints.save_progress()
             self._copied = time.monotonic()
 
     def stop(self) -> "ray.ObjectRef[Any]":
-        self.ended, self._deadline = time.time(), time.monotonic() + _STOP_SECONDS
+        self.ended = time.time()
+        self.slot.begin("the end of the trial", Timeout("", _STOP_SECONDS))
         answer: ray.ObjectRef[Any] = self.slot.host.finish.remote()
         return answer
 
@@ -82,8 +81,7 @@ class LiveTrial:
 
     def _take(self, step: TrialStep | Failure) -> dict[str, Any] | Exception:
         if isinstance(step, Failure):
-            limit = f"the trial ran for longer than trial_timeout, {format_duration(self._settings.trial_timeout or 0)}"
-            self.failure = Failure.of("Timeout", limit) if self._killed else step
+            self.failure = step
             return TrialFailedError(self.failure.traceback or self.failure.summary)
         if is_echo(step.result):
             return dict(step.result)

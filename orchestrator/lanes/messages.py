@@ -9,6 +9,7 @@ from typing import Any
 from sweepfleet.base.values import Scalar, Value
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.lanes import watchdog
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.shipping import Code
 from sweepfleet.orchestrator.records.models import Checkpoint, Failure, Mode, WinnerRecord
@@ -50,6 +51,8 @@ class LaneConfig:
     prepare_timeout: float | None = None
     forced_by: str | None = None
     """With --force, the batch's id: a value that another batch prepared is made again."""
+    idle_seconds: float = field(default_factory=lambda: watchdog.IDLE_SECONDS)
+    """How long a call that has no timeout may be idle."""
 
 
 @dataclass(frozen=True)

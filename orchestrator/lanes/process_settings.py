@@ -1,13 +1,17 @@
 """The settings of a process and of its libraries that a task may change, and how each is put back."""
 
+import decimal
 import gc
+import locale
 import logging
 import multiprocessing
 import operator
 import os
 import random
+import resource
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -37,18 +41,18 @@ class ProcessSettings:
     """Remembers the settings as they are when it is made."""
 
     def __init__(self) -> None:
-        self._first = _read()
+        self._first = dict(_read())
         self._modules: dict[str, dict[str, Any]] = {}
         self._note_modules()
 
     @contextmanager
     def keeping_changes(self) -> Iterator[None]:
         """What a library sets up as it is imported must stay, since it is not imported twice."""
-        before = _read()
+        before = dict(_read())
         try:
             yield
         finally:
-            for group, values in _read().items():
+            for group, values in _read():
                 earlier, first = before.get(group, {}), self._first.setdefault(group, {})
                 # A setting that the task had changed before the import would take that change along.
                 first |= {
@@ -61,11 +65,10 @@ class ProcessSettings:
     def restore(self) -> bool:
         """Returns whether every setting could be put back."""
         try:
-            for group, values in _read().items():
-                first = self._first.setdefault(group, values)
-                for key in first.keys() | values.keys() if _differ(first, values) else ():
-                    if _differ(wanted := first.get(key, _ABSENT), values.get(key, _ABSENT)):
-                        group.write(sys.modules[group.module], key, wanted)
+            for group, values in _read():
+                if _differ(first := self._first.setdefault(group, values), values):
+                    _put_back(group, first)
+            time.tzset()
             self._unpatch_modules()
             if torch := sys.modules.get("torch"):
                 # Each thread has its own number, so this one cannot see what a trial's has left for the next.
@@ -77,7 +80,7 @@ class ProcessSettings:
     def _note_modules(self) -> None:
         for name, module in list(sys.modules.items()):
             # Comparing every module after each task would cost milliseconds.
-            is_watched = name == "builtins" or not ("." in name or name[:1] == "_" or name in sys.stdlib_module_names)
+            is_watched = not ("." in name or name[:1] == "_")
             if is_watched and name not in self._modules and hasattr(module, "__dict__") and not is_own(module):
                 self._modules[name] = dict(vars(module))
 
@@ -97,10 +100,13 @@ class ProcessSettings:
 def reset_libraries() -> None:
     """Seed the generators anew, as a new process does, and drop what libraries keep of the last task."""
     random.seed()
+    for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
+        signal.setitimer(timer, 0)
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
+        torch.set_flush_denormal(False)
         if torch.cuda.is_initialized():
             torch.cuda.seed_all()
     if "torch._dynamo" in sys.modules:
@@ -110,14 +116,22 @@ def reset_libraries() -> None:
         pyplot.close("all")
 
 
-def _read() -> dict[_Group, Values]:
-    found = {}
+def _read() -> Iterator[tuple[_Group, Values]]:
     for group in _GROUPS:
         if module := sys.modules.get(group.module):
-            # A module that another thread is still importing lacks some of its attributes.
+            # An older release lacks some settings, and so does a module that another thread is still importing.
             with suppress(AttributeError):
-                found[group] = group.read(module)
-    return found
+                yield group, group.read(module)
+
+
+def _put_back(group: _Group, first: Values) -> None:
+    module = sys.modules[group.module]
+    values = group.read(module)
+    for key in first | values:
+        if _differ(wanted := first.get(key, _ABSENT), values.get(key, _ABSENT)):
+            group.write(module, key, wanted)
+            # A setting may follow an earlier one, for as long as it is not written itself.
+            values = group.read(module)
 
 
 def _differ(one: Any, other: Any) -> bool:
@@ -161,11 +175,28 @@ def _list(name: str) -> _Pair:
     )
 
 
-def _write_variable(_: object, name: str, value: str) -> None:
-    if value is _ABSENT:
-        del os.environ[name]
-    else:
-        os.environ[name] = value
+def _mapping(module: str, name: str, copy: Callable[[Any], Values] = dict) -> _Group:
+    def write(module: Any, key: Any, value: Any) -> None:
+        if value is _ABSENT:
+            del getattr(module, name)[key]
+        else:
+            getattr(module, name)[key] = value
+
+    return _Group(module, lambda module: copy(getattr(module, name)), write)
+
+
+def _attributes(module: str, *paths: str) -> _Group:
+    return _pairs(module, **{path: _attribute(path) for path in paths})
+
+
+def _decimal_context(get: Callable[[], decimal.Context]) -> _Group:
+    def read(_: object) -> Values:
+        context, names = get(), ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
+        return {name: getattr(context, name) for name in names} | {
+            name: dict(getattr(context, name)) for name in ("traps", "flags")
+        }
+
+    return _Group("decimal", read, lambda _, key, to: setattr(get(), key, to))
 
 
 def _umask(_: object) -> int:
@@ -222,20 +253,50 @@ _TORCH = _pairs(
         lambda torch, to: torch.use_deterministic_algorithms(to[0], warn_only=to[1]),
     ),
     precision=_called("get_float32_matmul_precision", "set_float32_matmul_precision"),
-    **{f"cudnn_{name}": _attribute(f"backends.cudnn.{name}") for name in ("benchmark", "deterministic", "allow_tf32")},
 )
+_TORCH_BACKENDS = (
+    *(f"cudnn.{name}" for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    *(f"cuda.matmul.allow_{name}" for name in ("tf32", "fp16_reduced_precision_reduction")),
+    *("cuda.matmul.allow_bf16_reduced_precision_reduction", "mkldnn.enabled", "mkldnn.deterministic"),
+)
+_OPERATIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE, resource.RLIMIT_NOFILE)
 _GROUPS = (
-    _Group("os", lambda _: dict(os.environ), _write_variable),
+    # First, since all else relies on them.
+    _mapping("builtins", "__dict__"),
+    _mapping("os", "environ"),
+    _Group(
+        "resource",
+        lambda _: {each: resource.getrlimit(each) for each in _LIMITS},
+        lambda _, *to: resource.setrlimit(*to),
+    ),
+    _pairs("os", cpus=(lambda _: os.sched_getaffinity(0), lambda _, to: os.sched_setaffinity(0, to))),
+    # Only root may take this back, and so the host is replaced.
+    _pairs("os", niceness=(lambda _: os.nice(0), lambda _, to: os.setpriority(os.PRIO_PROCESS, 0, to))),
+    _pairs(
+        "locale", all=(lambda _: locale.setlocale(locale.LC_ALL), lambda _, to: locale.setlocale(locale.LC_ALL, to))
+    ),
+    _decimal_context(decimal.getcontext),
+    # A new thread, such as a trial's, starts from this one.
+    _decimal_context(lambda: decimal.DefaultContext),
+    _pairs("calendar", first_day=_called("firstweekday", "setfirstweekday")),
+    _pairs("csv", field_size=_called("field_size_limit", "field_size_limit")),
     _pairs("os", folder=_called("getcwd", "chdir"), umask=(_umask, lambda _, to: os.umask(to))),
     _pairs(
         "sys",
         path=_list("path"),
         argv=_list("argv"),
         recursion=_called("getrecursionlimit", "setrecursionlimit"),
+        switching=_called("getswitchinterval", "setswitchinterval"),
+        digits=_called("get_int_max_str_digits", "set_int_max_str_digits"),
         **{name: _attribute(name) for name in ("stdin", "stdout", "stderr", "excepthook")},
     ),
     _Group("signal", lambda _: {each: signal.getsignal(each) for each in _SIGNALS}, lambda _, *to: signal.signal(*to)),
-    _pairs("gc", enabled=(lambda _: gc.isenabled(), lambda _, to: gc.enable() if to else gc.disable())),
+    _pairs(
+        "gc",
+        enabled=(lambda _: gc.isenabled(), lambda _, to: gc.enable() if to else gc.disable()),
+        thresholds=(lambda _: gc.get_threshold(), lambda _, to: gc.set_threshold(*to)),
+    ),
     _pairs("socket", timeout=_called("getdefaulttimeout", "setdefaulttimeout")),
     _pairs(
         "multiprocessing",
@@ -248,7 +309,23 @@ _GROUPS = (
     _pairs("logging", disabled=(lambda _: logging.root.manager.disable, lambda _, to: logging.disable(to))),
     _pairs("warnings", filters=(lambda _: list(warnings.filters), _write_filters)),
     _Group("numpy", lambda numpy: numpy.geterr(), lambda numpy, key, to: numpy.seterr(**{key: to})),
+    _pairs("numpy", printing=(lambda np: np.get_printoptions(), lambda np, to: np.set_printoptions(**to))),
+    _pairs("pyarrow", threads=_called("cpu_count", "set_cpu_count")),
+    # Reading the backend in the usual way would choose one.
+    _mapping("matplotlib", "rcParams", lambda params: {**dict(dict.items(params)), "backend": None}),
     _Group("pandas", lambda pandas: dict(_flat(pandas.options.d)), lambda pandas, *option: pandas.set_option(*option)),
     _Group("sklearn", lambda sklearn: sklearn.get_config(), lambda sklearn, key, to: sklearn.set_config(**{key: to})),
+    # Torch's precision has three levels of settings. Each overwrites, or shows through, the ones below it.
+    _attributes("torch.backends", "fp32_precision", "cudnn.fp32_precision", "mkldnn.fp32_precision"),
     _TORCH,
+    _attributes("torch.backends", *_TORCH_BACKENDS),
+    _attributes("torch.backends", *(f"{each}.fp32_precision" for each in _OPERATIONS)),
+    _pairs(
+        "torch.backends.cuda",
+        **{
+            name: _called(f"{name}_sdp_enabled", f"enable_{name}_sdp")
+            for name in ("flash", "mem_efficient", "math", "cudnn")
+        },
+    ),
+    _pairs("torch.multiprocessing", sharing=_called("get_sharing_strategy", "set_sharing_strategy")),
 )

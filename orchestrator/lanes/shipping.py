@@ -6,16 +6,16 @@ imports from the project is imported on the node: from the project's folder on t
 
 import importlib.abc
 import importlib.machinery
-import inspect
 import io
 import os
 import pickle
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from ray import cloudpickle
@@ -23,10 +23,12 @@ from ray import cloudpickle
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.fleet import bundle
 from sweepfleet.orchestrator.fleet.origins import is_installed, is_own
-from sweepfleet.orchestrator.fleet.project import Project
+from sweepfleet.orchestrator.fleet.project import Project, module_names
+from sweepfleet.orchestrator.lanes.fleet_module import FleetFile, FleetModule
+
+_MAX_SPARE_BYTES = 10**6
 
 _registering = threading.Lock()
-_lent: list[tuple[ModuleType, str]] = []
 
 
 @dataclass(frozen=True)
@@ -75,28 +77,33 @@ class Delivered:
         sys.dont_write_bytecode = True
         sys.meta_path.insert(0, _AsTheyWere(self.sources))
 
-    def load(self, payload: bytes, *, lend_classes: bool = False) -> Any:
-        """Make a new copy of what `dump` was given.
+    def load(self, payload: bytes) -> Any:
+        """Make a copy of what `dump` was given."""
+        return self._unpickle(self._unpickle(payload)[1])[0]
 
-        With `lend_classes`, plain pickle and torch.save find the classes of the fleet's file.
-        """
-        _forget_classes()
-        unpickler = _Unpickler(payload, self.origin, self.origin if self.origin.is_dir() else self.root)
-        value, classes = unpickler.load(), unpickler.load()
-        for cls in classes if lend_classes else ():
-            module = sys.modules.setdefault(cls.__module__, ModuleType(cls.__module__))
-            if vars(module).setdefault(cls.__name__, cls) is cls:
-                _lent.append((module, cls.__name__))
-            # A trial's own actors have no such module, so Ray must go on sending the classes themselves.
-            cloudpickle.register_pickle_by_value(module)
-        return value
+    def loader(self, payload: bytes) -> Callable[[], AbstractContextManager[Any]]:
+        """For a host: each `with` gives a new copy, and within it pickle finds the copy's classes and functions."""
+        file, content = self._unpickle(payload)
+        module = FleetModule(file, self._unpickle)
+
+        @contextmanager
+        def loaded() -> Iterator[Any]:
+            try:
+                value, named = self._unpickle(content)
+                module.lend(named)
+                yield value
+            finally:
+                module.clear()
+                _forget_classes()
+
+        return loaded
+
+    def _unpickle(self, content: bytes) -> Any:
+        return _Unpickler(content, self.origin, self.origin if self.origin.is_dir() else self.root).load()
 
 
 def _forget_classes() -> None:
     """cloudpickle would give the classes of the last copy again, with whatever a trial has set on them."""
-    while _lent:
-        module, name = _lent.pop()
-        vars(module).pop(name, None)
     for library in ("ray.cloudpickle.cloudpickle", "cloudpickle.cloudpickle"):
         known = importlib.import_module(library)._DYNAMIC_CLASS_TRACKER_BY_ID
         for key in [key for key, cls in known.items() if is_own(cls)]:
@@ -104,16 +111,45 @@ def _forget_classes() -> None:
 
 
 def dump(value: object, project: Project, what: str) -> bytes:
+    """Pickle a value, with the classes and functions of the fleet's file, which a model or a process pool may name."""
+    module = project.module or ModuleType("__main__")
+    top_level = {name: each for name, each in vars(module).items() if name[:2] != "__" and not _has_no_module(each)}
+    own = {name: each for name, each in top_level.items() if _is_code(each) and each.__module__ == module.__name__}
+    _, reached = _dump(value, project, what)
+    named = {name: each for name, each in own.items() if id(each) in reached}
+    spares = {}
+    for name in own.keys() - named.keys():
+        with suppress(SweepfleetError):
+            if len(spare := _dump(own[name], project, name, by_name=named)[0]) <= _MAX_SPARE_BYTES:
+                spares[name] = spare
+    path = Path(file).resolve() if (file := vars(module).get("__file__")) and Path(file).is_file() else None
+    names = (module.__name__, "__main__", "__mp_main__", *(module_names(path) if path else ()))
+    if path and module.__name__ == "__main__" and b"__main__" not in path.read_bytes():
+        path = None
+    fleet_file = FleetFile(names, path, frozenset(top_level), spares)
+    return _dump((fleet_file, _dump((value, named), project, what)[0]), project, what)[0]
+
+
+def _has_no_module(value: Any) -> bool:
+    """Pickle names such a function, as SciPy's are, after the first module that has it, which may be the fleet's."""
+    return type(value).__name__ == "ufunc" and not hasattr(value, "__module__")
+
+
+def _is_code(value: object) -> bool:
+    return type(value) is FunctionType or issubclass(type(value), type)
+
+
+def _dump(value: object, project: Project, what: str, by_name: Iterable[str] = ()) -> tuple[bytes, set[int]]:
+    """Give the pickle, and the ids of the objects in it."""
     module = project.module
     by_value = module is not None and module.__name__ != "__main__" and sys.modules.get(module.__name__) is module
     file = io.BytesIO()
-    pickler: Any = _ProjectPickler(file, project)
+    pickler: Any = _ProjectPickler(file, project.root, {id(getattr(module, name)): name for name in by_name})
     with _registering:
         if by_value:
             cloudpickle.register_pickle_by_value(module)
         try:
             pickler.dump(value)
-            pickler.dump(list(pickler.classes))
         except Exception as error:
             raise SweepfleetError(
                 f"{what} cannot be sent to the cluster: {error}. Make such things (locks, connections, open files) "
@@ -122,24 +158,25 @@ def dump(value: object, project: Project, what: str) -> bytes:
         finally:
             if by_value:
                 cloudpickle.unregister_pickle_by_value(module)
-    return file.getvalue()
+    return file.getvalue(), set(pickler.memo.copy())
 
 
 class _ProjectPickler(cloudpickle.CloudPickler):
-    def __init__(self, file: io.BytesIO, project: Project) -> None:
+    def __init__(self, file: io.BytesIO, root: Path, names: Mapping[int, str]) -> None:
         super().__init__(file)  # type: ignore[no-untyped-call]
-        self._root, self._module = str(project.root), getattr(project.module, "__name__", None)
-        self.classes: list[type] = []
+        self._root, self._names = str(root), names
 
-    def persistent_id(self, value: Any) -> tuple[bool, bytes] | None:
+    def persistent_id(self, value: Any) -> tuple[str, bytes] | None:
         """Sets paths into the project apart, so that `Path(__file__).parent` leads to its files on any node."""
         if (type(value) is str or isinstance(value, Path)) and f"{value}{os.sep}".startswith(self._root + os.sep):
-            return isinstance(value, Path), os.fsencode(value)
-        return None
+            return "path" if isinstance(value, Path) else "text", os.fsencode(value)
+        return ("name", os.fsencode(self._names[id(value)])) if id(value) in self._names else None
 
     def reducer_override(self, value: Any) -> Any:
-        if inspect.isclass(value) and value.__module__ == self._module and value.__qualname__.isidentifier():
-            self.classes.append(value)
+        if _has_no_module(value) and (name := getattr(value, "__name__", None)):
+            for module in list(sys.modules.values()):
+                if getattr(module, "__dict__", {}).get(name) is value and not is_own(module):
+                    return getattr, (module, name)
         return super().reducer_override(value)  # type: ignore[no-untyped-call]
 
 
@@ -148,10 +185,12 @@ class _Unpickler(pickle.Unpickler):
         super().__init__(io.BytesIO(payload))
         self._origin, self._root = str(origin), str(root)
 
-    def persistent_load(self, pid: tuple[bool, bytes]) -> str | Path:
-        is_path, text = pid
-        moved = self._root + os.fsdecode(text).removeprefix(self._origin)
-        return Path(moved) if is_path else moved
+    def persistent_load(self, pid: tuple[str, bytes]) -> Any:
+        kind, text = pid[0], os.fsdecode(pid[1])
+        if kind == "name":
+            return getattr(sys.modules["__main__"], text)
+        moved = self._root + text.removeprefix(self._origin)
+        return Path(moved) if kind == "path" else moved
 
 
 class _AsTheyWere(importlib.abc.MetaPathFinder):

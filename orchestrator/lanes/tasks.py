@@ -1,17 +1,12 @@
 """Tasks: what a lane runs, one after another, on one subset's data. A sweep is one kind."""
 
-import math
 import threading
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-import ray
-
-from sweepfleet.base.units import format_duration
 from sweepfleet.cache.data import Staged
 from sweepfleet.cache.model import Model
 from sweepfleet.cache.store import MissingFileError
@@ -22,6 +17,7 @@ from sweepfleet.orchestrator.lanes.host import LOG, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
 from sweepfleet.orchestrator.lanes.output import read_log
+from sweepfleet.orchestrator.lanes.watchdog import Timeout
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Failure, WinnerRecord
 from sweepfleet.orchestrator.records.stored_models import fetch_model
@@ -65,21 +61,8 @@ class TaskContext:
 
         Give a module's function, or a partial of one. Pickling a nested one takes milliseconds.
         """
-        slot, folder = self.slots[0], self.scratch / name
-        slot.wait()
-        slot.peak = 0
-        answer, deadline = slot.host.call.remote(function, folder), time.monotonic() + (timeout or math.inf)
-        # A host takes its calls in order, so it goes straight on to this one.
-        report = slot.host.finish.remote()
-        while not (ended := ray.wait([answer], timeout=0.1)[0]) and time.monotonic() < deadline:
-            slot.watch_memory()
-        if ended:
-            value: T | Failure = slot.receive(answer)
-        else:
-            slot.kill()
-            limit = f"prepare_timeout, {format_duration(timeout or 0)}"
-            value = Failure.of("Timeout", f"{name} ran for longer than {limit}. Raise that, or see where it hangs.")
-        self.result.warnings += slot.finished(report if ended else answer)
+        folder = self.scratch / name
+        value = self.slots[0].call(name, function, folder, Timeout("prepare_timeout", timeout))
         output = read_log(folder / LOG)
         if isinstance(value, Failure):
             log = self.task.attempt.save_log(name, output + (value.traceback or "").encode())

@@ -24,6 +24,7 @@ def cached():
 """
 FLEET = """
 import functools, logging, os, pickle, random, subprocess, sys, threading, time, warnings
+import builtins, calendar, datetime, decimal, locale, math, resource, signal
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np, psutil
 import sweepfleet as sf
@@ -51,6 +52,15 @@ def look(model):
     loggers = [(each.level, len(each.handlers)) for each in map(logging.getLogger, ("", "helpers", "new", "torch"))]
     libraries = [torch.ones(1).dtype, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()]
     libraries += [torch.backends.cudnn.benchmark, torch.save.__module__]
+    backends = torch.backends
+    levels = [backends, backends.cudnn, backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.matmul]
+    libraries += [[each.fp32_precision for each in levels], torch.get_float32_matmul_precision(), str(np.ones(1) / 3)]
+    libraries += [backends.cudnn.allow_tf32, backends.cuda.flash_sdp_enabled(), backends.mkldnn.enabled]
+    third = lambda: decimal.Decimal(1) / 3
+    with ThreadPoolExecutor(1) as thread:
+        process += [third(), thread.submit(third).result(), datetime.datetime.fromtimestamp(0), round(1.5)]
+    process += [hasattr(builtins, "LEFT"), locale.setlocale(locale.LC_ALL), calendar.firstweekday(), math.floor(1.5)]
+    process += [signal.alarm(0), resource.getrlimit(resource.RLIMIT_FSIZE), os.sched_getaffinity(0)]
     first_draws = [random.Random(0).random(), np.random.RandomState(0).rand(), 0]
     seeded = [a == b for a, b in zip(first_draws, [random.random(), np.random.rand(), torch.initial_seed()])]
     return repr([project, classes, process, loggers, libraries, seeded])
@@ -77,6 +87,18 @@ UNDONE = {
     "dtype": "torch.set_default_dtype(torch.float64)",
     "threads": "torch.set_num_threads(torch.get_num_threads() + 1)",
     "deterministic": "torch.use_deterministic_algorithms(True); torch.backends.cudnn.benchmark = True",
+    "precision": "torch.backends.fp32_precision = 'tf32'",
+    "precision of one operation": "torch.backends.cudnn.conv.fp32_precision = 'ieee'",
+    "precision, the old way": "torch.set_float32_matmul_precision('medium'); torch.backends.cudnn.allow_tf32 = False",
+    "kernels": "torch.backends.cuda.enable_flash_sdp(False); torch.backends.mkldnn.enabled = False",
+    "time zone": "os.environ['TZ'] = 'JST-9'; time.tzset()",
+    "decimal": "decimal.getcontext().prec = 2; decimal.DefaultContext.prec = 3",
+    "builtins": "builtins.LEFT = 1; builtins.round = int",
+    "standard library": "math.floor = lambda x: 0",
+    "locale": "locale.setlocale(locale.LC_ALL, 'C.UTF-8'); calendar.setfirstweekday(6); np.set_printoptions(2)",
+    "alarm": "signal.alarm(100)",
+    "limits": "resource.setrlimit(resource.RLIMIT_FSIZE, (10**9, resource.getrlimit(resource.RLIMIT_FSIZE)[1]))",
+    "affinity": "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])",
     "seeds": "random.seed(0); np.random.seed(0); torch.manual_seed(0)",
     "patch": "torch.save = closure",
     "child": "subprocess.Popen(['sleep', '60'])",

@@ -7,7 +7,9 @@ import pytest
 
 from sweepfleet import SweepfleetError
 from sweepfleet.orchestrator.lanes import gpus
+from sweepfleet.orchestrator.lanes.environment import host_environment
 from sweepfleet.orchestrator.lanes.faults import classify
+from tests.capacity.helpers import shape
 
 MIB = 2**20
 
@@ -18,6 +20,7 @@ def torch(monkeypatch):
     torch.version.cuda = "13.0"
     torch.cuda.memory_stats.return_value = {"allocation.all.allocated": 3}
     torch.cuda.memory_allocated.return_value = 0
+    torch.cuda.device_count.return_value = 1
     monkeypatch.setitem(sys.modules, "torch", torch)
     for name in gpus._OTHER_GPU_LIBRARIES:
         monkeypatch.delitem(sys.modules, name, raising=False)
@@ -57,6 +60,22 @@ def test_the_workspace_of_cublas_is_no_leftover(torch):
 
     torch.cuda.memory_allocated.return_value = 600 * MIB
     assert not gpu.is_clean()
+
+
+def test_the_peak_of_the_warm_up_or_of_an_earlier_task_is_not_the_next_one_s(torch):
+    gpu = gpus.HostGpu(held=True)
+    torch.cuda.reset_peak_memory_stats.assert_called_once_with(0)
+
+    assert gpu.is_clean()
+    assert torch.cuda.reset_peak_memory_stats.call_count == 2
+
+
+def test_a_host_with_a_gpu_is_ready_for_deterministic_mode_before_cublas_first_runs(monkeypatch):
+    monkeypatch.delenv("CUBLAS_WORKSPACE_CONFIG", raising=False)
+    assert host_environment(shape(gpu=0.5))["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":16:8")
+    assert host_environment(shape(gpu=0.5))["CUBLAS_WORKSPACE_CONFIG"] == ":16:8"
 
 
 @pytest.mark.parametrize(
