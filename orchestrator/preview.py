@@ -9,7 +9,7 @@ from typing import Any, Literal
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted
 from sweepfleet.cache import sources
-from sweepfleet.cache.scan import is_worth_a_scan
+from sweepfleet.cache.rows.query_rows import QueryRows
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Blob, DamagedRecordError, is_url
 from sweepfleet.orchestrator.batch.costs import Cost, Costs
@@ -91,7 +91,7 @@ def preview(spec: BatchSpec) -> Preview:
     types = _node_types(spec)
     spec.store.check_format()
     subsets = spec.list_subsets(lambda query, rows: sources.fetch(spec.source, query, never, max_rows=rows))
-    reader = SubsetReader(spec, spec.snapshots_here())
+    reader = SubsetReader(spec, spec.snapshots_here(read_only=True), subsets)
     planned = [_plan_subset(reader, subset) for subset in subsets]
     costs = Costs.of(reader.winners.values())
 
@@ -106,9 +106,7 @@ def preview(spec: BatchSpec) -> Preview:
     sizes = [each.data_bytes for each in planned if each.data_bytes is not None]
     shape, typical = fit(statistics.median_low(sizes or [0]))
     notes = [f"Time zone of queries: {spec.source.declared_zone()}."]
-    if fleet.scan and (to_pull := sum(each.is_pulled for each in planned)):
-        how = "one `scan`" if is_worth_a_scan(to_pull, len(planned)) else "`query`, since they are too few for `scan`"
-        notes.append(f"The rows of {counted(to_pull, 'subset')} come from {how}.")
+    notes += _about_pulls(reader.rows.own(subsets[0]), sum(each.is_pulled for each in planned))
     if not sizes and fleet.resources.memory is None:
         notes.append("Nothing has been pulled yet, so memory is planned as for a small subset.")
     if (largest := fit(max(sizes, default=0))[1]).concurrent_sweeps < typical.concurrent_sweeps:
@@ -128,6 +126,20 @@ def preview(spec: BatchSpec) -> Preview:
     seconds = max(*tonight, sum(tonight) / lanes)
     nodes = plan(shape, types, max_sweeps=lanes, max_nodes=limits.nodes).nodes
     return replace(found, seconds=seconds, node_hours=seconds * nodes / 3600)
+
+
+def _about_pulls(rows: QueryRows, to_pull: int) -> list[str]:
+    ways = {
+        "joined": "a few queries derived from `query`. Large subsets are pulled one by one",
+        "scan": "one `scan`. `query` checks it on a sample, and on each subset that it has not agreed on yet",
+        "own": "one query each",
+    }
+    notes = [f"The rows of {counted(to_pull, 'subset')} come from {ways[rows.way()]}."] if to_pull > 1 else []
+    if rows.is_derived and rows.request.scan:
+        notes.append("`scan` is not used, because the query for many subsets is derived from `query`.")
+    if rows.asking_error:
+        notes.append(f"The source could not be asked whether the rows have changed. {rows.asking_error}")
+    return notes
 
 
 def _rounds(fleet: Fleet, trials: int) -> int:
@@ -152,7 +164,7 @@ def _plan_subset(reader: SubsetReader, subset: Subset) -> PlannedSubset:
     try:
         if rows := reader.rows.at_hand(subset):
             return _planned(reader.spec, subset, reader.read(subset, rows))
-        is_pulled = reader.snapshots.fresh(reader.spec.need(subset)) is None
+        is_pulled = reader.rows.own(subset).at_hand(subset) is None
         return replace(_planned_before_its_pull(reader, subset, is_pulled=is_pulled), is_pulled=is_pulled)
     except DamagedRecordError as error:
         return PlannedSubset(subset, damage(error).summary)
@@ -179,12 +191,11 @@ def _planned(spec: BatchSpec, subset: Subset, stored: StoredSubset) -> PlannedSu
 def _planned_before_its_pull(reader: SubsetReader, subset: Subset, *, is_pulled: bool) -> PlannedSubset:
     """Nobody knows the rows yet, so plan for new ones."""
     spec, winner = reader.spec, reader.winners.get(subset.id)
-    latest = reader.snapshots.latest(spec.need(subset).query)
+    latest = reader.rows.own(subset).stored(subset)
     tables = reader.rows.tables(subset)
     size = winner.data_bytes if winner else None
     if latest:
-        pulls = [latest, *(reader.snapshots.latest(need.query) for need in tables.values())]
-        size = sum(pull.snapshot.memory for pull in pulls if pull)
+        size = latest.memory + sum(each.memory for rows in tables.values() if (each := rows.stored(subset)))
     unknown = Snapshot(digest="unknown", rows=1, memory=0, file=Blob(path="", size=0, checksum=""))
     stored = reader.read(subset, ChosenRows(unknown, 0))
     found = replace(_planned(spec, subset, stored), data_bytes=size)
@@ -196,8 +207,8 @@ def _planned_before_its_pull(reader: SubsetReader, subset: Subset, *, is_pulled:
         return replace(
             found, reason=found.reason if spec.fleet.retune else "it has no snapshot for this query and params"
         )
-    why = "--refresh" if spec.request.refresh else "its snapshot is out of date"
-    if not is_pulled and (stale := [name for name, need in tables.items() if not reader.snapshots.fresh(need)]):
+    why = "--refresh" if spec.request.refresh else "its snapshot may be out of date"
+    if not is_pulled and (stale := [name for name, rows in tables.items() if not rows.at_hand(subset)]):
         why = f'the table "{stale[0]}" has no fresh snapshot'
     if found.work == "sweep" and spec.fleet.retune:
         why = found.reason

@@ -1,6 +1,13 @@
 """Where rows come from: a folder of files, or Snowflake."""
 
-from sweepfleet.cache.sources.base import BadQueryError, LoginRefusedError, Source, SourceError, blaming
+from sweepfleet.cache.sources.base import (
+    BadQueryError,
+    LoginRefusedError,
+    Source,
+    SourceError,
+    UnreachableError,
+    blaming,
+)
 from sweepfleet.cache.sources.files import FilesSource
 from sweepfleet.cache.sources.snowflake import SnowflakeSource
 from sweepfleet.cache.sources.transfer import Written, columns, fetch, pull
@@ -12,6 +19,7 @@ __all__ = [
     "SnowflakeSource",
     "Source",
     "SourceError",
+    "UnreachableError",
     "Written",
     "blaming",
     "columns",

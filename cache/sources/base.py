@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
+from sweepfleet.base.values import Value
 from sweepfleet.cache.sql import Dialect, Query
 
 if TYPE_CHECKING:
@@ -29,8 +30,17 @@ class BadQueryError(SourceError):
     """The source could not compile the SQL, as when it names an unknown table."""
 
 
+class UnreachableError(SourceError):
+    """The source did not answer, however often it was asked."""
+
+
 class TransientError(SourceError):
     """A fault of the network or the service, which another try may not meet."""
+
+
+def is_about_the_query(error: SourceError) -> bool:
+    """Say whether another query might succeed where this one failed."""
+    return not isinstance(error, LoginRefusedError | UnreachableError)
 
 
 @contextmanager
@@ -59,8 +69,13 @@ class Source(Protocol):
     def check(self, query: Query) -> None:
         """Raise what can be known to be wrong without running the query. Uses no network."""
 
-    def stamp(self, query: Query) -> str | None:
-        """Give a cheap fingerprint of the data that the query reads, where there is one."""
+    def stamps(self, query: Query, keys: Sequence[Mapping[str, Value]]) -> Sequence[str | None]:
+        """Give, for each subset's keys, a fingerprint of the local files that the query reads. Uses no network."""
+
+    def last_changes(
+        self, statements: Sequence[str], tag: Mapping[str, str], cancel: threading.Event
+    ) -> Sequence[str | None]:
+        """Give, for each statement, a token that changes with whatever `stamps` does not see. None means unknown."""
 
     def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:
         """Run the query once and stream its rows. Setting `cancel` aborts it with CancelledError."""

@@ -74,12 +74,13 @@ def unknown_table(folder: Path, name: str) -> SourceError:
     return SourceError(f'There is no table "{name}" in {folder}.{did_you_mean(name, names)} Its tables are: {listed}.')
 
 
-def fingerprint(file: Path) -> tuple[str, int, int]:
+def fingerprint(file: Path) -> tuple[str, int, int, int]:
     try:
         status = file.stat()
     except OSError as error:
         raise SourceError(f"{file} cannot be read: {error.strerror}.") from error
-    return str(file), status.st_size, status.st_mtime_ns
+    # `cp -p` and `rsync -t` keep a file's modification time, but nothing can keep the time of its last change.
+    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _entries(folder: Path) -> list[tuple[str, Path]]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import glob
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
-from sweepfleet.base.values import key_of
+from sweepfleet.base.values import Value, key_of
 from sweepfleet.cache.sources.base import SourceError
 from sweepfleet.cache.sources.catalog import fingerprint, mentions, tables_for
 from sweepfleet.cache.sql import Dialect, Query
@@ -38,6 +39,14 @@ class FilesSource:
         from sweepfleet.cache.sources import duck
 
         duck.check(self._resolved(), query)
+
+    def stamps(self, query: Query, keys: Sequence[Mapping[str, Value]]) -> list[str]:
+        if not mentions(query.sql).path_sql:
+            return [self.stamp(query)] * len(keys)
+        return [self.stamp(replace(query, values={**query.values, **each})) for each in keys]
+
+    def last_changes(self, statements: Sequence[str], tag: Mapping[str, str], cancel: threading.Event) -> list[str]:
+        return ["see the stamps"] * len(statements)
 
     def stamp(self, query: Query) -> str:
         folder = self._resolved()

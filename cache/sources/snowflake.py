@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
+from sweepfleet.base.values import Value
 from sweepfleet.cache.sources.transfer import fetch
 from sweepfleet.cache.sql import Dialect, Query, bind
 
@@ -42,8 +44,15 @@ class SnowflakeSource:
         bind(query, "snowflake")
         self.identity()
 
-    def stamp(self, query: Query) -> None:
-        return None
+    def stamps(self, query: Query, keys: Sequence[Mapping[str, Value]]) -> list[None]:
+        return [None] * len(keys)
+
+    def last_changes(
+        self, statements: Sequence[str], tag: Mapping[str, str], cancel: threading.Event
+    ) -> list[str | None]:
+        from sweepfleet.cache.sources.snowflake_changes import last_changes
+
+        return last_changes(self, statements, tag, cancel)
 
     def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:
         from sweepfleet.cache.sources import snowflake_query

@@ -36,7 +36,7 @@ def read(connection: str | None, query: Query, cancel: threading.Event) -> Itera
     login = find_login(connection)
     with _session(login, cancel) as session:
         columns, chunks = _outcome(_start(partial(_execute, session, sql, values, _tag(query))), login, cancel)
-        tables = _download(chunks, columns, login, cancel)
+        tables = (table for table in _download(chunks, columns, login, cancel) if table.num_rows)
         first = list(islice(tables, 1))
         schema = schema_of(columns, first[0].schema if first else None)
         batches = (conform(batch, schema) for table in chain(first, tables) for batch in table.to_batches())
@@ -68,7 +68,7 @@ def _execute(session: sessions.Session, sql: str, values: list[Value], tag: str)
     # On the statement, since the session goes on to serve other subsets.
     tagging = {"_statement_params" if sessions.IS_VERSION_4 else "statement_parameters": {"QUERY_TAG": tag}}
     cursor.execute(sql, list(map(_typed, values)) or None, **tagging)
-    return list(cursor.description), [chunk for chunk in cursor.get_result_batches() or [] if chunk.rowcount]
+    return list(cursor.description), list(cursor.get_result_batches() or [])
 
 
 def _typed(value: Value) -> object:

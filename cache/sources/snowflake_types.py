@@ -92,7 +92,8 @@ def to_table(chunk: Any, columns: Sequence[Column]) -> pa.Table:
         table = _by_rows(chunk, columns)
     else:
         table = chunk.to_arrow(force_microsecond_precision=True, **_EXACT)
-    if table.num_rows != chunk.rowcount:
+    # Connector 5 counts no rows if it does not know the type of the statement.
+    if chunk.rowcount and table.num_rows != chunk.rowcount:
         raise TransientError(f"A chunk came from Snowflake with {table.num_rows:,} of its {chunk.rowcount:,} rows.")
     return table
 

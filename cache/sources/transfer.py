@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import tenacity
 
-from sweepfleet.cache.ordering import Ordering, ordering_of
-from sweepfleet.cache.sources.base import Source, SourceError, TransientError, raise_if_cancelled
+from sweepfleet.cache.sources.base import Source, SourceError, TransientError, UnreachableError, raise_if_cancelled
 from sweepfleet.cache.sql import Query
+from sweepfleet.cache.sql.ordering import Ordering, ordering_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -98,7 +98,9 @@ def with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
     try:
         return retrying(attempt)
     except TransientError as error:
-        raise SourceError(f"{error} That was the last of {TRIES} tries. Check the network, and run again.") from error
+        raise UnreachableError(
+            f"{error} That was the last of {TRIES} tries. Check the network, and run again."
+        ) from error
 
 
 def write_rows(
@@ -108,7 +110,7 @@ def write_rows(
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    from sweepfleet.cache.digest import RowDigest
+    from sweepfleet.cache.rows.digest import RowDigest
 
     digest = RowDigest(schema, ordering.clause, by_position=ordering.by_position)
     memory, sink, stored = 0, _Sink(file), ordering.stored(schema)

@@ -1,91 +1,83 @@
 """Finds the snapshots that a subset is trained on or predicted from: its own rows, and the fleet's `tables`."""
 
-import threading
-import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 
-from sweepfleet.cache.scan import Scan
-from sweepfleet.cache.snapshots import RowsRequest, Snapshot, Snapshots
-from sweepfleet.orchestrator.batch.decisions import ChosenRows
+from sweepfleet.base.units import counted, format_duration
+from sweepfleet.cache.rows.index import Pull
+from sweepfleet.cache.rows.query_rows import QueryRows
+from sweepfleet.cache.rows.request import RowsRequest
+from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.policy.stored import ChosenRows
 
 
 class RowsFinder:
-    """With `predicts`, a subset's own rows are those of `predict_query`.
+    """With `predicts`, a subset's own rows are those of `predict_query`. Making one may add to the spec's warnings.
 
-    `subsets` are those that a scan may pull, in the order in which they will be asked for. Without any, none is run.
+    `subsets` are the batch's, in the order in which they will be asked for, and `sizes` the bytes that each had last
+    time. Without any, each subset is looked up and pulled by itself.
     """
 
     def __init__(
-        self, spec: BatchSpec, snapshots: Snapshots, subsets: Sequence[Subset] = (), *, predicts: bool = False
+        self,
+        spec: BatchSpec,
+        snapshots: Snapshots,
+        subsets: Sequence[Subset] = (),
+        sizes: Sequence[int | None] = (),
+        *,
+        predicts: bool = False,
     ) -> None:
-        self._spec, self._snapshots, self._subsets, self._predicts = spec, snapshots, subsets, predicts
-        self._began, self._lock, self._mending = time.time(), threading.Lock(), threading.Lock()
-        self._scan: Scan | None = None
+        self._snapshots, self._tables = snapshots, spec.queries.tables
+        self._own = spec.queries.for_forecasts if predicts else spec.queries.for_training
+        self._opened: dict[str, QueryRows] = {}
+        if subsets and (spec.target if predicts else spec.request.trains):
+            self._opened = {each.title: snapshots.of(each, subsets) for each in self._tables.values()}
+            self._opened[self._own.title] = snapshots.of(self._own, subsets, sizes)
+        warnings = [each for rows in self._opened.values() for each in (*rows.warnings, *self._age(rows))]
+        spec.warnings += [each for each in warnings if each not in spec.warnings]
+
+    def own(self, subset: Subset) -> QueryRows:
+        return self._rows(self._own, subset)
+
+    def tables(self, subset: Subset) -> dict[str, QueryRows]:
+        return {name: self._rows(request, subset) for name, request in self._tables.items()}
 
     def at_hand(self, subset: Subset) -> ChosenRows | None:
-        """Give fresh rows, if that takes no query."""
-        now, need, tables = time.time(), self._need(subset), dict[str, Snapshot]()
-        # The scan may have overtaken the look-ups, and its subsets must still count as pulled.
-        if (snapshot := self._snapshots.fresh(need)) is None or (self._scan and self._scan.owes(need)):
-            return None
-        for name, need in self.tables(subset).items():
-            if (table := self._snapshots.fresh(need)) is None:
-                return None
-            tables[name] = table
-        return ChosenRows(snapshot, now, tables)
+        """Give fresh rows, if that takes no pull."""
+        own = self.own(subset).at_hand(subset)
+        tables = {name: pull for name, rows in self.tables(subset).items() if (pull := rows.at_hand(subset))}
+        return _chosen(own, tables) if own and len(tables) == len(self._tables) else None
 
     def obtain(self, subset: Subset, *, damaged: ChosenRows | None = None) -> tuple[ChosenRows, bool]:
         """Give fresh rows, and whether any were pulled. `damaged` are rows of which some file could not be read."""
-        snapshots, need = self._snapshots, self._need(subset)
-        # The tables come first, so that one with a typo costs no scan.
-        tables, pulled_a_table = dict[str, Snapshot](), False
-        for name, its_need in self.tables(subset).items():
-            tables[name], pulled = self._table(its_need, damaged.tables.get(name) if damaged else None)
-            pulled_a_table |= pulled
-        if damaged:
-            snapshot, pulled = snapshots.obtain(replace(need, refresh=True))
-        else:
-            snapshot, pulled = (self._scanner() or snapshots).obtain(need)
-        return ChosenRows(snapshot, time.time(), tables), pulled or pulled_a_table
-
-    def tables(self, subset: Subset) -> dict[str, RowsRequest]:
-        tables = self._spec.fleet.tables or {}
-        return {name: self._once(self._spec.need(subset, sql)) for name, sql in tables.items()}
+        # The tables come first, so that one with a typo costs no large pull.
+        tables = {
+            name: rows.obtain(subset, damaged.tables.get(name) if damaged else None)
+            for name, rows in self.tables(subset).items()
+        }
+        own, pulled = self.own(subset).obtain(subset, damaged.snapshot if damaged else None)
+        chosen = _chosen(own, {name: pull for name, (pull, _) in tables.items()})
+        return chosen, pulled or any(is_new for _, is_new in tables.values())
 
     def close(self) -> None:
-        """Wait until a scan has ended, which it does soon after the snapshots' `cancel` is set."""
-        if self._scan:
-            self._scan.join()
+        """Wait for the pulls to end, which they do soon after the snapshots' `cancel` is set."""
+        for rows in self._opened.values():
+            rows.close()
 
-    def _table(self, need: RowsRequest, suspect: Snapshot | None) -> tuple[Snapshot, bool]:
-        """Of all the subsets that meet one damaged table, only the first pulls it again."""
-        if (found := self._snapshots.fresh(need)) and found != suspect:
-            return found, False
-        if found is None:
-            return self._snapshots.obtain(need)
-        with self._mending:
-            return self._snapshots.obtain(replace(need, refresh=self._snapshots.fresh(need) == suspect))
+    def _rows(self, request: RowsRequest, subset: Subset) -> QueryRows:
+        return self._opened.get(request.title) or QueryRows(self._snapshots, request, [subset])
 
-    def _scanner(self) -> Scan | None:
-        name = "predict_scan" if self._predicts and self._spec.fleet.predict_query else "scan"
-        with self._lock:
-            if self._scan is None and self._subsets and (query := self._spec.scan(name)):
-                needs = [(subset.values, self._need(subset)) for subset in self._subsets]
-                self._scan = Scan(self._snapshots, query, needs, name=name)
-        return self._scan
+    def _age(self, rows: QueryRows) -> list[str]:
+        if not rows.unasked:
+            return []
+        age = format_duration(self._snapshots.began - min(pull.checked for pull in rows.unasked))
+        return [
+            f"The rows of {rows.request.title} are up to {age} old, in {counted(len(rows.unasked), 'snapshot')}. "
+            "Within max_age the source is not asked whether they have changed. --refresh pulls them."
+        ]
 
-    def _need(self, subset: Subset) -> RowsRequest:
-        spec = self._spec
-        if not self._predicts:
-            return spec.need(subset)
-        need = spec.need(subset, spec.fleet.predict_query)
-        return self._once(need) if spec.request.trains and not spec.fleet.predict_query else need
 
-    def _once(self, need: RowsRequest) -> RowsRequest:
-        """Rows that a batch asks for many times need only have been fresh when it began."""
-        if need.refresh:
-            need = replace(need, refresh=False, max_age=0, watermark=None)
-        return replace(need, fresh_at=self._began)
+def _chosen(own: Pull, tables: Mapping[str, Pull]) -> ChosenRows:
+    as_of = min(pull.checked for pull in (own, *tables.values()))
+    return ChosenRows(own.snapshot, as_of, {name: pull.snapshot for name, pull in tables.items()})

@@ -2,22 +2,20 @@
 
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from sweepfleet.base.errors import SweepfleetError, did_you_mean
-from sweepfleet.base.units import parse_duration
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.values import Value, key_of
-from sweepfleet.cache.snapshots import RowsRequest, Snapshot, Snapshots
-from sweepfleet.cache.sources import blaming
+from sweepfleet.cache.snapshots import Snapshot, Snapshots
 from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.cache.targets import parse_target
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch.params import BatchParams
+from sweepfleet.orchestrator.batch.queries import FleetQueries, require_values
 from sweepfleet.orchestrator.fleet.definition import retune_days
 from sweepfleet.orchestrator.fleet.identity import identify, model_users
 from sweepfleet.orchestrator.fleet.project import Project
@@ -98,6 +96,7 @@ class BatchSpec:
         self.target = None if request.predict_to is None else parse_target(request.predict_to, Path.cwd())
         if self.target and fleet.predict is None:
             raise SweepfleetError(f'"{fleet.name}" has no `predict`. Add predict=, a function predict(model, data).')
+        self.queries = FleetQueries(fleet, self.params, refresh=request.refresh, predicts=self.target is not None)
 
     @cached_property
     def policy(self) -> Policy:
@@ -147,30 +146,16 @@ class BatchSpec:
             raise SweepfleetError(
                 f'There are no subsets of "{self.fleet.name}" to run. Check its `subsets`, or give one with --subset.'
             )
-        self.check_queries(subsets[0], predicts=self.target is not None)
+        self.warnings += self.queries.check(self.source, subsets[0], predicts=self.target is not None)
         return subsets
 
-    def need(self, subset: Subset, sql: str | None = None) -> RowsRequest:
-        """Ask for the rows of `query`, or of other SQL, of which the watermark says nothing."""
-        fleet = self.fleet
-        values, tag = {**self.params.values, **subset.values}, {"fleet": fleet.name, "subset": subset.label}
-        return RowsRequest(
-            Query(sql or fleet.query, values, tag),
-            max_age=parse_duration(fleet.max_age, "max_age"),
-            watermark=Query(fleet.watermark, values, tag) if fleet.watermark and not sql else None,
-            refresh=self.request.refresh,
-        )
-
-    def scan(self, name: str) -> Query | None:
-        """Give the fleet's "scan" or "predict_scan", if it has that."""
-        sql = getattr(self.fleet, name)
-        return Query(sql, self.params.values, {"fleet": self.fleet.name}) if sql else None
-
-    def snapshots_here(self) -> Snapshots:
+    def snapshots_here(self, *, read_only: bool = False) -> Snapshots:
         """Give snapshots whose queries run in this process, for commands that start no batch."""
         never = threading.Event()
         pulls = self.settings.limits.pulls
-        return Snapshots(self.store, self.source, pulls=pulls, place=lambda work: work(never), cancel=never)
+        return Snapshots(
+            self.store, self.source, pulls=pulls, place=lambda work: work(never), cancel=never, read_only=read_only
+        )
 
     def seed(self, subset: Subset, snapshot: Snapshot) -> int:
         """Sweeps that all began with the same random trials, night after night, would teach each other less."""
@@ -199,7 +184,7 @@ class BatchSpec:
 
     def _query_subsets(self, sql: str, ask: Ask, *, keys_only: bool) -> QueriedSubsets:
         query, dialect = Query(sql, self.params.values, {"fleet": self.fleet.name}), self.source.dialect
-        _require_values(sql, "The subsets query", self.params.values, "is not in params")
+        require_values(sql, "The subsets query", self.params.values, "is not in params")
         self.source.check(query)
         queried = QueriedSubsets(query.without_rows(dialect) if keys_only else query, dialect, ask)
         self.warnings.extend(queried.warnings)
@@ -207,37 +192,3 @@ class BatchSpec:
 
     def _keys_in_query(self) -> Kinds:
         return {name: None for name in parameters(self.fleet.query) if name not in self.params.own}
-
-    def check_queries(self, subset: Subset, *, predicts: bool) -> None:
-        if both := sorted(subset.values.keys() & self.params.own.keys()):
-            raise SweepfleetError(f'"{both[0]}" is a subset key, so it cannot be a param. Choose it with --subset.')
-        fleet, need = self.fleet, self.need(subset)
-        predict_query = fleet.predict_query if predicts else None
-        tables = {f'The table "{name}"': sql for name, sql in (fleet.tables or {}).items()}
-        others = {"The query": fleet.query, "The watermark": fleet.watermark, "predict_query": predict_query, **tables}
-        for what, sql in others.items():
-            if sql:
-                _require_values(sql, what, need.query.values, "is neither a subset key nor in params")
-                self._check(replace(need.query, sql=sql), what)
-        for name in ("scan", "predict_scan") if predicts else ("scan",):
-            if query := self.scan(name):
-                if keys := [key for key in parameters(query.sql) if key in subset.values]:
-                    raise SweepfleetError(f"{name} uses :{keys[0]}, but it must give every subset. Select {keys[0]}.")
-                _require_values(query.sql, name, query.values, "is not in params")
-                self._check(query, name)
-        for what, sql in (("The query", fleet.query), ("predict_query", predict_query)):
-            if sql and (unused := [name for name in subset.values if name not in parameters(sql)]):
-                self.warnings.append(
-                    f"{what} has no :{unused[0]}, so subsets that differ only in it get the same rows."
-                )
-
-    def _check(self, query: Query, what: str) -> None:
-        with nullcontext() if query.sql == self.fleet.query else blaming(what):
-            self.source.check(query)
-
-
-def _require_values(sql: str, what: str, values: Mapping[str, Value], lack: str) -> None:
-    for name in parameters(sql):
-        if name not in values:
-            fix = did_you_mean(name, values) or f' Add params={{"{name}": ...}} to the fleet, or --param {name}=VALUE.'
-            raise SweepfleetError(f"{what} uses :{name}, which {lack}.{fix}")

@@ -22,15 +22,17 @@ _SIDE = "-side"
 
 
 class SubsetReader:
-    """Subsets' outcomes are read as it is made, and again only by `refresh`. `subsets` are those of a scan."""
+    """Subsets' outcomes are read as it is made, and again only by `refresh`. `subsets` are the batch's."""
 
     def __init__(self, spec: BatchSpec, snapshots: Snapshots, subsets: Sequence[Subset] = ()) -> None:
-        self.spec, self.snapshots = spec, snapshots
+        self.spec = spec
         damaged: list[DamagedRecordError] = []
         self._outcomes = {subset: _compact(outcome) for subset, outcome in spec.records.outcomes(damaged).items()}
         spec.warnings += [f"{error.path} in the store is damaged. Running its subset mends it." for error in damaged]
         self.winners = {subset: outcome.winner for subset, outcome in self._outcomes.items() if outcome.winner}
-        self.rows = RowsFinder(spec, snapshots, sorted(subsets, key=largest_first(self.winners)))
+        subsets = sorted(subsets, key=largest_first(self.winners))
+        sizes = [winner.data_bytes if (winner := self.winners.get(subset.id)) else None for subset in subsets]
+        self.rows = RowsFinder(spec, snapshots, subsets, sizes)
         self.unfinished = UnfinishedSweeps(spec.store, spec.records.folder)
         # A lease remembers how long its holder has been silent, so those that others hold are kept.
         self._watched: dict[str, Lease] = {}

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
@@ -11,9 +11,11 @@ import ray
 
 from sweepfleet.base.units import counted
 from sweepfleet.cache import sources
-from sweepfleet.cache.scan_check import projection_of, sorted_scan
-from sweepfleet.cache.scan_keys import Groups
-from sweepfleet.cache.sql import Query, parameters
+from sweepfleet.cache.rows.grouping import bound_keys, grouped
+from sweepfleet.cache.rows.request import RowsRequest
+from sweepfleet.cache.rows.scan_query import ScanQuery, can_be_scanned
+from sweepfleet.cache.sql import Query
+from sweepfleet.cache.sql.ordering import ordering_of
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import has_resource
 from sweepfleet.orchestrator.checks.checklist import LINE_SECONDS, Checklist, Diagnosis
@@ -81,17 +83,20 @@ class _SourceProbes:
     def queries(self, cancel: threading.Event) -> Diagnosis:
         known = len(self._spec.warnings)
         subsets = self._spec.list_subsets(partial(self._fetch, cancel=cancel))
-        self._spec.check_queries(subsets[0], predicts=True)
-        need, warnings = self._spec.need(subsets[0]), dict.fromkeys(self._spec.warnings[known:])
-        self._schema = schema = self._columns_of(need.query, "The query", cancel)
-        if need.watermark:
-            self._columns_of(need.watermark, "The watermark", cancel)
-        self._try_scan("scan", need.query, schema, subsets, cancel)
-        if sql := self._spec.fleet.predict_query:
-            query = self._spec.need(subsets[0], sql).query
-            self._try_scan("predict_scan", query, self._columns_of(query, "predict_query", cancel), subsets, cancel)
-        for name, sql in (self._spec.fleet.tables or {}).items():
-            self._columns_of(self._spec.need(subsets[0], sql).query, f'The table "{name}"', cancel)
+        queries, first = self._spec.queries, subsets[0]
+        warnings = dict.fromkeys(
+            [*self._spec.warnings[known:], *queries.check(self._spec.source, first, predicts=True)]
+        )
+        training, forecasts = queries.for_training, queries.for_forecasts
+        self._schema = schema = self._columns_of(training.query_of(first), "The query", cancel)
+        if training.watermark:
+            self._columns_of(training.query_of(first, training.watermark), "The watermark", cancel)
+        self._try_scan(training, first, cancel)
+        if forecasts is not training:
+            self._columns_of(forecasts.query_of(first), "predict_query", cancel)
+            self._try_scan(forecasts, first, cancel)
+        for name, request in queries.tables.items():
+            self._columns_of(request.query_of(first), f'The table "{name}"', cancel)
         shown = ", ".join(f"{field.name} ({field.type})" for field in list(schema)[:_COLUMNS_SHOWN])
         more = f" and {rest:,} more" if (rest := len(schema) - _COLUMNS_SHOWN) > 0 else ""
         said = f"{counted(len(subsets), 'subset')}, with the columns {shown}{more}."
@@ -109,19 +114,19 @@ class _SourceProbes:
             f"For a feature or a target, write {names[0]}::double as {names[0]} in the query.",
         )
 
-    def _try_scan(
-        self, name: str, query: Query, schema: pa.Schema, subsets: Sequence[Subset], cancel: threading.Event
-    ) -> None:
-        """Refuse what a batch would, as far as columns show it. `query` is what the scan stands for."""
-        if (scan := self._spec.scan(name)) is None:
+    def _try_scan(self, request: RowsRequest, subset: Subset, cancel: threading.Event) -> None:
+        """If a batch would use the scan, refuse what it would, as far as the columns show it."""
+        query, dialect, name = request.query_of(subset), self._spec.source.dialect, request.scan_name
+        if request.scan is None:
             return
-        source, bound = self._spec.source, parameters(query.sql)
-        given = self._columns_of(scan, name, cancel)
-        keys = [{key: value for key, value in subset.values.items() if key in bound} for subset in subsets]
-        if keys[0]:
-            Groups(given, keys, self._ask(source.time_zone, cancel), name)
-        projection_of(given, schema, name)
-        self._columns_of(sorted_scan(scan, query, source.dialect, lambda: schema.names, name).query, name, cancel)
+        given, [group] = (
+            self._columns_of(request.with_sql(request.scan), name, cancel),
+            grouped(query, dialect, {"": subset}),
+        )
+        if not group.joined and can_be_scanned(query.sql, dialect):
+            ordering = ordering_of(query, dialect)
+            wanted = self._columns_of(ordering.query, request.title, cancel)
+            ScanQuery(name, given, wanted, ordering, dialect).sql(bound_keys(query.sql, subset))
 
     def _columns_of(self, query: Query, what: str, cancel: threading.Event) -> pa.Schema:
         with sources.blaming(what):

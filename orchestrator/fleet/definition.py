@@ -41,7 +41,7 @@ class Fleet:
         trial_timeout: Fail a trial that runs longer than this.
         prepare_timeout: Limits `prepare`, `evaluate` and `predict`. With `trial_timeout` there is a default.
         checkpoint_every: How often a running trial's checkpoint is copied to the store.
-        max_age: How long a snapshot is used without asking the source.
+        max_age: How long a snapshot is used without asking the source. By default, each batch asks.
         watermark: Cheap SQL whose result changes whenever a subset's rows do.
         warm_start: Begin each sweep with what did well in earlier ones.
         seed: Seeds the search.
@@ -56,7 +56,7 @@ class Fleet:
         predict: `predict(model, data)` gives a subset's forecast, as an Arrow table or a pandas or polars frame.
         predict_query: The SQL for the rows that `predict` is given. By default it is `query`.
         fallback: `fallback(data)` gives the forecast of a subset that has no serving model.
-        scan: SQL that gives every subset's rows, with their keys. It is run once in place of many `query`s.
+        scan: SQL that gives every subset's rows, with their keys. It serves if no such query can be derived.
         predict_scan: The same for `predict_query`.
         tables: Further queries by name, for `data.table(name)`.
     """
@@ -80,7 +80,7 @@ class Fleet:
     params: Mapping[str, Any] | None = None
     trial_timeout: Duration | None = None
     checkpoint_every: Duration = "5m"
-    max_age: Duration = "12h"
+    max_age: Duration | None = None
     watermark: str | None = None
     warm_start: bool = True
     seed: int = 0
@@ -126,7 +126,8 @@ class Fleet:
         if self.patience is not None:
             require_count(self.patience, "patience")
         parse_duration(self.checkpoint_every, "checkpoint_every")
-        parse_duration(self.max_age, "max_age")
+        if self.max_age is not None:
+            parse_duration(self.max_age, "max_age")
         for name in ("trial_timeout", "prepare_timeout"):
             if (limit := getattr(self, name)) is not None:
                 self._require(name, parse_duration(limit, name), "more than 0, or None")

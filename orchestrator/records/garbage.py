@@ -20,13 +20,13 @@ from sweepfleet.base.record import Record
 from sweepfleet.cache import prepared
 from sweepfleet.cache.backends import UNFINISHED_PREFIX, FileInfo
 from sweepfleet.cache.leases import Lease
-from sweepfleet.cache.snapshots import latest_pull, pull_lease
+from sweepfleet.cache.rows.index import SNAPSHOTS, unused_snapshots
 from sweepfleet.cache.store import DamagedRecordError, Store, is_url
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState
 from sweepfleet.orchestrator.records.damage import damage_warning, lost
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import Pin, best_trial
+from sweepfleet.orchestrator.records.models import best_trial
 from sweepfleet.orchestrator.records.retention import KeptModels, Retirement, retirements
 
 GarbageKind = Literal["snapshots", "prepared values", "checkpoints", "models", "leftovers"]
@@ -136,7 +136,7 @@ class _GarbageScan:
         self._store, self._now, self._found = store, time.time(), Findings()
         self._damaged: list[DamagedRecordError] = []
         self._fleets = [FleetRecords(store, name) for name in store.names("fleets") if not name.startswith(".")]
-        self._files = {top: store.walk(top) for top in ("pulls", "prepared", "hints/pulls", "leases")}
+        self._files = {top: store.walk(top) for top in ("prepared", "leases")}
         self._pins = [file for each in self._fleets for file in store.walk(f"{each.folder}/pins")]
         self._leases = _grouped(self._files["leases"], -1)
         starts = {each.fleet: _running_since(each, self._damaged) for each in self._fleets}
@@ -158,7 +158,13 @@ class _GarbageScan:
         self._add_unfinished(self._pins)
         if not self._running:
             self._add("leftovers", (file for file in self._files["leases"] if file.modified < self._idle_before))
-            parents = ["pulls", "prepared", "leases/pulls", "leases/prepared", "leases/scans"]
+            parents = [SNAPSHOTS, "prepared", "leases/prepared"]
+            self._found.folders |= {
+                name
+                for each in self._leases
+                if each.startswith(f"leases/{SNAPSHOTS}/")
+                for name in (each, each.rpartition("/")[0])
+            }
             parents += [f"leases/sweeps/{each.fleet}" for each in self._fleets]
             self._found.folders |= {f"{parent}/{name}" for parent in parents for name in self._store.names(parent)}
         self._found.garbage = list(self._garbage.values())
@@ -178,36 +184,10 @@ class _GarbageScan:
         self._add("leftovers", (file for file in parts if file.modified < self._idle_before))
 
     def _snapshots(self) -> None:
-        pins = {file.path: file for file in _records(self._pins) if file.modified >= self._pins_before}
-        sound = self._store.read_all(list(pins), Pin, self._damaged).values()
-        pinned = [snapshot for pin in sound for snapshot in (pin.snapshot, *pin.tables.values())]
-        # A damaged pin may stand for any snapshot that is older than itself.
-        maybe_pinned = max((pins[each.path].modified for each in self._damaged if each.path in pins), default=0)
-        kept = {snapshot.file.path for snapshot in pinned}
-        self._kept_digests |= {snapshot.digest for snapshot in pinned}
-        hints = {file.path: file for file in self._files["hints/pulls"]}
-        for folder, files in _grouped(self._files["pulls"], 2).items():
-            key = folder.partition("/")[2]
-            settled = self._is_settled(pull_lease(self._store, key), files)
-            number, latest = latest_pull(self._store, key)
-            if number and not latest and max(file.modified for file in files) >= self._expired_before:
-                self._damaged.append(lost(self._store, f"{folder}/{number}.json"))
-                continue
-            if latest and (latest.checked >= self._expired_before or not settled):
-                kept.add(latest.snapshot.file.path)
-                self._kept_digests.add(latest.snapshot.digest)
-            # A pull that ended since the listing has replaced a snapshot that a batch may have just chosen.
-            if not settled or (latest and latest.checked >= min(self._in_use_since, self._now)):
-                continue
-            stems = {PurePosixPath(file.path).stem: file for file in _records(files)}
-            manifests = {int(stem): file for stem, file in stems.items() if stem.isdecimal()}
-            blobs = [file for file in files if not file.path.endswith(".json")]
-            unwanted = [file for file in blobs if file.path not in kept and file.modified > maybe_pinned]
-            self._add("snapshots", unwanted)
-            spent = [file for each, file in sorted(manifests.items()) if each < number]
-            if len(unwanted) == len(blobs) and not self._running:
-                spent += filter(None, (manifests.get(number), hints.get(f"hints/{folder}")))
-            self._add("leftovers", (file for file in spent if file.modified < self._idle_before))
+        limits = {"expired_before": self._expired_before, "in_use_since": min(self._in_use_since, self._now)}
+        files, self._kept_digests = unused_snapshots(self._store, **limits)
+        self._add("snapshots", (file for file in files if not file.path.endswith(".json")))
+        self._add("leftovers", files)
 
     def _prepared(self) -> None:
         for folder, files in _grouped(self._files["prepared"], 2).items():

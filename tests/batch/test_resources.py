@@ -40,7 +40,7 @@ def test_a_trial_as_large_as_a_node_runs_and_a_larger_one_is_refused_before_any_
     workspace.write_fleet(resources="sf.Resources(gpu=8)")
     with pytest.raises(SweepfleetError, match=r"needs 8 GPUs.*has 4.*Set gpu=4"):
         workspace.run()
-    assert workspace.store.walk("pulls") == []
+    assert workspace.store.walk("snapshots") == []
 
     workspace.write_fleet(ALL_AT_ONCE.format(count=1), resources="sf.Resources(cpu=8, gpu=4)", trials=1)
 

@@ -1,4 +1,4 @@
-"""One scan for many subsets, and further tables, through real batches on files."""
+"""Many subsets by one query, and further tables, through real batches on files."""
 
 from collections import Counter
 
@@ -7,8 +7,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from sweepfleet import SweepfleetError
-from sweepfleet.cache.scan import ScanMismatchError
+from sweepfleet.cache.rows.scan_query import ScanMismatchError
 from sweepfleet.cache.sources import FilesSource
+from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.preview import preview
 from sweepfleet.orchestrator.records import garbage
 from tests.support.workspace import by_region, statuses
@@ -17,10 +18,8 @@ from tests.support.workspace import by_region, statuses
 SALES = {"amer": [1, 2, 3], "emea": [4, 5]}
 SUBSETS = [{"region": region} for region in (*SALES, *(f"gone-{number}" for number in range(10)))]
 QUERY, SCAN = "select units from sales where region = :region order by units desc", "select * from sales"
-UPCOMING, UPCOMING_SCAN = (
-    "select -units as units from sales where region = :region",
-    "select region, -units as units from sales",
-)
+UNDERIVED = QUERY.replace(":region", ":region || ''")
+UPCOMING = "select -units as units from sales where region = :region"
 TABLES = {"prices": "select price from prices", "best": "select max(units) as units from sales where region = :region"}
 
 CODE = """
@@ -86,50 +85,41 @@ def planned(workspace):
     return {each.subset.values["region"]: (each.work, each.reason) for each in preview(workspace.spec()).subsets}
 
 
-def test_a_batch_scans_once_and_trains_on_what_the_query_would_give(workspace, queries, tmp_path):
-    write_fleet(workspace, scan=SCAN)
-    assert "The rows of 12 subsets come from one `scan`." in preview(workspace.spec()).explanation
+def test_a_batch_pulls_many_subsets_together_and_trains_on_the_query_s_rows_whatever_the_scan(
+    workspace, queries, tmp_path
+):
+    write_fleet(workspace, scan=f"{SCAN} where units % 2 = 0", predict_query=UPCOMING)
+    assert any("`scan` is not used" in line for line in preview(workspace.spec()).explanation)
 
     first = workspace.run(predict_to=str(tmp_path / "out"))
 
     assert first.counts() == {"done": 2, "empty": 10}
     assert all(subset.pulled for subset in first.subsets)
-    assert queries == {SCAN: 1, QUERY: 2}
-    assert (workspace.saved("amer"), forecasts(tmp_path / "out")) == ("[3, 2, 1]", SALES)
-
-    queries.clear()
-    assert workspace.run(refresh=True).counts() == {"unchanged": 2, "empty": 10}
-    assert queries == {SCAN: 1}
+    assert (queries.total(), queries[SCAN], workspace.saved("amer")) == (6, 0, "[3, 2, 1]")
+    assert forecasts(tmp_path / "out") == {"amer": [-3, -2, -1], "emea": [-5, -4]}
 
     queries.clear()
     assert workspace.run(subsets=SUBSETS[:3], refresh=True).counts() == {"unchanged": 2, "empty": 1}
     assert queries == {QUERY: 3}
 
-    queries.clear()
-    write_fleet(workspace, scan=SCAN, predict_query=UPCOMING, predict_scan=UPCOMING_SCAN)
-    workspace.run(trains=False, predict_to=str(tmp_path / "out"))
-    assert queries == {UPCOMING_SCAN: 1, UPCOMING: 2}
-    assert forecasts(tmp_path / "out") == {"amer": [-3, -2, -1], "emea": [-5, -4]}
+    write_fleet(workspace, max_age="1h")
+    [warning] = workspace.run().warnings
+    assert (warning.startswith("The rows of `query` are up to"), queries) == (True, {QUERY: 3})
 
 
-def test_a_scan_that_differs_from_the_query_refuses_the_batch(workspace):
-    write_fleet(workspace, scan=f"{SCAN} where units % 2 = 0")
+def test_a_scan_that_differs_from_the_query_stops_the_batch_and_then_is_not_used(workspace):
+    write_fleet(workspace, query=UNDERIVED, scan=f"{SCAN} where units != 2")
 
-    with pytest.raises(ScanMismatchError, match="region=amer it gives 1 rows, and the query 3"):
+    with pytest.raises(ScanMismatchError, match="region=amer it gives 2 rows, and the query 3"):
         workspace.run()
-    assert workspace.store.walk("pulls") == workspace.store.walk("fleets/demand/history") == []
+    assert not workspace.spec().records.outcomes()
 
-
-def test_a_scan_that_fails_is_named_and_is_not_run_for_each_subset(workspace, queries):
-    write_fleet(workspace, scan=f"{SCAN} where error('the disk broke')")
-
-    with pytest.raises(SweepfleetError, match=r"`scan` fails.*the disk broke"):
-        workspace.run()
-    assert (queries, workspace.store.walk("pulls")) == ({SCAN: 1}, [])
+    [warning] = workspace.run().warnings
+    assert (warning.startswith("`scan` is not used"), workspace.saved("amer")) == (True, "[3, 2, 1]")
 
 
 def test_a_table_with_a_typo_costs_no_scan(workspace, queries):
-    write_fleet(workspace, scan=SCAN, tables={"prices": "select prize from sales"})
+    write_fleet(workspace, query=UNDERIVED, scan=SCAN, tables={"prices": "select prize from sales"})
 
     with pytest.raises(SweepfleetError, match="prize"):
         workspace.run()
@@ -168,7 +158,7 @@ def test_a_damaged_table_is_pulled_again_once_for_all_subsets(workspace, queries
     set_price(workspace, 30)
     write_fleet(workspace, CODE_WITH_TABLES, SUBSETS[:2], tables=TABLES)
     spec = workspace.spec()
-    table, _ = spec.snapshots_here().obtain(spec.need(spec.list_subsets(None)[0], TABLES["prices"]))
+    table = RowsFinder(spec, spec.snapshots_here()).obtain(spec.list_subsets(None)[0])[0].tables["prices"]
     spec.store.replace(table.file.path, b"damaged")
 
     assert statuses(workspace.run()) == {"amer": "done", "emea": "done"}

@@ -137,7 +137,7 @@ def test_a_damaged_record_fails_only_its_subset_and_force_mends_it_and_prepares_
     winners = {each.subset["region"]: each for each in workspace.spec().records.outcomes().values()}
     root, masked = workspace.folder / ".sweepfleet", winners["masked"]
     (root / winners["exits"].winner.attempt / "conclusions/2.json").write_text("")
-    for file in (*root.glob("pulls/*/*.json"), *root.glob("prepared/*/manifest.json")):
+    for file in (*root.glob("snapshots/*/*.json"), *root.glob("prepared/*/manifest.json")):
         file.write_text("{")
     for file in root.glob("fleets/demand/[ch]*/**/*.json"):
         if masked.winner.attempt in file.read_text():

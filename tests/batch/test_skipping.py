@@ -100,7 +100,7 @@ def test_gc_frees_old_snapshots_and_keeps_every_record_and_winner(workspace, tmp
     remove(store, garbage)
 
     assert {each.kind for each in garbage} == {"snapshots"}
-    assert sum(file.path.endswith(".parquet") for file in store.walk("pulls")) == 3
+    assert sum(file.path.endswith(".parquet") for file in store.walk("snapshots")) == 3
     assert records <= {file.path for file in store.walk("fleets")}
     models = [(each.download(tmp_path) / "saved").read_text() for each in results.history({"region": "emea"})]
     assert models == ["[3, 4, 5]", "[3, 4, 6]"]

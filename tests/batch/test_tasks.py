@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sweepfleet.cache.data import Data
 from sweepfleet.orchestrator.batch.lane_tasks import lane_config
+from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.capacity import LanePermit
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.lane import Lane
@@ -26,7 +27,7 @@ def test_any_task_runs_on_the_same_warm_host_with_its_data_prepared(make_workspa
     workspace.write_fleet("def train(config, data): ...", prepare="lambda data: data.table().num_rows")
     spec = workspace.spec()
     spec.store.initialise()
-    snapshot, _ = spec.snapshots_here().obtain(spec.need(Subset({"region": "emea"})))
+    snapshot = RowsFinder(spec, spec.snapshots_here()).obtain(Subset({"region": "emea"}))[0].snapshot
     rows, attempt = StoredRows({"region": "emea"}, snapshot, "key"), Attempt(spec.store, "attempt/1")
     lane = Lane(LanePermit("lane", shape(), cluster.ids()[0]))
     try:

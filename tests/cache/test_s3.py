@@ -7,15 +7,16 @@ import threading
 from pathlib import Path
 
 import boto3
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from s3fs import S3FileSystem
 
 from sweepfleet.cache.leases import Lease
-from sweepfleet.cache.snapshots import RowsRequest, Snapshots
 from sweepfleet.cache.sources import FilesSource
-from sweepfleet.cache.sql import Query
 from sweepfleet.cache.store import Store, StoreError
 from tests.cache.test_store import Note, write
+from tests.support.rows import Pulls
 from tests.support.s3 import KEYS_PER_PAGE, http_mock
 
 NEVER = threading.Event()
@@ -87,21 +88,17 @@ def test_s3_takes_the_lifecycle_rule_of_the_manual(s3_server):
     assert {"AbortIncompleteMultipartUpload", "NoncurrentVersionExpiration"} <= stored.keys()
 
 
-def test_the_requests_for_a_subset_do_not_grow_with_the_fleet(s3_server, store, tmp_path):
-    snapshots = Snapshots(store, FilesSource(tmp_path), pulls=1, place=lambda work: work(NEVER), cancel=NEVER)
+def test_the_requests_for_small_subsets_rows_do_not_grow_with_their_number(s3_server, store, tmp_path):
+    pq.write_table(pa.table({"k": range(500)}), tmp_path / "t.parquet")
 
-    def new_subset(key):
-        snapshots.obtain(RowsRequest(Query("select :key as key", {"key": key}), max_age=60))
-        with Lease(store, f"sweeps/demand/{key}", stall=3600).held(NEVER):
-            store.numbers(f"fleets/demand/sweeps/{key}")
+    def requests(count):
+        sql, subsets = f"select k from t where k = :k and k < {count}", [{"k": k} for k in range(count)]
+        return s3_server.count_requests(store, lambda: Pulls(store, FilesSource(tmp_path), sql, subsets).run())
 
-    new_subset(1)
-    in_a_small_fleet = s3_server.count_requests(store, lambda: new_subset(2))
-    for other in range(KEYS_PER_PAGE + 1):
-        for folder in ("pulls", "leases/pulls", "leases/sweeps/demand", "fleets/demand/sweeps"):
-            store.replace(f"{folder}/other-{other}/1.json", b"{}")
+    requests(10)
+    pulled, confirmed = requests(500), requests(500)
 
-    assert s3_server.count_requests(store, lambda: new_subset(3)) == in_a_small_fleet > 0
+    assert confirmed < 10 < pulled < 100
 
 
 def test_the_requests_for_a_night_do_not_grow_with_the_nights_before(s3_server, store):

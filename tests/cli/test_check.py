@@ -142,6 +142,9 @@ def test_a_source_that_is_not_there(check, workspace):
     assert found.having("skipped")["source: decimals"] == 'Needs "source: sign-in".'
 
 
+UNDERIVED = repr("select units from sales where region = :region || ''")
+
+
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
@@ -150,8 +153,8 @@ def test_a_source_that_is_not_there(check, workspace):
         ({"watermark": '"select max(dayy) from sales"'}, "dayy"),
         ({"tables": '{"all": "select unitz from sales"}'}, 'The table "all" fails'),
         ({"scan": '"select region, unitz from sales"'}, "scan fails"),
-        ({"scan": '"select units from sales"'}, '`scan` gives no column "region"'),
-        ({"scan": '"select region from sales"'}, 'lacks the column "units"'),
+        ({"query": UNDERIVED, "scan": '"select units from sales"'}, 'no column "region", which is a key'),
+        ({"query": UNDERIVED, "scan": '"select region from sales"'}, 'no column "units"'),
         ({"predict": "train", "predict_query": '"select unitz from sales"'}, "predict_query fails"),
         ({"predict": "train", "predict_query": '"select :day"'}, "predict_query uses :day"),
         (

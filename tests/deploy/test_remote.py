@@ -183,4 +183,4 @@ def test_other_version_and_unshared_folder_are_refused_before_any_work(tmp_path,
     assert f"here, and 9.9 on {machine}" in version
     assert f"/proc/self/cwd/store is a folder that is not shared with {machine}" in folder
     assert not workspace.journal.read()
-    assert not list(workspace.folder.rglob("pulls"))
+    assert not list(workspace.folder.rglob("snapshots"))

@@ -38,7 +38,9 @@ def test_whichever_record_is_damaged_the_winners_stay_and_gc_takes_no_model(root
     # Compiling the template would be most of this test's time.
     monkeypatch.setattr(page, "_environment", lambda environment=page._environment(): environment)  # noqa: B008
     winners = results.table().to_pylist()
-    files = [file for file in sorted(root.rglob("*.json")) if file.relative_to(root).parts[0] in ("fleets", "pulls")]
+    files = [
+        file for file in sorted(root.rglob("*.json")) if file.relative_to(root).parts[0] in ("fleets", "snapshots")
+    ]
     assert len(files) > 30
 
     # Records of one kind are neighbours in this order, so each kind meets each damage.
@@ -73,10 +75,10 @@ def _kind(file):
 
 
 def _is_needed(path, root):
-    """Nothing reads a replaced pull, or the records of an attempt that has no model."""
+    """Nothing reads a pin, or the records of an attempt that has no model."""
     if "/sweeps/" in path:
         return root.joinpath(*path.split("/")[:6], "checkpoints").exists()
-    return path.startswith("fleets/")
+    return path.startswith("fleets/") and "/pins/" not in path
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
@@ -100,14 +102,6 @@ def test_gc_leaves_an_attempt_without_its_opening_and_says_so_each_time(root, co
     for _ in range(2):
         assert "opening.json is damaged or missing" in command("gc").err
     assert orphan.exists()
-
-
-def test_gc_leaves_the_snapshots_that_a_damaged_pin_may_stand_for(root, command):
-    snapshots, [pin] = set(root.rglob("*.parquet")), root.glob("fleets/demand/pins/*.json")
-    pin.write_text("")
-
-    assert pin.name in command("gc", "--older-than", "0s", "--json").json["warnings"][0]
-    assert set(root.rglob("*.parquet")) == snapshots
 
 
 def test_a_file_that_a_file_browser_leaves_in_every_folder_is_no_damage(root, command):

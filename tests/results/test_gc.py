@@ -10,7 +10,7 @@ from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 @pytest.fixture
 def root(format_1):
-    """Its batches ended long ago. It has two replaced snapshots, and an unfinished sweep."""
+    """Its batches ended long ago. It has an unfinished sweep."""
     for file in (format_1 / "store").rglob("*"):
         os.utime(file, (time.time() - 7200,) * 2)
     return format_1 / "store"
@@ -33,19 +33,15 @@ def test_a_dry_run_lists_what_a_real_one_then_frees(root, command):
     command("gc", "--older-than", "9999w")
 
     assert before - files(root) == {each["path"] for each in listed}
-    assert [each["kind"] for each in listed].count("snapshots") == 2
     assert [root / each["path"] for each in listed if each["kind"] == "checkpoints"] == [orphan]
     assert {name for name in before - files(root) if name.startswith("fleets/")} == {str(orphan.relative_to(root))}
 
 
-def test_an_unfinished_sweep_keeps_its_snapshot_and_checkpoint_when_all_else_has_expired(root, command):
+def test_an_unfinished_sweep_keeps_its_checkpoint_when_all_else_has_expired(root, command):
     checkpoints = {name for name in files(root) if "/checkpoints/" in name}
 
     command("gc", "--older-than", "0s")
 
-    [pin] = root.glob("fleets/demand/pins/*.json")
-    pinned = FleetRecords(Store(str(root)), "demand").pinned(pin.stem).snapshot
-    assert {name for name in files(root) if name.endswith(".parquet")} == {pinned.file.path}
     assert checkpoints <= files(root)
 
 

@@ -221,7 +221,7 @@ def test_commands_ask_no_more_of_the_store_as_the_nights_go_by(fleet, command, m
                 # It must be sure that no batch runs, so it looks at the age of each one's state.
                 del asked["walked batches"]
             found[line] = dict(asked)
-        tops = [nights.folder / ".sweepfleet" / top for top in ("pulls", "prepared", "leases", "hints")]
+        tops = [nights.folder / ".sweepfleet" / top for top in ("snapshots", "prepared", "leases", "hints")]
         return found, len(stored_models(nights)), [len(list(top.rglob("*"))) for top in tops]
 
     assert costs(11) == costs(15)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from sweepfleet.cache.digest import RowDigest
+from sweepfleet.cache.rows.digest import RowDigest
 
 TEXTS = st.text(max_size=20) | st.text("a\0", max_size=18) | st.text("ab", min_size=90, max_size=110)
 SMALL = st.none() | st.integers(-2, 2)

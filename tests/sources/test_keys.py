@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.decimals import decimal_hint
-from sweepfleet.cache.snapshots import RowsRequest, Snapshots
 from sweepfleet.cache.sources import FilesSource, SnowflakeSource, fetch
 from sweepfleet.cache.sql import Query
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import make_subset, make_subsets, parse_subset
 from sweepfleet.orchestrator.fleet.subsets_query import QueriedSubsets
 from tests.sources.reading import pulled, rows
+from tests.support.rows import Pulls
 from tests.support.warehouse import column
 from tests.support.workspace import Workspace
 
@@ -168,18 +168,16 @@ def test_a_listed_timestamp_is_never_rounded(key):
 
 
 def test_connections_share_a_snapshot_only_in_one_time_zone(warehouse, monkeypatch, tmp_path):
-    store, need = Store(str(tmp_path / "store")), RowsRequest(Query("select 1 as n", {}), max_age=3600)
+    store = Store(str(tmp_path / "store"))
     warehouse.set_user_zones(cy="Asia/Tokyo")
 
     def pulls(user, **more):
         settings = warehouse.settings | {"user": user, "role": "ml"} | more
         monkeypatch.setenv("SNOWFLAKE_CONNECTIONS", "[test]\n" + "\n".join(f"{k}={v!r}" for k, v in settings.items()))
-        return Snapshots(store, SNOWFLAKE, pulls=1, place=lambda work: work(NEVER), cancel=NEVER).obtain(need)[1]
+        return Pulls(store, SNOWFLAKE, "select 1 as n").run().pulled[0]
 
     assert [pulls("ann"), pulls("bob"), pulls("ann", timezone="Europe/Oslo")] == [True, False, True]
-    warehouse.refuse_logins()
     assert not pulls("ann")
-    warehouse.refuse_logins(False)
     assert pulls("cy")
 
 

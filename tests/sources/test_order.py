@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sweepfleet.cache.digest import RowDigest
+from sweepfleet.cache.rows.digest import RowDigest
 from sweepfleet.cache.sources import FilesSource, SnowflakeSource
 from tests.sources.reading import pulled
 

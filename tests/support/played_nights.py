@@ -14,7 +14,7 @@ from sweepfleet.base.processes import Process
 from sweepfleet.base.values import key_of
 from sweepfleet.cache import prepared
 from sweepfleet.cache.backends import Folder
-from sweepfleet.cache.snapshots import Pull, Snapshot, latest_pull, pull_lease
+from sweepfleet.cache.rows.index import Pull, Snapshot
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.fleet.project import load_project
@@ -81,7 +81,8 @@ class PlayedNights:
         subsets, tasks, states = spec.list_subsets(None), [], []
         with self._backdated():
             spec.describe_fleet(subsets)
-            reader = SubsetReader(spec, spec.snapshots_here())
+            reader = SubsetReader(spec, spec.snapshots_here(), subsets)
+            reader.rows.own(subsets[0]).index.fold({})
             for subset in subsets:
                 finish = self._subset(reader, subset, tasks, among_worst)
                 if publish:
@@ -105,13 +106,10 @@ class PlayedNights:
         return run
 
     def _pull(self, reader, subset):
-        query, store = self.spec.need(subset).query, self.store
-        key, writer, digest = reader.snapshots.key(query), uuid.uuid4().hex, key_of(subset.id, self._rows)
-        self._leave(pull_lease(store, key))
-        file = store.upload(self.folder / "data" / "sales.csv", f"pulls/{key}/{writer}.parquet")
+        rows, store, digest = reader.rows.own(subset), self.store, key_of(subset.id, self._rows)
+        file = store.upload(self.folder / "data" / "sales.csv", f"{rows.index.folder}/{uuid.uuid4().hex}.parquet")
         snapshot = Snapshot(digest=digest, rows=100 + self.played, memory=1000, file=file)
-        facts = {"checked": self.time, "stamp": self.spec.source.stamp(query), "watermark": None, "writer": writer}
-        store.create(f"pulls/{key}/{latest_pull(store, key)[0] + 1}.json", Pull(snapshot=snapshot, **facts))
+        rows.index.add({rows.key(subset): Pull(snapshot, self.time)})
         self._leave(prepared.prepared_lease(store, digest))
         manifest = prepared.Prepared(snapshot=digest, file=prepared.write(store, digest, 1).value)
         store.replace(f"prepared/{digest}/manifest.json", manifest)

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 PYTHON = Path(__file__).parents[2] / ".venv-fakesnow" / "bin" / "python"
 SERVER = Path(__file__).with_name("warehouse_server.py")
+PLAIN_SERVER = SERVER.with_name("plain_warehouse_server.py")
 PASSWORD = "correct-horse-battery"
 
 
@@ -142,19 +143,23 @@ class Warehouse:
 
 
 @contextmanager
-def warehouse(folder):
-    """Start a server. Any process with its `.env` finds it as the connection "test"."""
+def warehouse(folder, *, plain=False):
+    """Start a server. Any process with its `.env` finds it as the connection "test".
+
+    A `plain` one is fakesnow with only its login mended, and takes none of the commands above.
+    """
     if not PYTHON.exists():
         raise RuntimeError(f"{PYTHON} is missing. `make test` sets it up.")
     folder = Path(folder).resolve()
     folder.mkdir(parents=True, exist_ok=True)
     with socket.create_server(("127.0.0.1", 0)) as listener, (folder / "server.log").open("w") as log:
         started = Warehouse(folder, listener.getsockname()[1])
-        command = [PYTHON, "-I", SERVER, folder, str(listener.fileno())]
+        command = [PYTHON, "-I", PLAIN_SERVER if plain else SERVER, folder, str(listener.fileno())]
         process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, pass_fds=[listener.fileno()])
     with process:
         try:
-            started.reset()
+            if not plain:
+                started.reset()
             yield started
         finally:
             process.kill()

@@ -13,6 +13,7 @@ import re
 import socket
 import sys
 import threading
+import time
 import uuid
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -20,9 +21,11 @@ from pathlib import Path
 
 import jwt
 import pyarrow as pa
+import sqlglot
 import uvicorn
 from fakesnow import arrow, info_schema
 from fakesnow.converter import from_binding
+from sqlglot import exp
 from starlette.applications import Starlette
 from starlette.responses import FileResponse, JSONResponse, Response
 from starlette.routing import Route
@@ -31,6 +34,12 @@ from starlette.routing import Route
 server = importlib.import_module("fakesnow.server")
 
 FOLDER = Path(sys.argv[1])
+CHANGE = re.compile(
+    r"\s*(insert\s+into|update|delete\s+from|merge\s+into|copy\s+into|truncate(\s+table)?"
+    r"|create\s+(or\s+replace\s+)?(table|(?P<view>view)))\s+(?P<name>[\w.\"]+)",
+    re.IGNORECASE,
+)
+SELECT, SHOW = 0x1000, 0x4400
 state = {
     "queries": [],
     "logins": [],
@@ -56,6 +65,9 @@ writer = {"token": None, "idle_since": None}
 ABANDONED_AFTER = 3  # seconds; Snowflake waits five minutes
 ended_tokens = set()
 creating = asyncio.Lock()
+# By a table's or view's last name: when it was last changed, and what a view reads.
+last_changes = {}
+view_tables = {}
 
 
 def masked_timestamps(column, unmasked=arrow.timestamp_to_sf_struct):
@@ -92,6 +104,32 @@ def bound(binding):
         epoch = datetime(1970, 1, 1, tzinfo=UTC if kind == "TIMESTAMP_LTZ" else None)
         return epoch + timedelta(microseconds=int(text) // 1000)
     return from_binding(binding)
+
+
+def note_change(sql):
+    if found := CHANGE.match(sql):
+        name = bare(found["name"])
+        last_changes[name] = time.time_ns()
+        if found["view"]:
+            body = sqlglot.parse_one(sql, read="snowflake").expression
+            view_tables[name] = [table.name.upper() for table in body.find_all(exp.Table)]
+
+
+def bare(name):
+    return name.rpartition(".")[2].strip('"').upper()
+
+
+def last_change(name):
+    """fakesnow lacks SYSTEM$LAST_CHANGE_COMMIT_TIME. It rises with each DML on a table, or on what a view reads."""
+    return max([last_changes[name], *(last_change(table) for table in view_tables.get(name, ()))])
+
+
+def answer_last_changes(names):
+    if not all(name in last_changes for name in names):
+        return refusal("002003", "Object does not exist or not authorized.", "42S02")
+    number = {"type": "fixed", "nullable": True, "length": None, "precision": 19, "scale": 0}
+    columns = [{"name": f"T{place}", **number} for place in range(len(names))]
+    return as_json(columns, [[str(last_change(name)) for name in names]])
 
 
 def refusal(code, message, sqlstate=None):
@@ -165,7 +203,8 @@ async def query(request):
         return canned({"rowtype": [], "chunks": []}, request)
     if sql.upper() == "SHOW PARAMETERS LIKE 'TIMEZONE'":
         text = {"type": "text", "nullable": True, "length": 64, "precision": None, "scale": None}
-        return as_json([{"name": "key", **text}, {"name": "value", **text}], [["TIMEZONE", session_zones[session]]])
+        columns = [{"name": "key", **text}, {"name": "value", **text}]
+        return as_json(columns, [["TIMEZONE", session_zones[session]]], SHOW)
     if sql.upper() in ("COMMIT", "ROLLBACK"):
         return await server.query_request(request)
 
@@ -191,7 +230,10 @@ async def query(request):
     try:
         if sql in state["canned"]:
             return canned(state["canned"][sql], request)
+        if names := re.findall(r"system\$last_change_commit_time\('([^']*)'\)", sql, re.IGNORECASE):
+            return answer_last_changes(list(map(bare, names)))
         response = await server.query_request(request)
+        note_change(sql)
         # Where fakesnow cannot translate a query it answers 500, which the connector would retry for ever.
         return refusal("001003", "SQL compilation error", "42000") if response.status_code == 500 else response
     finally:
@@ -206,7 +248,7 @@ def canned(result, request):
     data = {
         "queryId": str(uuid.uuid4()),
         "queryResultFormat": "arrow",
-        "statementTypeId": 0x1000,
+        "statementTypeId": SELECT,
         "parameters": [{"name": "TIMEZONE", "value": "America/Los_Angeles"}],
         "rowtype": result["rowtype"],
         "total": sum(chunk["rows"] for chunk in result["chunks"]),
@@ -226,11 +268,11 @@ def canned(result, request):
     return JSONResponse({"success": True, "data": data})
 
 
-def as_json(rowtype, rowset):
+def as_json(rowtype, rowset, statement_type=SELECT):
     data = {
         "queryId": str(uuid.uuid4()),
         "queryResultFormat": "json",
-        "statementTypeId": 0x1000,
+        "statementTypeId": statement_type,
         "parameters": [{"name": "TIMEZONE", "value": "America/Los_Angeles"}],
         "rowtype": rowtype,
         "rowset": rowset,
@@ -259,7 +301,8 @@ async def control(request):
 
 async def execute(request):
     cursor = admin.cursor()
-    cursor.execute((await request.json())["sql"])
+    cursor.execute(sql := (await request.json())["sql"])
+    note_change(sql)
     return Response(json.dumps(cursor.fetchall(), default=str))
 
 

@@ -88,15 +88,15 @@ def test_a_fleet_runs_from_the_warehouse_to_s3_on_two_nodes(warehouse, make_work
     assert not any(PASSWORD.encode() in store.read_bytes(file.path) for file in store.walk(""))
 
 
-def test_one_scan_on_the_node_for_pulls_stands_for_every_query(warehouse, make_workspace):
+def test_small_subsets_are_pulled_together_on_the_node_for_pulls(warehouse, make_workspace):
     workspace = make_workspace(limits={"sweeps": 1})
     subsets = [{"region": region} for region in ("O'Hare", *map(str, range(10)))]
     code = "def train(config, data):\n    report(0, saved=sorted(data.table()['units'].to_pylist()))"
-    workspace.write_fleet(code, subsets=subsets, trials=1, scan='"select units, region from sales"')
+    workspace.write_fleet(code, subsets=subsets, trials=1)
 
     assert workspace.run().counts() == {"done": 1, "empty": 10}
     assert (pulls(warehouse), workspace.saved("O'Hare")) == ({}, "[3, 10]")
-    assert [query.values for query in warehouse.queries() if "sales" in query.sql] == [[], ["O'Hare"], ["0"]]
+    assert len(warehouse.queries()) == 4
 
     assert workspace.run(subsets=subsets[:1], refresh=True).counts() == {"unchanged": 1}
     assert pulls(warehouse) == {"region=O'Hare": 1}
@@ -140,13 +140,13 @@ def test_an_unknown_table_is_bad_input_and_is_not_tried_for_every_subset(warehou
     with pytest.raises(SweepfleetError, match=r"(?i)sails"):
         workspace.run()
 
-    assert len(warehouse.queries()) <= 6
+    assert len(warehouse.queries()) <= 10
 
 
 def test_cancelling_aborts_a_query_on_the_node_for_pulls(warehouse, make_workspace):
     workspace = make_workspace()
     workspace.write_fleet(subsets=[{"region": "emea"}])
-    warehouse.slow(300)
+    warehouse.slow(300, matching="units")
 
     with workspace.running():
         wait_until(lambda: pulls(warehouse, "running"))

@@ -1,7 +1,7 @@
 """Finds the `:name` parameters in a user's SQL, and binds values to them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -14,9 +14,15 @@ if TYPE_CHECKING:
     from sqlglot.tokenizer_core import Token
 
 Dialect: TypeAlias = Literal["snowflake", "duckdb"]
+Span: TypeAlias = tuple[int, int]
 
 # Straight after a name, a literal or a closing bracket, a colon is a path (v:field), a slice or a struct's key.
 _PARAMETER = re.compile(r"""(?<![\w$"')\]]):([^\W\d]\w*)""")
+_CLOCK = re.compile(
+    r"\b(((get_)?current_|local)(local)?(date|time|timestamp)\b|sys(date|timestamp)\b"
+    r"|(now|today|ago|age|getdate|transaction_timestamp) \()",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -36,12 +42,12 @@ class Query:
 
 
 @dataclass(frozen=True)
-class _Use:
+class Use:
     """One place where a parameter stands, and the `=` that compares it, if one does."""
 
     name: str
-    span: tuple[int, int]
-    equals: tuple[int, int] | None
+    span: Span
+    equals: Span | None
 
 
 def parameters(sql: str) -> list[str]:
@@ -49,19 +55,19 @@ def parameters(sql: str) -> list[str]:
     # The dialects differ over \' and //. A name that either one sees counts, since one left out of a
     # pull's key would make different subsets share a snapshot.
     try:
-        uses = _uses(sql, "snowflake")
+        found = uses(sql, "snowflake")
     except SweepfleetError:
-        uses = _uses(sql, "duckdb")
+        found = uses(sql, "duckdb")
     else:
         with suppress(SweepfleetError):
-            uses += _uses(sql, "duckdb")
-    return list(dict.fromkeys(use.name for use in sorted(uses, key=lambda use: use.span)))
+            found += uses(sql, "duckdb")
+    return list(dict.fromkeys(use.name for use in sorted(found, key=lambda use: use.span)))
 
 
 def bind(query: Query, dialect: Dialect) -> tuple[str, list[Value]]:
     """Give the SQL with the driver's placeholders, and the values that go with them."""
-    uses = _uses(query.sql, dialect)
-    names = [use.name for use in uses]
+    found = uses(query.sql, dialect)
+    names = [use.name for use in found]
     for name in names:
         if name not in query.values:
             raise SweepfleetError(
@@ -70,17 +76,34 @@ def bind(query: Query, dialect: Dialect) -> tuple[str, list[Value]]:
             )
     if dialect == "duckdb":
         names = list(dict.fromkeys(names))
-    edits = {use.span: f"${names.index(use.name) + 1}" if dialect == "duckdb" else "?" for use in uses}
-    if dialect == "duckdb" and any(isinstance(query.values[name], float) for name in names):
-        # DuckDB would compare a 32-bit column with a bound 2.1 in 64 bits, where no value of the column equals it.
-        for use, column in _compared_columns(query.sql).items():
-            if isinstance(query.values[use.name], float):
-                edits[use.span] = (
-                    f"if(typeof({column}) = 'FLOAT', try_cast({edits[use.span]} as float), {edits[use.span]})"
-                )
-    # Only where the value is NULL: a plain = is what lets the warehouse skip partitions.
-    edits |= {use.equals: " IS NOT DISTINCT FROM " for use in uses if use.equals and query.values[use.name] is None}
-    return _edited(query.sql, edits), [query.values[name] for name in names]
+    edits = {}
+    for use in found:
+        value, text = query.values[use.name], f"${names.index(use.name) + 1}" if dialect == "duckdb" else "?"
+        edits[use.span] = as_float(text, query.sql, use, dialect) if isinstance(value, float) else text
+        # Only where the value is NULL: a plain = is what lets the warehouse skip partitions.
+        if use.equals and value is None:
+            edits[use.equals] = " IS NOT DISTINCT FROM "
+    return edited(query.sql, edits.items()), [query.values[name] for name in names]
+
+
+def as_float(text: str, sql: str, use: Use, dialect: Dialect) -> str:
+    """Give what stands for a float. DuckDB would compare a 32-bit column with 2.1 in 64 bits, and find no row."""
+    column = _compared_columns(sql).get(use) if dialect == "duckdb" else None
+    return f"if(typeof({column}) = 'FLOAT', try_cast({text} as float), {text})" if column else text
+
+
+def reads_clock(sql: str, dialect: Dialect) -> bool:
+    words = (token.text for token in tokens(sql, dialect) if token.token_type.name not in ("STRING", "IDENTIFIER"))
+    return _CLOCK.search(" ".join(words)) is not None
+
+
+def edited(sql: str, edits: Iterable[tuple[Span, str]]) -> str:
+    """Replace spans that do not overlap. Texts that are inserted at one place keep their order."""
+    parts, done = [], 0
+    for (start, end), text in sorted(edits, key=lambda edit: edit[0]):
+        parts += [sql[done:start], text]
+        done = end
+    return "".join(parts) + sql[done:]
 
 
 @lru_cache(maxsize=256)
@@ -104,43 +127,37 @@ def tokens(sql: str, dialect: Dialect) -> tuple["Token", ...]:
 
 
 @lru_cache(maxsize=256)
-def _uses(sql: str, dialect: Dialect) -> tuple[_Use, ...]:
+def uses(sql: str, dialect: Dialect) -> tuple[Use, ...]:
     from sqlglot import TokenType
 
     found = tokens(sql, dialect)
-    uses = []
+    places = []
     for index, token in enumerate(found):
         if token.token_type is TokenType.PLACEHOLDER and token.text == "?":
             raise SweepfleetError(f"The SQL has a ? on line {token.line}. Name the parameter, as in :region.")
         if token.token_type is TokenType.COLON and (match := _PARAMETER.match(sql, token.start)):
             neighbours = found[max(index - 1, 0) : index] + found[index + 2 : index + 3]
             equals = next(((t.start, t.end + 1) for t in neighbours if t.token_type is TokenType.EQ), None)
-            uses.append(_Use(match[1], match.span(), equals))
-    return tuple(uses)
+            places.append(Use(match[1], match.span(), equals))
+    return tuple(places)
 
 
 @lru_cache(maxsize=256)
-def _compared_columns(sql: str) -> dict[_Use, str]:
+def _compared_columns(sql: str) -> dict[Use, str]:
     """Give the column that each parameter is tested for equality with, in DuckDB's SQL."""
     import sqlglot
     from sqlglot import exp
 
-    uses = _uses(sql, "duckdb")
+    found = uses(sql, "duckdb")
     try:
-        tree = sqlglot.parse_one(_edited(sql, {use.span: f"${n}" for n, use in enumerate(uses, 1)}), read="duckdb")
+        tree = sqlglot.parse_one(edited(sql, ((use.span, f"${n}") for n, use in enumerate(found, 1))), read="duckdb")
     except sqlglot.ParseError:
         return {}
     return {
-        uses[int(value.name) - 1]: column.sql("duckdb")
+        found[int(value.name) - 1]: column.sql("duckdb")
         for test in tree.find_all(exp.EQ, exp.NEQ, exp.NullSafeEQ, exp.NullSafeNEQ, exp.In)
         for column in (test.this, test.expression)
         if isinstance(column, exp.Column | exp.Cast) and not column.find(exp.Placeholder)
         for value in test.iter_expressions()
         if isinstance(value, exp.Placeholder)
     }
-
-
-def _edited(sql: str, edits: Mapping[tuple[int, int], str]) -> str:
-    for (start, end), text in sorted(edits.items(), reverse=True):
-        sql = sql[:start] + text + sql[end:]
-    return sql

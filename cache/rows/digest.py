@@ -5,6 +5,7 @@ forgets order but, unlike XOR, not how often a row occurs. It tells changed data
 it is no defence against someone who crafts a collision. Stored digests depend on every constant here.
 """
 
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -34,18 +35,34 @@ class RowDigest:
         self.rows = 0
 
     def update(self, batch: pa.RecordBatch) -> None:
-        for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
-            part = batch.slice(start, _ROWS_AT_ONCE)
-            states = np.full(part.num_rows, _SEED, np.uint64)
-            if self._by_position:
-                states = _mix(states, np.arange(part.num_rows, dtype=np.uint64) + np.uint64(self.rows + start))
-            for column in part.columns:
-                states = _fold(states, column)
+        positions = np.arange(self.rows, self.rows + batch.num_rows) if self._by_position else None
+        for states in _states(batch, positions):
             self._sums += np.array([states.sum(), _mix(states, _SEED).sum()])
         self.rows += batch.num_rows
 
     def hexdigest(self) -> str:
         return key_of(self._columns, self.rows, self._sums.tolist(), *self._order)
+
+    def of_parts(self, rows: pa.RecordBatch, counts: npt.NDArray[np.int64]) -> list[str]:
+        """Give the digest that each run of `counts` rows would have by itself. One pass is far quicker than many."""
+        ends = counts.cumsum()
+        starts = ends - counts
+        positions = np.arange(rows.num_rows) - np.repeat(starts, counts) if self._by_position else None
+        states = np.concatenate([np.zeros(1, np.uint64), *_states(rows, positions)])
+        running = np.column_stack([states.cumsum(), _mix(states, _SEED).cumsum()])
+        sums = (running[ends] - running[starts]).tolist()
+        return [key_of(self._columns, *each, *self._order) for each in zip(counts.tolist(), sums, strict=True)]
+
+
+def _states(batch: pa.RecordBatch, positions: npt.NDArray[np.int64] | None) -> Iterator[Words]:
+    for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
+        part = batch.slice(start, _ROWS_AT_ONCE)
+        states = np.full(part.num_rows, _SEED, np.uint64)
+        if positions is not None:
+            states = _mix(states, positions[start : start + _ROWS_AT_ONCE].view(np.uint64))
+        for column in part.columns:
+            states = _fold(states, column)
+        yield states
 
 
 def _mix(states: Words, words: Words | int) -> Words:

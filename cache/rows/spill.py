@@ -14,7 +14,6 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from sweepfleet.cache.scan_keys import Groups
 from sweepfleet.cache.sources.transfer import row_groups
 from sweepfleet.cache.store import DiskFullError
 
@@ -27,23 +26,26 @@ WINDOW_BYTES = 32 << 20
 def spill_file() -> Iterator[IO[bytes]]:
     """Give a file without a name, so that a process that is killed leaves nothing behind."""
     try:
-        with tempfile.TemporaryFile(prefix="sweepfleet-scan-") as file:
+        with tempfile.TemporaryFile(prefix="sweepfleet-rows-") as file:
             yield file
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise
         raise DiskFullError(
-            f"The disk of {tempfile.gettempdir()} has no space left for the rows of a scan. "
+            f"The disk of {tempfile.gettempdir()} has no space left for the rows of many subsets. "
             "Free some, or set TMPDIR to a folder on a larger disk."
         ) from error
 
 
 class Spill:
-    """The rows of a stream, by group. `rows` counts those of each group. Only one thread may read at a time."""
+    """The rows of a stream whose columns are `schema` and then a group's number, which is below `count`.
 
-    def __init__(self, file: IO[bytes], stream: pa.RecordBatchReader, groups: Groups) -> None:
-        self.schema, self.groups = stream.schema, groups
-        self.rows, self._bytes = np.zeros(groups.count, np.int64), np.zeros(groups.count)
+    `rows` and `bytes` measure each group. Only one thread may read at a time.
+    """
+
+    def __init__(self, file: IO[bytes], stream: Iterable[pa.RecordBatch], schema: pa.Schema, count: int) -> None:
+        self.schema, self._count = schema, count
+        self.rows, self.bytes = np.zeros(count, np.int64), np.zeros(count)
         spans: list[tuple[int, int]] = []
         file.seek(0)
         file.truncate()
@@ -54,37 +56,32 @@ class Spill:
         self._firsts, self._lasts = np.array(spans, np.int32).reshape(-1, 2).T
         self._pieces = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
 
-    def windows(self) -> Iterator[range]:
-        """Cut the groups into ranges that either fit in memory or have one group."""
-        start, size = 0, 0.0
-        for group, more in enumerate(self._bytes.tolist()):
-            if group > start and size + more > WINDOW_BYTES:
+    def windows(self, alone: int) -> Iterator[range]:
+        """Cut the groups into ranges that fit in memory. A group of over `alone` bytes has a range of its own."""
+        start, size, was_large = 0, 0.0, False
+        for group, more in enumerate(self.bytes.tolist()):
+            if group > start and (was_large or more > alone or size + more > WINDOW_BYTES):
                 yield range(start, group)
                 start, size = group, 0.0
-            size += more
-        if self.groups.count:
-            yield range(start, self.groups.count)
+            size, was_large = size + more, more > alone
+        yield range(start, self._count)
 
     def stream(self, group: int) -> Iterator[pa.RecordBatch]:
         """Give one group's rows, however many."""
         return (rows for rows, _ in self._read(range(group, group + 1)))
 
-    def load(self, window: range) -> list[pa.Table]:
-        """Give the rows of each group in a window."""
-        parts = list(self._read(window))
-        rows = pa.Table.from_batches([rows for rows, _ in parts], self.schema)
-        if parts:
-            rows = rows.take(np.argsort(np.concatenate([numbers for _, numbers in parts]), kind="stable"))
-        counts = self.rows[window.start : window.stop]
-        return [rows.slice(end - count, count) for end, count in zip(counts.cumsum(), counts, strict=True)]
+    def load(self, window: range) -> pa.RecordBatch:
+        """Give the rows of a window, group after group."""
+        if not (parts := list(self._read(window))):
+            return pa.RecordBatch.from_pylist([], self.schema)
+        order = np.argsort(np.concatenate([numbers for _, numbers in parts]), kind="stable")
+        return pa.concat_batches([rows for rows, _ in parts]).take(order)
 
     def _append(self, run: pa.Table, writer: pa.ipc.RecordBatchFileWriter) -> Iterable[tuple[int, int]]:
-        numbers = self.groups.of_rows(run)
-        order = np.argsort(numbers, kind="stable")[np.count_nonzero(numbers < 0) :]
-        if not order.size:
+        if not run.num_rows:
             return
-        numbers = numbers[order]
-        rows = run.take(order).append_column("", pa.array(numbers))
+        rows = run.take(np.argsort(run.columns[-1].to_numpy(), kind="stable"))
+        numbers = rows.columns[-1].to_numpy()
         start, sizes = 0, np.empty(len(numbers))
         for piece in rows.to_batches(max(1, PIECE_BYTES * rows.num_rows // rows.nbytes)):
             writer.write_batch(piece)
@@ -92,8 +89,8 @@ class Spill:
             sizes[start:end] = piece.nbytes / piece.num_rows
             yield numbers[start], numbers[end - 1]
             start = end
-        self.rows += np.bincount(numbers, minlength=self.groups.count)
-        self._bytes += np.bincount(numbers, sizes, self.groups.count)
+        self.rows += np.bincount(numbers, minlength=self._count)
+        self.bytes += np.bincount(numbers, sizes, self._count)
 
     def _read(self, window: range) -> Iterator[tuple[pa.RecordBatch, npt.NDArray[np.int32]]]:
         last = len(self.schema)
