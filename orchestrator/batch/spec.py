@@ -91,7 +91,7 @@ class BatchSpec:
         today = date.fromisoformat(request.scheduled_for) if request.scheduled_for else datetime.now(UTC).date()
         self.params = BatchParams(fleet, request.params, today)
         identity = identify(fleet, self.space.describe(), project.root, project.import_paths)
-        self.identity = replace(identity, parts={**identity.parts, **self.params.parts(identity.statements)})
+        self.identity = replace(identity, parts={**identity.parts, **self.params.parts(identity.reads)})
         self.date = BatchDate(self.params.run_date, max(today, datetime.now(UTC).date()))
         self.target = None if request.predict_to is None else parse_target(request.predict_to, Path.cwd())
         if self.target and fleet.predict is None:

@@ -30,7 +30,7 @@ _PLAIN = (int, float, str, tuple, list, dict, types.FunctionType)
 
 
 class Fingerprinter:
-    """`file_names` collects what may name a file in all that it has been shown."""
+    """`file_names` collects what may name a file in all that it has been shown, and `sourceless` its bytecode."""
 
     def __init__(self, root: Path, sources: Sources, side_effects: SideEffects) -> None:
         self._root, self._sources, self._side_effects = root, sources, side_effects
@@ -38,6 +38,7 @@ class Fingerprinter:
         self._visited: dict[int, Any] = {}
         self._exact = False
         self.file_names = FileNames()
+        self.sourceless: list[types.CodeType] = []
 
     def entry_point(self, function: Any) -> Any:
         """`train` and `prepare` are read even when a library provides them."""
@@ -166,6 +167,7 @@ class Fingerprinter:
     def _without_source(self, code: Any) -> Any:
         """In a notebook there is no file, so the bytecode and the values that it names stand for the syntax."""
         if not inspect.isclass(code):
+            self.sourceless += [code.__code__] if is_own(code) else []
             for text in operands(code.__code__, "LOAD_CONST") if is_own(code) else ():
                 self.file_names.add_text(text)
             parts: list[Any] = [code.__code__, globals_of(code, sorted(global_names(code.__code__)))]

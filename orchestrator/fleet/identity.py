@@ -3,13 +3,15 @@
 import hashlib
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from sweepfleet.base.values import key_of
 from sweepfleet.orchestrator.fleet.definition import Fleet, module_of
 from sweepfleet.orchestrator.fleet.fingerprint import Fingerprinter
+from sweepfleet.orchestrator.fleet.outside import outside_parts
+from sweepfleet.orchestrator.fleet.param_reads import ParamReads, param_reads
 from sweepfleet.orchestrator.fleet.side_effects import SideEffects
 from sweepfleet.orchestrator.fleet.syntax import Sources
 
@@ -25,9 +27,10 @@ class Identity:
 
     parts: Mapping[str, str]
     sources: Mapping[Path, bytes]
-    files: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    statements: Sequence[str] = ()
-    """Those of `sources` that training may run, which leaves out `predict` and its helpers."""
+    files: Mapping[str, Sequence[str]]
+    reads: ParamReads
+    outside: Sequence[str]
+    """The parts that are environment variables and libraries."""
 
     @property
     def code(self) -> str:
@@ -44,7 +47,7 @@ class Identity:
         return key_of(subset, snapshot, self.parts["prepare"], *self._files_of("prepare"))
 
     def _files_of(self, reader: str) -> list[tuple[str, str]]:
-        return [(name, self.parts[name]) for name in self.files.get(reader, ())]
+        return [(name, self.parts[name]) for name in (*self.files.get(reader, ()), *self.outside)]
 
 
 def identify(fleet: Fleet, space: Mapping[str, Any], root: Path, import_paths: Sequence[Path]) -> Identity:
@@ -68,11 +71,14 @@ def identify(fleet: Fleet, space: Mapping[str, Any], root: Path, import_paths: S
     files: dict[str, list[str]] = {name: [] for name in readers}
     for name, reader in readers.items() if fleet.version is None else ():
         for file in sorted(reader.file_names.find(root, written) - sources.texts.keys()):
-            path = file.relative_to(root).as_posix()
+            path = (file.relative_to(root) if file.is_relative_to(root) else file).as_posix()
             # Every other part is named by one word.
             files[name].append(path := path if "." in path or "/" in path else f"./{path}")
             parts[path] = parts.get(path) or _digest(file)
-    return Identity(parts, sources.texts, files, sources.statements_in_use())
+    outside = outside_parts(sources) if fleet.version is None else {}
+    sourceless = [code for reader in readers.values() for code in reader.sourceless]
+    reads = param_reads(fleet.prepare, fleet.train, sources, sourceless)
+    return Identity(parts | outside, sources.texts, files, reads, tuple(outside))
 
 
 def model_users(fleet: Fleet, root: Path, import_paths: Sequence[Path]) -> dict[str, str]:

@@ -1,20 +1,46 @@
 """Tells the project's code from a library's, and finds what a function holds."""
 
+import csv
 import inspect
+import os
 import sys
 import sysconfig
 import types
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
+@lru_cache(maxsize=4096)
 def is_installed(file: Path) -> bool:
-    """Tell a library's file from a project's."""
-    return not {"site-packages", "dist-packages"}.isdisjoint(file.parts) or file.is_relative_to(_STANDARD_LIBRARY)
+    """Tell a library's file or folder from a project's, by the metadata that its installer left."""
+    if file.is_relative_to(_STANDARD_LIBRARY):
+        return True
+    return any(map(_is_site, (file, *file.parents))) or any(file in _installed_in(folder) for folder in file.parents)
+
+
+@cache
+def _is_site(folder: Path) -> bool:
+    """All that lies in an environment's own folder is installed, though a system's packages list no files."""
+    return folder.name in ("site-packages", "dist-packages") and any(folder.glob("*.*-info"))
+
+
+@cache
+def _installed_in(folder: Path) -> frozenset[Path]:
+    """Give the files and folders that `pip install --target` has put here. The project's may lie among them."""
+    names = os.listdir(folder) if folder.is_dir() and os.access(folder, os.R_OK) else []  # noqa: PTH208
+    files = {Path(file) for name in names if name.endswith(".dist-info") for file in recorded_files(folder / name)}
+    return frozenset(folder / each for each in files | {parent for file in files for parent in file.parents[:-1]})
+
+
+def recorded_files(metadata: Path) -> dict[str, str]:
+    """Give the files of an installed package with their checksums. Bytecode has none."""
+    record = metadata / "RECORD"
+    lines = record.read_text("utf-8", errors="replace").splitlines() if record.is_file() else []
+    return {row[0]: row[1] for row in csv.reader(lines) if len(row) > 1}
 
 
 def library_of(thing: object) -> str | None:

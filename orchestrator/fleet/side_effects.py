@@ -71,13 +71,13 @@ class SideEffects:
 
     def _run_besides(self, reach: Reach, namespace: Namespace) -> tuple["_Uses", "_Uses"]:
         """Follow the statements that the syntax leaves out: all of them, and those outside the main block."""
-        everywhere, early = _Uses(), _Uses()
+        everywhere, early, reached = _Uses(), _Uses(), {reach.definition, *reach.statements}
         files = {reach.file, self._fleet_file or reach.file}
         files.update(*(self._sources.imported(file, [self._sources.tree(file)]) for file in files))
         for file in files - reach.modules:
             names = namespace if file == reach.file else self._namespaces.get(file, {})
             for statement, _ in self._sources.top_level(file):
-                if statement not in reach.statements and statement is not reach.definition:
+                if statement not in reached:
                     everywhere.run(statement, names)
                     early.run(statement, names)
             for statement in self._main_block(file):
@@ -166,12 +166,12 @@ class _Judge:
     ) -> dict[str, Any]:
         found: dict[str, Any] = {}
         derived: dict[str, Sequence[ast.stmt]] = {}
-        starred = any("*" in defines for _, defines in self.sources.top_level(file))
+        starred, in_reach = self.sources.binding(file, "*"), set(reached)
         for name in sorted(namespace.keys() & names):
             value = namespace[name]
             if name.startswith("__") or _is_ours(value) or isinstance(value, logging.Logger):
                 continue
-            statements = [each for each, defines in self.sources.top_level(file) if name in defines and each in reached]
+            statements = [each for each in self.sources.binding(file, name) if each in in_reach]
             if not (statements or starred) or any(self._has_input(each, namespace) for each in statements):
                 found[name] = value
             else:
@@ -214,7 +214,7 @@ class _Judge:
         found: dict[str, Any] = {}
         rebound = self.others.rebound | self.others.attributes_set
         for name, value in list(namespace.items()):
-            statements = [each for each, defines in self.sources.top_level(file) if name in defines]
+            statements = self.sources.binding(file, name)
             is_rebound = name in rebound or "setattr" in self.others.words
             if statements and not _is_ours(value) and (is_rebound or self._is_touched(value)):
                 found |= self._in_binding(file, name, value, statements, rebound=is_rebound)

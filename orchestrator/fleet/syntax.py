@@ -6,6 +6,7 @@ import importlib.util
 import os
 import re
 import types
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -33,55 +34,69 @@ class Reach:
 
 
 class Sources:
-    """Parses each file once. `texts` keeps, as it was parsed, each file whose syntax has been asked for."""
+    """Parses each file once. `shown` has the nodes whose syntax has been asked for, and `texts` their files."""
 
     def __init__(self, import_paths: Sequence[Path]) -> None:
         self._import_paths = import_paths
         self.texts: dict[Path, bytes] = {}
-        self._shown: set[ast.AST] = set()
+        self.shown: dict[ast.AST, Path] = {}
         self._text = cache(Path.read_bytes)
         self.tree = cache(self._parse)
         self.top_level = cache(lambda file: list(_top_level(self.tree(file))))
+        self._binders = cache(self._index)
         self._imports = cache(lambda file, node: list(self._files_imported(file, node)))
         self._compiled = cache(self._compile)
 
     def reach(self, file: Path, definition: Definition, *, enclosed: Sequence[str] = ()) -> Reach:
         """`enclosed` names come from a closure."""
-        statements = self.top_level(file)
         reached: dict[int, ast.stmt] = {}
         pending, seen = {"*", *globals_used(definition)} - set(enclosed), set(enclosed)
         while pending:
             name = pending.pop()
             seen.add(name)
-            for position, (statement, defines) in enumerate(statements):
-                if name in defines and position not in reached:
+            for position, statement in self._binders(file).get(name, {}).items():
+                if position not in reached:
                     reached[position] = statement
                     pending |= globals_used(statement) - seen
         nodes = [reached[position] for position in sorted(reached)]
         modules = self.imported(file, [definition, *nodes])
         return Reach(file, definition, nodes, frozenset(seen - set(enclosed)), modules)
 
+    def binding(self, file: Path, name: str) -> list[ast.stmt]:
+        """Give the statements at the top level that bind or alter a name."""
+        return list(self._binders(file).get(name, {}).values())
+
     def syntax(self, reach: Reach) -> list[str]:
         self.texts[reach.file] = self._text(reach.file)
         nodes = [reach.definition, *reach.statements]
-        self._shown.update(nodes)
+        self.shown |= dict.fromkeys(nodes, reach.file)
         imports = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
-        own = [unparse(node) for node in nodes if node not in imports]
+        own = [unparse(node) for node in nodes if not isinstance(node, ast.Import | ast.ImportFrom)]
         return [*own, *sorted(map(unparse, imports)), *self.whole(reach.modules)]
 
     def whole(self, files: Collection[Path]) -> list[str]:
         self.texts |= {file: self._text(file) for file in files}
-        self._shown.update(statement for file in files for statement in self.tree(file).body)
+        self.shown |= {statement: file for file in files for statement in self.tree(file).body}
         return sorted(f"{file.stem}\n{unparse(self.tree(file))}" for file in files)
 
-    def statements_in_use(self) -> list[str]:
+    def statements_in_use(self) -> list[ast.stmt]:
         """Give the statements of `texts`, apart from the functions and classes whose syntax nobody has asked for."""
         statements = (statement for file in self.texts for statement in self.tree(file).body)
         return [
-            ast.unparse(statement)
+            statement
             for statement in statements
-            if not isinstance(statement, _SCOPES) or not self._shown.isdisjoint(ast.walk(statement))
+            if not isinstance(statement, _SCOPES) or not self.shown.keys().isdisjoint(ast.walk(statement))
         ]
+
+    def libraries(self) -> dict[str, str]:
+        """Give the names that the `shown` code imports from outside the user's files, each with its package."""
+        found: dict[str, str] = {}
+        for node, file in ((node, file) for top, file in self.shown.items() for node in ast.walk(top)):
+            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+                for alias in () if self._imports(file, node) else node.names:
+                    package = (getattr(node, "module", None) or alias.name).partition(".")[0]
+                    found |= dict.fromkeys(defined(alias), package)
+        return found
 
     def imported(self, file: Path, nodes: Sequence[ast.AST]) -> frozenset[Path]:
         """Give each other file of the user's that the nodes import, directly or not."""
@@ -95,7 +110,14 @@ class Sources:
 
     def is_current(self, file: Path, code: types.CodeType) -> bool:
         """Say whether the file still compiles to this code. It may have been edited since it was imported."""
-        return _essence(code) in self._compiled(file)
+        return _essence(code) in self._compiled(file).get(code.co_name, ())
+
+    def _index(self, file: Path) -> dict[str, dict[int, ast.stmt]]:
+        binders: dict[str, dict[int, ast.stmt]] = defaultdict(dict)
+        for position, (statement, names) in enumerate(self.top_level(file)):
+            for name in names:
+                binders[name][position] = statement
+        return binders
 
     def _parse(self, file: Path) -> ast.Module:
         try:
@@ -105,10 +127,12 @@ class Sources:
             return ast.Module([], [])
         return tree
 
-    def _compile(self, file: Path) -> list[object]:
-        if not self.tree(file).body:
-            return []
-        return list(map(_essence, nested_code(compile(self._text(file), file, "exec", dont_inherit=True))))
+    def _compile(self, file: Path) -> dict[str, list[object]]:
+        found = defaultdict(list)
+        if self.tree(file).body:
+            for code in nested_code(compile(self._text(file), file, "exec", dont_inherit=True)):
+                found[code.co_name].append(_essence(code))
+        return found
 
     def _files_imported(self, file: Path, node: ast.AST) -> Iterator[Path]:
         for child in ast.walk(node):
@@ -118,14 +142,16 @@ class Sources:
                 case ast.ImportFrom():
                     modules = [f"{child.module or ''}.{alias.name}" for alias in child.names]
                 case ast.Call(args=[name, *_]) if last_name(child.func) in ("import_module", "__import__"):
-                    yield from self._files_named(file, name)
+                    yield from (
+                        each for each in self._files_named(file, name) if is_installed(file) or not is_installed(each)
+                    )
                     continue
                 case _:
                     continue
             level = getattr(child, "level", 0)
             for module in modules:
                 for base in file.parents[level - 1 : level] if level else self._bases(module):
-                    yield from _files_of(base, module)
+                    yield from (each for each in _files_of(base, module) if level or not is_installed(each))
 
     def _files_named(self, file: Path, name: ast.expr) -> Iterator[Path]:
         """Give every file that a name which is worked out at run time may stand for."""
@@ -152,11 +178,20 @@ class Sources:
 
 def find_definitions(tree: ast.Module, name: str, line: int | None) -> list[Definition]:
     """Find the definitions of that name: those that start on `line` if any do. Lambdas on one line are alike."""
-    named = [node for node in ast.walk(tree) if isinstance(node, _SCOPES) and getattr(node, "name", "<lambda>") == name]
+    named = _definitions(tree).get(name, [])
     on_line = [
         node for node in named if line in (node.lineno, *(each.lineno for each in getattr(node, "decorator_list", ())))
     ]
     return on_line or named
+
+
+@lru_cache(maxsize=64)
+def _definitions(tree: ast.Module) -> dict[str, list[Definition]]:
+    found = defaultdict(list)
+    for node in ast.walk(tree):
+        if isinstance(node, _SCOPES):
+            found[getattr(node, "name", "<lambda>")].append(node)
+    return found
 
 
 class _WithoutProse(ast.NodeTransformer):
