@@ -8,7 +8,7 @@ from sweepfleet.cache.sources.base import (
     UnreachableError,
     blaming,
 )
-from sweepfleet.cache.sources.files import FilesSource
+from sweepfleet.cache.sources.files.source import FilesSource
 from sweepfleet.cache.sources.snowflake import SnowflakeSource
 from sweepfleet.cache.sources.transfer import Written, columns, fetch, pull
 

@@ -1,7 +1,6 @@
 """Reads a list of subsets as people save it, and gives each key its type."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Iterator
 from datetime import datetime, time
 from decimal import Decimal
@@ -11,8 +10,15 @@ import pyarrow as pa
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.values import Kind, Value, parse
-from sweepfleet.cache.delimited import DelimitedFile, tidy_name
-from sweepfleet.cache.spellings import KEY_BOOLEANS, KEY_MOMENTS, KEY_NUMBERS, Candidates, usual_habits
+from sweepfleet.cache.sources.files.delimited import DelimitedFile, tidy_name
+from sweepfleet.cache.sources.files.spellings import (
+    KEY_BOOLEANS,
+    KEY_MOMENTS,
+    KEY_NUMBERS,
+    Candidates,
+    first_misfit,
+    usual_habits,
+)
 from sweepfleet.orchestrator.fleet.subsets import EXAMPLES, MAX_SUBSETS, Kinds
 
 _NULLS = (None, "NULL", "\\N")
@@ -28,7 +34,7 @@ def read_subsets_file(path: Path, kinds: Kinds) -> list[dict[str, Value]]:
         raise SweepfleetError(f"{path} lists more than {MAX_SUBSETS:,} subsets. Split it into shorter lists.")
     typed = {tidy_name(key): kind for key, kind in kinds.items() if kind and kind != "text"}
     groups = [(name, group) for name, kind in typed.items() for group in _groups(file, name, kind)]
-    habits = usual_habits(file.separator, [group for _, group in groups])
+    habits = usual_habits(file, [group for _, group in groups])
     meanings: dict[str, dict[str | None, Value]] = {
         name: dict.fromkeys(_NULLS + ("",) * (name in typed)) for name in names
     }
@@ -47,19 +53,15 @@ def read_subsets_file(path: Path, kinds: Kinds) -> list[dict[str, Value]]:
 
 def _groups(file: DelimitedFile, name: str, kind: Kind) -> Iterator[Candidates]:
     """A list that grew by hand may spell its dates in several ways, so each shape is read by itself."""
-
-    def fitting(texts: list[str]) -> Candidates:
-        return Candidates(file, name, pa.array(texts), _SPELLINGS.get(kind, KEY_NUMBERS))
-
+    spellings = _SPELLINGS.get(kind, KEY_NUMBERS)
     shapes: dict[str, list[str]] = {}
     for text in file.table[name].unique().to_pylist():
         if text and text not in _NULLS:
             shape = re.sub(r"\d+", "0", re.sub(r"[^\W\d]+", "a", re.sub(r"^\d{4}", "#", text)))
             shapes.setdefault(shape if kind in ("date", "timestamp") else "", []).append(text)
-    for texts in shapes.values():
-        if not (group := fitting(texts)).left:
-            first = bisect_left(range(len(texts)), True, key=lambda at: not fitting(texts[: at + 1]).left)
-            raise _misfit(file, name, kind, texts[first])
+    for texts in map(pa.array, shapes.values()):
+        if not (group := Candidates(file, name, texts, spellings)).left:
+            raise _misfit(file, name, kind, str(texts[first_misfit(texts, spellings)]))
         yield group
 
 

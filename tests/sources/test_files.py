@@ -1,3 +1,4 @@
+import os
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from sweepfleet.base.errors import CancelledError
-from sweepfleet.cache.sources import FilesSource, SourceError, csv_table, fetch
+from sweepfleet.cache.sources import FilesSource, SourceError, fetch
+from sweepfleet.cache.sources.files import csv_table
 from sweepfleet.cache.sql import Query
 from tests.sources.reading import pulled, rows
 
@@ -47,6 +49,15 @@ def test_tables_of_both_kinds_can_be_joined(source):
     sql = 'with s as (from SALES) select name, sum(units) as units from s join "region names" using (region) group by 1'
     _, table = pulled(source, sql)
     assert table == pa.table({"name": ["Europe"], "units": [1]})
+
+
+@pytest.mark.parametrize("table", ["t", "parts", "'t.parquet'", "read_parquet('parts/*.parquet')"])
+def test_nan_is_filtered_as_a_value_though_the_statistics_leave_it_out(source, table):
+    (source.folder / "parts").mkdir()
+    for name in ("t.parquet", "parts/0.parquet"):
+        pq.write_table(pa.table({"x": [2.0, float("nan")], "n": [1, 2]}), source.folder / name)
+    for condition, n in (("x = 2.0", 1), ("x < 100", 1), ("x > 100", 2), ("x != 2.0", 2)):
+        assert rows(source, f"select n from {table} where {condition}") == [{"n": n}]
 
 
 def test_a_pivot_counts_as_a_select(source):
@@ -149,6 +160,17 @@ def test_stamp_and_rows_follow_the_files_that_the_query_reads(source, sql):
     assert source.stamp(query) != before
     assert source.stamp(other) == unrelated
     assert rows(source, sql, **values) == [{"n": 22}]
+
+
+def test_a_file_that_is_replaced_with_its_size_and_time_kept_is_read_again(source):
+    file, query = source.folder / "notes.csv", Query("from notes", {})
+    file.write_text("n\n1\n")
+    assert rows(source, "from notes") == [{"n": 1}]
+    before, times = source.stamp(query), file.stat()
+    file.write_text("n\n2\n")
+    os.utime(file, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert source.stamp(query) != before
+    assert rows(source, "from notes") == [{"n": 2}]
 
 
 def test_a_bound_value_is_a_file_only_where_a_reader_is_given_it(source):

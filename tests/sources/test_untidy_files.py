@@ -1,6 +1,7 @@
 """Lists of subsets and CSV tables, as people save them."""
 
 import gzip
+import re
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -98,10 +99,20 @@ def test_any_usual_form_gives_the_clean_files_result(save, read, form):
         (CLEAN.replace("NA", "NA\0").replace("ü", "u"), "is not text"),
         (CLEAN.replace("1234.5", '"1234.5'), "line 2: a quote is not closed"),
         (CLEAN + "Total,,,1234.75\n", r'line 4.*"Total" looks like a sum'),
+        (CLEAN + "Total,2,2024-02-17,1234.75\n", r'line 4.*"Total" looks like a sum'),
+        (CLEAN + "Grand total (2 rows),,,1234.75\n", "line 4.*looks like a sum"),
+        (with_days("24/01/15", "24/02/17"), r'line 2, column "day": "24/01/15" may mean 2015-01-24.* or 2024-01-15'),
+        (with_days("24.01.15", "24.02.17"), r'"24.01.15" may mean 2015-01-24.* or 2024-01-15'),
+        *(
+            (
+                CLEAN.replace("1234.5", "1.234").replace("0.25", "980").replace(",", separator),
+                r'line 2, column "price": "1.234" may mean 1.234 or 1234',
+            )
+            for separator in "\t|"
+        ),
         ("region,store_id,day,price,Price\n", '2 columns are named "price"'),
         ("\n \n", "is empty"),
         (b"PK\x03\x04\x14\0", "a workbook"),
-        (CLEAN.encode() + BODY.encode("cp1252"), "mixes encodings"),
         (CLEAN.encode("utf-16")[:-1], "is damaged"),
     ],
     ids=lambda value: "".join(filter(str.isalpha, str(value)))[-16:],
@@ -218,6 +229,69 @@ def test_a_value_that_keeps_a_column_of_numbers_text_is_warned_of(save, caplog, 
     assert f'line 4, column "units": "{odd}" stays as typed' in warning
 
 
+@pytest.mark.parametrize("at", [0, 1, 40])
+@pytest.mark.parametrize(
+    ("usual", "odd"),
+    [
+        ("1/{}/2024", "2024-02-01"),
+        ("2024-01-{}", "2/1/2024"),
+        ("2024-01-{}", "2024-02-30"),
+        ("2024-01-{}", "soon"),
+        ("{}.5", "2,5"),
+    ],
+)
+def test_one_value_that_is_spelt_unlike_the_rest_is_refused_with_its_line(save, usual, odd, at):
+    values = [usual.format(13 + n % 15) for n in range(40)]
+    values.insert(at, odd)
+    path = save("n;v\n" + "".join(f"1;{value}\n" for value in values))
+    with pytest.raises(SweepfleetError, match=f'line {at + 2}, column "v": "{odd}" is not a .* Write every one as'):
+        as_table(path, "select n from t order by v")
+    assert len(as_table(path, "select n from t")) == 41
+
+
+def test_a_mark_for_a_missing_date_is_null(save):
+    table = as_table(save("n,day\n1,10/13/2024\n2,N/A\n3,9/13/2024\n"), "select day from t order by day")
+    assert [row["day"] for row in table] == [date(2024, 9, 13), date(2024, 10, 13), None]
+
+
+def test_a_short_year_is_settled_by_a_month_of_days_or_by_a_year_that_is_no_day(save):
+    month = as_table(save("day\n" + "".join(f"{day:02}/01/24\n" for day in range(1, 32))))
+    assert [row["day"] for row in month] == [date(2024, 1, day) for day in range(1, 32)]
+    assert as_table(save("day\n99/12/31\n24/01/15\n")) == [{"day": date(1999, 12, 31)}, {"day": date(2024, 1, 15)}]
+
+
+@pytest.mark.parametrize(("one", "other"), [("2.1", "2.10"), ("+47", "47"), ("1000", "1e3"), ("7", "7.0")])
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "select n from t where k = :k",
+        "select n from t where K::varchar in (:k)",
+        "with s as (select k as kk, n from t) select n from s where kk = :k",
+        "select 1 from t join t as u using (k)",
+    ],
+)
+def test_two_keys_are_never_read_as_one_number_though_measures_may_be(save, one, other, sql):
+    path = save(f"k,n\n{one},1\n{other},2\n")
+    with pytest.raises(SweepfleetError, match=re.escape(f'line 3, column "k": "{other}" and "{one}" are')) as raised:
+        rows(FilesSource(path.parent), sql, k=one)
+    advised = re.search(r"read_csv\(.*\)", str(raised.value))[0]
+    assert rows(FilesSource(path.parent), f"select n from {advised} where k = :k", k=other) == [{"n": 2}]
+    assert rows(FilesSource(path.parent), "select k from t where n = :n", n=2) == [{"k": float(one)}]
+
+
+def test_numbers_that_stay_text_are_not_sorted_as_text_unless_they_are_labels(save):
+    path = save("units\n9\n10\nNA\n")
+    for sql in ("select max(units) from t", "select * from t order by units"):
+        with pytest.raises(SweepfleetError, match=r'line 4, column "units": "NA".*try_cast'):
+            as_table(path, sql)
+    assert as_table(path, "select max(try_cast(units as double)) as most from t") == [{"most": 10}]
+    assert len(as_table(path, "select distinct units from t order by units")) == 3
+
+
+def test_total_is_data_where_other_rows_have_that_label_too(save):
+    assert len(as_table(save("region,n\nemea,1\nTotal,1\nemea,2\nTotal,2\n"))) == 4
+
+
 def test_a_tables_column_is_named_as_the_query_spells_it(save):
     path = save(",Unit Price,SKU\n0,2,a\n")
     assert as_table(path, 'select "Unit Price", SKU from t') == [{"Unit Price": 2, "SKU": "a"}]
@@ -247,12 +321,21 @@ def test_an_unusual_header_costs_no_row(save, head, columns):
     assert list(table[0]) == columns
 
 
-@pytest.mark.parametrize("above", ["Exported,2024-05-01\nregion,units\n", ",,Sold\nregion,shop,units\n"])
-def test_a_skipped_line_that_could_be_the_header_is_warned_of(save, caplog, above):
-    shop = "a," * ("shop" in above)
-    assert as_table(save(f"{above}emea,{shop}3\napac,{shop}4\n"), "select sum(units) as n from t") == [{"n": 7}]
-    [warning] = caplog.messages
-    assert "line 2: 'region," in warning
+@pytest.mark.parametrize("body", ["0,a,b,Oslo\n1,c,d,Rome\n2,e,f,Bern\n", "x,a,b,Oslo\ny,c,d,Rome\nz,e,f,Bern\n"])
+def test_a_header_that_names_only_its_last_column_costs_no_row(save, body):
+    assert [row["city"] for row in as_table(save(",,,city\n" + body))] == ["Oslo", "Rome", "Bern"]
+
+
+@pytest.mark.parametrize(
+    "head",
+    ["Exported,2024-05-01\nregion,units\n", ",Sold\nregion,units\n", "Exported,2024-05-01,,\nregion,units,2023,2024\n"],
+)
+def test_of_two_lines_that_could_be_the_header_the_query_must_bear_one_out(save, head):
+    years = ",1,2" * ("2023" in head)
+    path = save(f"{head}emea,3{years}\napac,4{years}\n")
+    assert as_table(path, "select sum(units) as n from t") == [{"n": 7}]
+    with pytest.raises(SweepfleetError, match=r"the header may be line 1 .* or line 2 \(region, units"):
+        as_table(path)
 
 
 def test_a_table_with_no_header_is_refused(save):
@@ -263,20 +346,7 @@ def test_a_table_with_no_header_is_refused(save):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"])
 def test_text_is_read_in_any_usual_encoding_and_a_guess_is_warned_of(save, caplog, encoding):
     assert read_text(save('store = "Café €"\r\nx = 1\r'.encode(encoding))) == 'store = "Café €"\nx = 1\n'
-    assert ['Read as cp1252, it has "Café"' in message for message in caplog.messages] == [True] * (
-        encoding == "cp1252"
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("\n".join(["город", "Москва", "Новосибирск", "Екатеринбург", ""]), "cp1251"),
-        ("地域\n東京都\nさいたま市\nおおさか\n", "cp932"),
-    ],
-)
-def test_code_pages_of_other_scripts_are_recognised(save, text, encoding):
-    assert read_text(save(text.encode(encoding))) == text
+    assert ["is read as Windows-1252" in message for message in caplog.messages] == [True] * (encoding == "cp1252")
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-16-le"])

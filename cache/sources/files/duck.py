@@ -15,10 +15,10 @@ import duckdb
 import pyarrow as pa
 
 from sweepfleet.base.background import in_background
-from sweepfleet.cache.delimited import tidy_name
 from sweepfleet.cache.sources.base import CANCEL_POLL, SourceError, raise_if_cancelled, require_distinct
-from sweepfleet.cache.sources.catalog import Table, fingerprint, mentions, tables_for, unknown_table
-from sweepfleet.cache.sources.csv_table import CsvTable
+from sweepfleet.cache.sources.files.catalog import Table, fingerprint, mentions, tables_for, unknown_table
+from sweepfleet.cache.sources.files.csv_table import CsvTable
+from sweepfleet.cache.sources.files.delimited import tidy_name
 from sweepfleet.cache.sources.types import conform
 from sweepfleet.cache.sql import Query, bind
 
@@ -82,6 +82,8 @@ def _session(folder: Path, written: str, sql: str, cancel: threading.Event) -> I
             raise SourceError(f"The query must be a SELECT statement, and is: {written.strip():.200}")
         # The machine's zone would make the same files give different rows on different nodes.
         session.execute(f"SET TimeZone = 'UTC'; SET file_search_path = {_literal(str(folder))}")
+        # Writers leave NaN out of a column's minimum and maximum, so those alone cannot settle a filter.
+        session.execute("SET parquet_can_have_nan = true")
         in_use = []  # A CSV table's copy lasts as long as something refers to it.
         for table in tables_for(folder, written):
             if table.is_csv:
@@ -125,12 +127,16 @@ def _csv_table(path: Path, cancel: threading.Event) -> CsvTable:
 
 def _select_csv(table: CsvTable, sql: str) -> str:
     as_written = {tidy_name(name): name for name in reversed(mentions(sql).columns)}
+    # A query that names a column bears out the line that was taken for the header.
+    if table.header_doubt and not as_written.keys() & table.columns:
+        raise SourceError(table.header_doubt)
+    for name, use in mentions(sql).uses:
+        if doubt := table.doubts.get((tidy_name(name), use)):
+            raise SourceError(doubt)
     columns = []
     for name in table.columns:
-        # An ambiguous column fails only the queries that use it: now if they name it, and else as * reaches it.
-        if name in table.doubts and name in as_written:
-            raise SourceError(table.doubts[name])
-        value = f"error({_literal(table.doubts[name])})" if name in table.doubts else _identifier(name)
+        # An ambiguous column that the query does not name fails it only if * reaches it.
+        value = f"error({_literal(doubt)})" if (doubt := table.doubts.get((name, "any"))) else _identifier(name)
         columns.append(f"{value} AS {_identifier(as_written.get(name, name))}")
     return f"SELECT {', '.join(columns)} FROM read_parquet({_literal(table.parquet)})"
 

@@ -2,13 +2,20 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from sweepfleet.base.errors import did_you_mean
 from sweepfleet.cache.sources.base import SourceError
 from sweepfleet.cache.sql import Query, bind, parameters, tokens
+
+if TYPE_CHECKING:
+    from sqlglot import exp
+
+Use = Literal["any", "key", "sorted"]
 
 _TABLE_FILE = re.compile(r"(.+?)\.(?:(parquet|pq)|(?:csv|tsv)(?:\.gz)?)", re.IGNORECASE)
 _READER = re.compile(r"(read_\w+|parquet_scan)\([^)]", re.IGNORECASE)
@@ -31,6 +38,7 @@ class Mentions:
     columns: tuple[str, ...]
     paths: tuple[str, ...]
     path_sql: tuple[str, ...]
+    uses: tuple[tuple[str, Use], ...] = ()
 
 
 @lru_cache(maxsize=256)
@@ -50,7 +58,26 @@ def mentions(sql: str) -> Mentions:
     readers = [table.this for table in tree.find_all(exp.Table) if _READER.match(table.sql("duckdb"))]
     given = [reader.this if isinstance(reader, exp.ReadCSV) else reader.expressions[0] for reader in readers]
     path_sql = tuple(path.sql("duckdb") for path in given if not path.find(exp.Column) and path.name not in paths)
-    return Mentions(tables, tuple(column.name for column in tree.find_all(exp.Column)), paths, path_sql)
+    return Mentions(tables, tuple(column.name for column in tree.find_all(exp.Column)), paths, path_sql, _uses(tree))
+
+
+def _uses(tree: "exp.Expr") -> tuple[tuple[str, Use], ...]:
+    """Give how columns are used. A key is matched with a bound value or another column. Labels may sort as text."""
+    from sqlglot import exp
+
+    def names(nodes: Iterable["exp.Expr"]) -> set[str]:
+        found = {column.name for node in nodes for column in node.find_all(exp.Column)}
+        return found | {each.this.name for each in tree.find_all(exp.Alias) if each.alias in found and each.this.name}
+
+    matches = tree.find_all(exp.EQ, exp.NullSafeEQ, exp.In)
+    keys = names(each for each in matches if each.find(exp.Placeholder) or not each.find(exp.Literal))
+    keys |= {name.name for join in tree.find_all(exp.Join) for name in join.args.get("using") or ()}
+    labels = names([*tree.find_all(exp.Group), *(each.parent for each in tree.find_all(exp.Distinct) if each.parent)])
+    ranked = {
+        each.this.name for each in tree.find_all(exp.Ordered, exp.Min, exp.Max) if isinstance(each.this, exp.Column)
+    }
+    uses: dict[Use, set[str]] = {"any": names([tree]), "key": keys, "sorted": ranked - keys - labels}
+    return tuple((name, use) for use, each in uses.items() for name in sorted(each))
 
 
 def tables_for(folder: Path, sql: str) -> list[Table]:

@@ -4,6 +4,7 @@ A column has one spelling. Each value rules out the spellings that it does not f
 settles what 01/02/2024 means. Where those that are left disagree, the column is ambiguous.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache.delimited import DelimitedFile
+from sweepfleet.cache.sources.files.delimited import DelimitedFile
+
+_DAYS_IN_EVERY_MONTH = 28
 
 
 @dataclass(frozen=True)
@@ -29,14 +32,18 @@ class Spelling:
     def read(self, texts: pa.Array) -> pa.Array:
         return self.standard(texts).cast(self.type)
 
+    def matches(self, texts: pa.Array) -> pa.Array:
+        return pc.match_substring_regex(texts, f"(?i)^(?:{self.pattern})$")
+
     def fits(self, texts: pa.Array) -> bool:
-        if not pc.all(pc.match_substring_regex(texts, f"(?i)^(?:{self.pattern})$"), min_count=0).as_py():
+        if not pc.all(self.matches(texts), min_count=0).as_py():
             return False
         try:
-            self.read(texts)
+            values = self.read(texts)
         except pa.ArrowInvalid:
             return False
-        return True
+        # A first field that takes as many values as a month has days is the day.
+        return self.habit != "year first" or pc.count_distinct(pc.year(values)).as_py() < _DAYS_IN_EVERY_MONTH
 
 
 class Candidates:
@@ -57,18 +64,22 @@ class Candidates:
         if not self.doubt or len({spelling.habit for spelling in borne_out}) == 1:
             return borne_out[0]
         text, readings = self.doubt
-        fix = "dates as YYYY-MM-DD" if pa.types.is_temporal(self.left[0].type) else "numbers as 1234.5, ungrouped"
+        fix = "dates as YYYY-MM-DD" if pa.types.is_temporal(self.left[0].type) else "numbers as 1234 or 1.2340"
         raise SweepfleetError(f'{self._file.locate(self._name, text)}: "{text}" may mean {readings}. Write {fix}.')
 
 
-def usual_habits(separator: str, columns: Collection[Candidates]) -> set[str | None]:
+def usual_habits(file: DelimitedFile, columns: Collection[Candidates]) -> set[str | None]:
     """Give the habits that a file's columns prove, or that its separator implies."""
     habits = {column.left[0].habit for column in columns if len({spelling.habit for spelling in column.left}) == 1}
-    # Programs part cells with semicolons where the comma is the decimal mark, and with commas only where it is not.
-    commas_in_doubt = any("," in column.doubt[0] for column in columns if column.doubt)
-    if "decimal comma" in habits or separator == ";" or (separator != "," and commas_in_doubt):
-        return habits
-    return habits | {"decimal point"}
+    # Programs part cells with commas only where the comma is not the decimal mark.
+    if file.separator == "," and file.table.num_columns > 1 and "decimal comma" not in habits:
+        habits.add("decimal point")
+    return habits
+
+
+def first_misfit(texts: pa.Array, spellings: Collection[Spelling]) -> int:
+    """Give the place of the first text that leaves no spelling for itself and those before it."""
+    return bisect_left(range(len(texts)), True, key=lambda at: not any(s.fits(texts[: at + 1]) for s in spellings))
 
 
 def _disagreement(one: Spelling, other: Spelling, texts: pa.Array) -> tuple[str, str] | None:
@@ -119,11 +130,13 @@ _DATES = (
     (rf"(?P<y>\d{{4}}){_GAP}{_MONTH}{_GAP}{_DAY}", None),
     (rf"{_WEEKDAY}{_NTH}[- /]?{_NAMED},?[- /]?{_YEAR}", None),
     (rf"{_WEEKDAY}{_NAMED}[- ]{_NTH},?[- ]{_YEAR}", None),
-    # Dots are always day first. With a short year they need full width, or version 1.2.10 would be a date.
+    # With dots the month is never first. A short year needs full width, or version 1.2.10 would be a date.
     (rf"{_DAY}\. ?{_MONTH}\. ?(?P<y>\d{{4}})", None),
-    (r"(?P<d>\d\d)\.(?P<m>\d\d)\.(?P<y>\d\d)", None),
+    (r"(?P<d>\d\d)\.(?P<m>\d\d)\.(?P<y>\d\d)", "day first"),
+    (r"(?P<y>\d\d)\.(?P<m>\d\d)\.(?P<d>\d\d)", "year first"),
     (rf"{_DAY}/{_MONTH}/{_YEAR}", "day first"),
     (rf"{_MONTH}/{_DAY}/{_YEAR}", "month first"),
+    (rf"(?P<y>\d\d)/{_MONTH}/{_DAY}", "year first"),
     # With a short year, 13-02-03 could be year first, or no date at all.
     (rf"{_DAY}-{_MONTH}-(?P<y>\d{{4}})", "day first"),
     (rf"{_MONTH}-{_DAY}-(?P<y>\d{{4}})", "month first"),
@@ -167,7 +180,8 @@ def _moments(dates: Collection[tuple[str, str | None]]) -> Iterator[Spelling]:
 
 
 # Where a column's kind is not known, NO may be Norway and 20240131 a number. A key's kind is known.
-TABLE_SPELLINGS = [Spelling(pa.bool_(), "true|false", _boolean), *_numbers(padded=False), *_moments(_DATES)]
+TABLE_NUMBERS, TABLE_MOMENTS = list(_numbers(padded=False)), list(_moments(_DATES))
+TABLE_SPELLINGS = [Spelling(pa.bool_(), "true|false", _boolean), *TABLE_NUMBERS, *TABLE_MOMENTS]
 KEY_BOOLEANS = [Spelling(pa.bool_(), "true|false|yes|no|[tfyn10]", _boolean)]
 KEY_NUMBERS = [spelling for spelling in _numbers(padded=True) if spelling.type == pa.float64()]
 KEY_MOMENTS = [spelling for spelling in _moments([*_DATES, (_COMPACT_DATE, None)]) if spelling.type != pa.date32()]

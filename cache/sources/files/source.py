@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 from sweepfleet.base.values import Value, key_of
 from sweepfleet.cache.sources.base import SourceError
-from sweepfleet.cache.sources.catalog import fingerprint, mentions, tables_for
+from sweepfleet.cache.sources.files.catalog import fingerprint, mentions, tables_for
 from sweepfleet.cache.sql import Dialect, Query
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class FilesSource:
         return "UTC"
 
     def check(self, query: Query) -> None:
-        from sweepfleet.cache.sources import duck
+        from sweepfleet.cache.sources.files import duck
 
         duck.check(self._resolved(), query)
 
@@ -53,7 +53,7 @@ class FilesSource:
         files = [file for table in tables_for(folder, query.sql) for file in table.files]
         patterns = list(mentions(query.sql).paths)
         if mentions(query.sql).path_sql:
-            from sweepfleet.cache.sources import duck
+            from sweepfleet.cache.sources.files import duck
 
             patterns += [path for path in duck.computed_paths(folder, query) if path not in patterns]
         for pattern in patterns:
@@ -61,7 +61,7 @@ class FilesSource:
         return key_of(*map(fingerprint, files))
 
     def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:
-        from sweepfleet.cache.sources import duck
+        from sweepfleet.cache.sources.files import duck
 
         return duck.read(self._resolved(), query, cancel)
 

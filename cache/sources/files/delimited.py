@@ -1,7 +1,6 @@
 """Finds the header of a CSV file, and has DuckDB read the rows below it as text."""
 
 import csv
-import logging
 import re
 import tempfile
 from collections.abc import Collection, Iterator
@@ -17,15 +16,13 @@ import pyarrow.compute as pc
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.cache.text import read_text
 
-log = logging.getLogger(__name__)
-
 MISSING_MARKS = ("NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N", "-", "?")
 _SEPARATORS = "\t;|,"  # On a tie the rarer wins: "1,5;2,5" has two cells.
 _NO_SEPARATOR = "\x1f"
 _HEAD_ROWS = 200
 _LONGEST_ROW = 8 << 20
 _DATUM = re.compile(r"[-+]?\d[\d\s.,:/-]*")
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_TOTAL = re.compile(r"(?i)((grand |sub)?total[es]?|totaal|sum|summe|gesamt(summe|ergebnis)?)\W*(\(.*\))?")
 _READ = """from read_csv($file, columns = $columns, delim = $separator, quote = '"', escape = '"', header = false,
     auto_detect = false, allow_quoted_nulls = $quotes_all, max_line_size = $longest, store_rejects = true)"""
 
@@ -41,15 +38,22 @@ class _Row(NamedTuple):
 
 
 class DelimitedFile:
-    """`table` has the rows as trimmed text. With `keys`, the header is the first row that names them all."""
+    """`table` has the rows as trimmed text. With `keys`, the header is the first row that names them all.
+
+    Without them, `header_doubt` says so if a line that was skipped could be the header too.
+    """
 
     def __init__(self, path: Path, keys: Collection[str] = ()) -> None:
         self.path, self._text = path, read_text(path)
+        if (hole := self._text.find("\0")) >= 0:
+            line = self._text.count("\n", 0, hole) + 1
+            raise SweepfleetError(f"{path}, line {line}: a zero byte is not text. The file is damaged: save it again.")
         heads = {each: list(islice(self._rows(each), _HEAD_ROWS)) for each in _NO_SEPARATOR + _SEPARATORS}
         if not heads[","]:
             raise SweepfleetError(f"{path} is empty. It needs a header that names its columns, and then its rows.")
         self.separator, header = _named_header(path, heads, keys) if keys else _likely_header(path, heads)
         self._header_line, titles = header
+        self.header_doubt = None if keys else _header_doubt(path, heads[self.separator], header)
         # Some programs end only the header with a separator.
         width = _usual_width([row for row in heads[self.separator] if row > header] or [header])
         titles = titles if any(titles[width:]) else titles[:width]
@@ -106,12 +110,12 @@ class DelimitedFile:
         )
 
     def _refuse_total(self) -> None:
-        """A last row that says "Total", and is empty where no other row is, was added by a spreadsheet."""
+        """A spreadsheet adds its sum as a last row, labelled in its first cell of text. No other row has that label."""
         for last in self.table[-1:].to_pylist():
-            name, text = next((name, text) for name, text in last.items() if text)
-            if _TOTAL.fullmatch(text) and any(last[each] is None and self.table[each].null_count == 1 for each in last):
+            name, label = next(((name, text) for name, text in last.items() if not _is_value(text)), ("", ""))
+            if _TOTAL.fullmatch(label) and pc.index(self.table[name], label).as_py() == len(self.table) - 1:
                 fix = "Remove the line or, if it is data, move it up."
-                raise SweepfleetError(f'{self.locate(name, text)}: "{text}" looks like a sum of the rows above. {fix}')
+                raise SweepfleetError(f'{self.locate(name, label)}: "{label}" looks like a sum of other rows. {fix}')
 
 
 def _trimmed(raw: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -140,32 +144,47 @@ def _named_header(path: Path, heads: dict[str, list[_Row]], keys: Collection[str
     return separator, header
 
 
+def _is_value(cell: str | None) -> bool:
+    """Say whether a cell is a number, a date or missing, and so no name."""
+    return bool(not cell or cell in MISSING_MARKS or _DATUM.fullmatch(cell))
+
+
+def _filled(row: _Row) -> set[int]:
+    return {place for place, cell in enumerate(row.cells) if cell}
+
+
 def _likely_header(path: Path, heads: dict[str, list[_Row]]) -> tuple[str, _Row]:
     """DuckDB's own sniffer takes a padded title for the header, and skips rows that it finds irregular."""
-
-    def data(row: _Row) -> int:
-        return sum(bool(_DATUM.fullmatch(cell)) for cell in row.cells)
-
-    def is_value(cell: str) -> bool:
-        return bool(not cell or cell in MISSING_MARKS or _DATUM.fullmatch(cell))
-
     widths = {each: _usual_width(heads[each]) for each in _SEPARATORS}
     regular = {each: [row for row in heads[each] if len(row.cells) == width] for each, width in widths.items()}
     separator = max((each for each in widths if widths[each] > 1), key=lambda each: len(regular[each]), default=",")
-    rows, width = heads[separator], widths[separator]
-    used = len({place for row in regular[separator] for place, cell in enumerate(row.cells) if cell})
-    # A header names every column in use, but for an index's. A title has fewer cells, though it may be padded.
-    least = max(used - 1, min(used, 2))
-    full = [row for row in rows if sum(map(bool, row.cells)) >= least or (len(row.cells) == 2 and not row.cells[0])]
-    header, *after = full or rows
-    above = [row for row in regular[separator] if row < header and header.cells[0]][-1:]
-    if above and all(is_value(cell) for title, cell in zip(above[0].cells, header.cells, strict=False) if title):
-        header = above[0]  # ",,units" above "emea,a,3"
-    elif after[1:] and data(header) and all(map(data, after[1:])) and not any(map(is_value, after[0].cells[1:width])):
-        header = after[0]  # "Exported,2024-05-01" above "region,units" above "emea,3"
-    place = f"{path}, line {header.last_line}: {separator.join(header.cells)!r:.100}"
-    if data(header) == sum(map(bool, header.cells)) and header.cells != list(map(str, range(width))):
-        raise SweepfleetError(f"{place} looks like data, not a header. Put a line with the columns' names above it.")
-    if any(row < header and row.cells[-1] for row in regular[separator]):
-        log.warning("%s is taken for the header. If it is data, name every column in the line above it.", place)
+    rows, used = heads[separator], set().union(*map(_filled, regular[separator]))
+    # A header may leave an index's columns unnamed, or one other. A title stops short of the last column.
+    full = [row for row in rows if max(used) in _filled(row) or len(_filled(row)) >= max(len(used) - 1, 2)]
+    header, *below = full
+    # The line that names every column goes before one that does not, as "region,units" below "Exported,2024-05-01".
+    if len(below) > 1 and not _names_all(header, used) and _names_all(below[0], used):
+        columns = zip(*(row.cells for row in below[1:]), strict=False)
+        header = below[0] if any(any(column) and all(map(_is_value, column)) for column in columns) else header
+    if all(map(_DATUM.fullmatch, filter(None, header.cells))) and header.cells != list(map(str, range(len(used)))):
+        raise SweepfleetError(
+            f"{path}, line {header.last_line}: {separator.join(header.cells)!r:.100} looks like data, not a header. "
+            "Put a line with the columns' names above it."
+        )
     return separator, header
+
+
+def _names_all(row: _Row, used: set[int]) -> bool:
+    return used <= {place for place, cell in enumerate(row.cells) if not _is_value(cell)}
+
+
+def _header_doubt(path: Path, rows: list[_Row], header: _Row) -> str | None:
+    """A skipped line is surely a title if it has one cell, or if it is shorter than a header of nothing but names."""
+    is_plain = _names_all(header, _filled(header))
+    for row in rows[: rows.index(header)]:
+        if len(row.cells) == len(header.cells) > 1 and (row.cells[-1] or (len(_filled(row)) > 1 and not is_plain)):
+            return (
+                f"{path}: the header may be line {row.last_line} ({', '.join(row.cells):.80}) or line "
+                f"{header.last_line} ({', '.join(header.cells):.80}). Name every column in the first, or remove it."
+            )
+    return None

@@ -1,0 +1,1 @@
+"""A folder of Parquet and CSV files as a source, queried through DuckDB."""
