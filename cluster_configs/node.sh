@@ -53,6 +53,8 @@ install-like-head() {
 
 # keep ray start ARGUMENT...: starts Ray, in place of any that runs, and again after every reboot.
 keep() {
+  # Otherwise the end of this user's last SSH session would empty /dev/shm, under Ray and every DataLoader.
+  as_root loginctl enable-linger "$(id -un)"
   # The launcher names the node and its resources in RAY_ variables, which it would not set again after a reboot.
   export RAY_AUTH_MODE=token
   (umask 077 && { declare -p "${!RAY_@}"; printf '%q ' exec "$@"; echo; } >"$HOME/.start-ray")

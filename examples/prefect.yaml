@@ -12,7 +12,7 @@ deployments:
   - name: demand
     # With dots alone, this is the flow that is installed with sweepfleet.
     entrypoint: sweepfleet.flows.deployed.run_fleet
-    # Set no concurrency_limit here: it would hold back backfills. The flow keeps scheduled runs apart by itself.
+    # Set no concurrency_limit here: it would hold back backfills, and crash a run if the server restarts.
     schedules:
       - cron: "0 2 * * *"
         timezone: Europe/Paris

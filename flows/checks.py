@@ -5,10 +5,10 @@ from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.flows import deployment
+from sweepfleet.flows.deployed import LIMIT_WARNING
 from sweepfleet.flows.flow import FLOW_NAME
 from sweepfleet.flows.pools import find_pool
-from sweepfleet.flows.server import impatient
+from sweepfleet.flows.server import impatient, server_client
 from sweepfleet.orchestrator.checks.checklist import Checklist, Diagnosis
 from sweepfleet.orchestrator.checks.lines import POOL, SERVER, WORKER
 
@@ -35,7 +35,7 @@ class _Route:
         self._deployed: DeploymentResponse | None = None
 
     def server(self) -> str:
-        with deployment.server_client() as client:
+        with server_client() as client:
             # The health check asks for no key, and this does.
             client.read_work_pools(limit=1)
             try:
@@ -50,7 +50,7 @@ class _Route:
         if not (pool or deployed):
             return Diagnosis("skipped", "No deployment names a pool yet. Give the one that you will use with --pool.")
         if pool:
-            with deployment.server_client() as client:
+            with server_client() as client:
                 found = find_pool(client, pool)
                 if found.found.is_paused:
                     raise SweepfleetError(f'The work pool "{pool}" is paused. Run: prefect work-pool resume {pool}')
@@ -66,11 +66,13 @@ class _Route:
             return Diagnosis(
                 "warning", f"The schedule of {FLOW_NAME}/{self._fleet} is paused in Prefect. Resume it there."
             )
+        if deployed and deployed.global_concurrency_limit:
+            return Diagnosis("warning", LIMIT_WARNING)
         return f'The work pool "{pool}" takes runs.' if pool else "The deployment is served, so it needs no pool."
 
     def worker(self) -> str:
         if self._pool:
-            with deployment.server_client() as client:
+            with server_client() as client:
                 if absent := find_pool(client, self._pool).warnings():
                     raise SweepfleetError(" ".join(absent))
             return f'The runs of "{self._pool}" are being picked up.'

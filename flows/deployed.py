@@ -15,10 +15,11 @@ from prefect.runtime import flow_run
 from prefect.states import Completed
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.flows.flow import FLOW_NAME, ended_by, run_name, scheduled_date
+from sweepfleet.flows.flow import FLOW_NAME, ended_by, run_name
 from sweepfleet.flows.mirror import mirror
-from sweepfleet.flows.server import Attendance
-from sweepfleet.flows.turns import turn
+from sweepfleet.flows.overlap import unless_covered
+from sweepfleet.flows.run_date import scheduled_date
+from sweepfleet.flows.server import Attendance, server_client
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import Project, load_project
 from sweepfleet.orchestrator.launch import launched
@@ -28,6 +29,10 @@ from sweepfleet.orchestrator.remote.stored_project import stored_project
 
 BUNDLE_VARIABLE = "SWEEPFLEET_BUNDLE"
 FLEET_VARIABLE = "SWEEPFLEET_FLEET"
+LIMIT_WARNING = (
+    "The deployment has a concurrency limit, under which Prefect crashes a run if its server restarts or is away. "
+    "Remove the limit in Prefect, and any concurrency_limit in prefect.yaml: scheduled runs do not pile up without it."
+)
 
 
 @flow(name=FLOW_NAME, persist_result=False)
@@ -40,6 +45,7 @@ def run_fleet(
     predict_to: str | None = None,
     no_promote: bool = False,
     predict_only: bool = False,
+    accept: bool = False,
 ) -> State[Any]:
     """Run a batch of a fleet: pull what is not fresh, and train what has changed.
 
@@ -52,6 +58,7 @@ def run_fleet(
         predict_to: After training, write forecasts to this folder, URL or snowflake:DB.SCHEMA.TABLE.
         no_promote: Train, but change neither what serves nor when sweeps are due.
         predict_only: Train nothing, and write forecasts from the models that serve.
+        accept: You have looked at what stopped the last run: go on. It counts only in a run that you start.
     """
     try:
         request = Request(
@@ -64,12 +71,29 @@ def run_fleet(
             predict_to=predict_to or None,
             no_promote=no_promote,
             trains=not predict_only,
+            accept=accept and _was_chosen_for_this_run(),
         )
         with _project() as project:
             return _run(project, request)
     except SweepfleetError as error:
         logging.getLogger("prefect.flow_runs").addFilter(_is_news)
         return ended_by(error)
+
+
+def _was_chosen_for_this_run() -> bool:
+    """An `accept` that a schedule, an automation or the deployment holds would switch the safeguards off for good."""
+    context = FlowRunContext.get()
+    if not (context and (run := context.flow_run) and run.deployment_id):
+        return True
+    with server_client() as client:
+        is_default = client.read_deployment(run.deployment_id).parameters.get("accept")
+    if is_default or run.auto_scheduled or (run.created_by and run.created_by.type == "AUTOMATION"):
+        get_run_logger().warning(
+            "accept is ignored, since it is for one run. Remove it from the parameters of the deployment, its "
+            "schedules and its automations, and give it when you start a run."
+        )
+        return False
+    return True
 
 
 def _is_news(record: logging.LogRecord) -> bool:
@@ -79,11 +103,14 @@ def _is_news(record: logging.LogRecord) -> bool:
 
 def _run(project: Project, request: Request) -> State[Any]:
     batch_id, context = new_batch_id(), FlowRunContext.get()
+    run = context.flow_run if context else None
+    if run and run.state and run.state.state_details.deployment_concurrency_lease_id:
+        get_run_logger().warning("%s", LIMIT_WARNING)
     with ExitStack() as stack:
-        if context and context.flow_run and context.flow_run.auto_scheduled:
+        if run and run.auto_scheduled:
             records = FleetRecords(project.settings.open_store(), project.fleet.name)
-            if earlier := stack.enter_context(turn(records, batch_id)):
-                return Completed(name="Skipped", message=f"The scheduled batch {earlier} is still running.")
+            if other := stack.enter_context(unless_covered(records, request, batch_id)):
+                return Completed(name="Skipped", message=f"The scheduled batch {other} is still at the same work.")
         batch = stack.enter_context(launched(project, request, batch_id))
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
             client.set_flow_run_name(UUID(flow_run.id), run_name(batch))

@@ -2,13 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-import httpx
 import prefect
 import pydantic
 from prefect.client.orchestration import SyncPrefectClient
@@ -24,11 +22,10 @@ from prefect.utilities.callables import parameter_schema
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted
 from sweepfleet.cache.store import is_url
-from sweepfleet.flows.deployed import BUNDLE_VARIABLE, run_fleet
+from sweepfleet.flows.deployed import BUNDLE_VARIABLE, LIMIT_WARNING, run_fleet
 from sweepfleet.flows.flow import FLOW_NAME
 from sweepfleet.flows.pools import Pool, find_pool
-from sweepfleet.flows.server import require_server
-from sweepfleet.flows.turns import ensure_limit
+from sweepfleet.flows.server import server_client
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.cluster.ray_session import refuse_ray_client
 from sweepfleet.orchestrator.fleet.bundle import IGNORE_FILE
@@ -81,7 +78,6 @@ def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None, ima
             variables = found.with_image(variables, image)
         stored = store_project(spec, spec.settings)
         variables["env"] = {**variables.get("env", {}), BUNDLE_VARIABLE: stored.url}
-        ensure_limit(client, fleet)
         fields = _ours(variables, _defaults(spec, existing.parameters if existing else {}))
         if existing is None:
             changed, made = True, _create(client, fleet, pool, schedule, fields)
@@ -93,9 +89,10 @@ def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None, ima
     if existing and existing.schedules and not schedule:
         warnings.append("The deployment's schedule has been removed, since --cron was not given.")
     for parameter in sorted((existing.parameters.keys() if existing else set()) - fields["parameters"].keys()):
-        warnings.append(
-            f"The deployment's {parameter} has been removed, since --{parameter.replace('_', '-')} was not given."
-        )
+        why = "it is for one run" if parameter == "accept" else f"--{parameter.replace('_', '-')} was not given"
+        warnings.append(f"The deployment's {parameter} has been removed, since {why}.")
+    if now.global_concurrency_limit:
+        warnings.append(LIMIT_WARNING)
     if schedule and (others := len(now.schedules) - 1):
         warnings.append(f"The deployment also has {counted(others, 'schedule')} from Prefect. Remove any there.")
     if pool and schedule and (now.paused or not any(each.active for each in now.schedules)):
@@ -130,24 +127,10 @@ def serve(deployed: Deployed) -> None:
     prefect.serve(served, print_starting_message=False)
 
 
-@contextmanager
-def server_client() -> Iterator[SyncPrefectClient]:
-    require_server()
-    try:
-        with prefect.get_client(sync_client=True) as client:
-            yield client
-    except httpx.HTTPStatusError as error:
-        status = error.response.status_code
-        fix = "Set PREFECT_API_KEY or PREFECT_API_AUTH_STRING." if status in (401, 403) else "Check PREFECT_API_URL."
-        raise SweepfleetError(f"The Prefect server answered {status}: {error.response.text:.300} {fix}") from None
-    except httpx.HTTPError as error:
-        raise SweepfleetError(f"The Prefect server went away ({type(error).__name__}). Deploy again.") from None
-
-
 def _defaults(spec: BatchSpec, existing: dict[str, Any]) -> dict[str, Any]:
-    """Two of the flow's parameters follow the flags of `deploy`, and the others stay as they were set in Prefect."""
+    """Two of the flow's parameters follow the flags of `deploy`, and the others but `accept` stay as they are."""
     flags = {"predict_to": spec.target, "no_promote": spec.request.no_promote}
-    kept = {name: value for name, value in existing.items() if name not in flags or not value}
+    kept = {name: value for name, value in existing.items() if name not in (*flags, "accept") or not value}
     return kept | {name: value for name, value in flags.items() if value}
 
 

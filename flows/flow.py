@@ -3,7 +3,6 @@
 import logging
 from concurrent.futures import Future
 from contextlib import ExitStack
-from datetime import UTC
 from typing import Any
 
 import httpx
@@ -30,11 +29,6 @@ logger = logging.getLogger(__name__)
 
 def in_flow_run() -> bool:
     return flow_run.id is not None
-
-
-def scheduled_date() -> str | None:
-    """Give the UTC date for which the flow run that this is called in was scheduled, so a late start keeps its day."""
-    return flow_run.scheduled_start_time.astimezone(UTC).date().isoformat() if flow_run.id else None
 
 
 def run_name(batch: RunningBatch) -> str:

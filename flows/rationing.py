@@ -15,9 +15,10 @@ Ration = Literal["failed", "trained", "predicted", "without work"]
 
 # The most task runs of each kind in a batch, the most urgent first.
 LIMITS: dict[Ration, int] = {"failed": 200, "trained": 500, "predicted": 20, "without work": 20}
-# A task run is three events, and Prefect Cloud takes 2,000 a minute. These figures allow 1,740.
-AT_ONCE, PER_SECOND = 100, 8
-_KEPT_FOR_FAILURES = 50
+# Prefect Cloud takes 2,000 events and logs a minute, together. A task run makes four, or six if it fails. So these
+# figures allow 1,680, and leave the rest for the flow run and for task runs that began earlier.
+AT_ONCE, PER_SECOND = 80, 4
+_KEPT_FOR_FAILURES = 40
 
 
 class SubsetStep(NamedTuple):

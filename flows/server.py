@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 import httpx
 from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, get_current_settings, temporary_settings
 
 from sweepfleet.base.errors import SweepfleetError
@@ -33,6 +34,20 @@ def require_server() -> None:
                 f"The Prefect server at {shown} cannot be reached ({type(error).__name__}). "
                 "Start it, correct PREFECT_API_URL, or unset that to run without a server."
             )
+
+
+@contextmanager
+def server_client() -> Iterator[SyncPrefectClient]:
+    require_server()
+    try:
+        with get_client(sync_client=True) as client:
+            yield client
+    except httpx.HTTPStatusError as error:
+        status = error.response.status_code
+        fix = "Set PREFECT_API_KEY or PREFECT_API_AUTH_STRING." if status in (401, 403) else "Check PREFECT_API_URL."
+        raise SweepfleetError(f"The Prefect server answered {status}: {error.response.text:.300} {fix}") from None
+    except httpx.HTTPError as error:
+        raise SweepfleetError(f"The Prefect server went away ({type(error).__name__}). Try again.") from None
 
 
 def impatient() -> AbstractContextManager[object]:

@@ -58,7 +58,7 @@ def test_nothing_else_is_exported():
             sf.Fleet,
             "(name, *, query, subsets, train, space, metric, mode='min', prepare=None, trials=20, resources=<factory>, "
             "search='ax', scheduler=None, stop=None, patience=None, callbacks=None, params=None, trial_timeout=None, "
-            "checkpoint_every='5m', max_age='12h', watermark=None, warm_start=True, seed=0, version=None, "
+            "checkpoint_every='5m', max_age=None, watermark=None, warm_start=True, seed=0, version=None, "
             "prepare_timeout=None, retune=None, retune_if_worse=None, final_fit=False, keep=None, promote='always', "
             "tolerance=0.1, evaluate=None, predict=None, predict_query=None, fallback=None, scan=None, "
             "predict_scan=None, tables=None)",
@@ -67,15 +67,15 @@ def test_nothing_else_is_exported():
             sf.Resources,
             "(*, cpu=1, gpu=0, memory=None, parallel_trials=1, workers_per_trial=None, actors_per_trial=())",
         ),
-        (sf.run, f"(fleet, *, {RUN})"),
-        (sf.predict, "(fleet, *, to, subsets=None, params=None, refresh=False, priority=0)"),
+        (sf.run, f"(fleet, *, {RUN}, accept=False)"),
+        (sf.predict, "(fleet, *, to, subsets=None, params=None, refresh=False, priority=0, accept=False)"),
         (sf.promote, "(fleet, *, subset, model=None, pin=None, store=None)"),
         (sf.rollback, "(fleet, *, subset=None, batch=None, store=None)"),
         (sf.results, "(name, *, store=None)"),
         (Results.best, "(subset)"),
         (Results.history, "(subset)"),
         (Winner.download, "(folder)"),
-        (run_fleet.fn, f"({RUN}, predict_only=False)"),
+        (run_fleet.fn, f"({RUN}, predict_only=False, accept=False)"),
     ],
 )
 def test_signatures(function, expected):
@@ -128,8 +128,8 @@ def test_commands_and_flags():
         "try": "--subset --param --config --best --final --evaluate --predict --pdb --json",
         "plan": f"{BATCH_FLAGS} --json",
         "check": "--nodes --pool --subset --param --json",
-        "run": f"{BATCH_FLAGS} --predict-to --json",
-        "predict": "--to --subset --subsets-file --param --refresh --priority --json",
+        "run": f"{BATCH_FLAGS} --predict-to --accept --json",
+        "predict": "--to --subset --subsets-file --param --refresh --priority --accept --json",
         "promote": "--subset --model --pin --unpin --store --json",
         "rollback": "--subset --batch --store --json",
         "deploy": "--pool --serve --cron --timezone --image --predict-to --no-promote --json",

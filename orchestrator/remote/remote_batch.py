@@ -117,15 +117,10 @@ class RemoteBatch(RunningBatch):
         tail = "\n".join(f"  {line}" for line in lines[-_LOG_LINES:])
         if ending.environment_failed:
             raise SweepfleetError(f"cluster.runtime_env cannot be set up on the cluster's head. Mend it:\n{tail}")
-        if f"No module named '{job.__package__}'" in tail:
-            raise SweepfleetError(
-                f"sweepfleet is {job.versions()['sweepfleet']} here, and an earlier release on the cluster's head. "
-                "Use the same version on both."
-            )
         if ending.exit_code == 127 or "Error while finding module specification for 'sweepfleet" in tail:
             raise SweepfleetError(
-                "`python` on the cluster's head has no sweepfleet. Install it there, and start Ray with that "
-                f"environment first on its PATH.\n{tail}"
+                "`python` on the cluster's head has no sweepfleet of this version. Install it there, and start Ray "
+                f"with that environment first on its PATH.\n{tail}"
             )
         status = "" if ending.exit_code is None else f" with status {ending.exit_code}"
         raise JobFailedError(f"The Ray job {self._job} failed{status}. {again} Its last output:\n{tail}")

@@ -133,7 +133,7 @@ def _run(fleet: FleetReference, request: "Request") -> "Result":
 
     # Only a program that has imported Prefect can be in a flow run, and any other should not wait for that import.
     if "prefect" in sys.modules:
-        from sweepfleet.flows.flow import scheduled_date
+        from sweepfleet.flows.run_date import scheduled_date
 
         request = replace(request, scheduled_for=scheduled_date())
     with launched(load_project(fleet), request) as batch, showing(batch.state):

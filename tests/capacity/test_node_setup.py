@@ -21,7 +21,7 @@ SUDO = r"""#!/bin/bash
 [[ $1 = -n && ($2 = tee || /dev/stdin -ef /dev/null) ]] || { echo "$* could ask a question" >&2; exit 1; }
 shift
 case $1 in
-  env | systemctl) echo "$*" >>"$ROOT/notes" ;;
+  env | loginctl | systemctl) echo "$*" >>"$ROOT/notes" ;;
   install | mkdir | sed | tee) set -- "${@/#\/etc\//$ROOT/etc/}" && exec "${@/#\/mnt\//$ROOT/mnt/}" ;;
   *) exit 1 ;;
 esac
@@ -138,6 +138,18 @@ def test_after_a_reboot_the_head_starts_ray_as_the_launcher_did_and_prefect_too(
     )
     if shutil.which("systemd-analyze"):
         assert machine.shell(f"systemd-analyze verify {tmp_path}/etc/systemd/system/* 2>&1") == ""
+
+
+@pytest.mark.parametrize("choice", ["aws-efs", "aws-s3"])
+@pytest.mark.parametrize("section", ["head_start_ray_commands", "worker_start_ray_commands"])
+def test_rays_user_lingers_before_ray_starts_so_a_logout_leaves_shared_memory_alone(tmp_path, choice, section):
+    machine = Machine(tmp_path, choice)
+
+    machine.run(section, RAY_HEAD_IP="head")
+
+    notes = machine.notes()
+    user = machine.shell("id -un").strip()
+    assert notes.index(f"loginctl enable-linger {user}") < notes.index("systemctl restart sweepfleet-ray.service")
 
 
 @pytest.mark.parametrize("choice", ["aws-efs", "aws-s3"])

@@ -29,7 +29,7 @@ def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command
 
     first, made = deploy(*NIGHTLY), server.deployment("twice")
     assert (first["deployment"], first["id"], first["changed"]) == ("sweepfleet/twice", made["id"], True)
-    parameters = "subsets params refresh force priority predict_to no_promote predict_only"
+    parameters = "subsets params refresh force priority predict_to no_promote predict_only accept"
     assert list(made["parameter_openapi_schema"]["properties"]) == parameters.split()
     assert made["entrypoint"] == "sweepfleet.flows.deployed.run_fleet"
     assert made["job_variables"] == {"env": {"SWEEPFLEET_BUNDLE": first["bundle"]}}
@@ -44,7 +44,8 @@ def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command
     assert len(workspace.store.names("bundles")) == 1
 
     by_hand = {"env": {"OWNER": "ana", **made["job_variables"]["env"]}}
-    server.ask("PATCH", f"deployments/{made['id']}", tags=["ml"], parameters={"priority": 2}, job_variables=by_hand)
+    defaults = {"priority": 2, "accept": True}
+    server.ask("PATCH", f"deployments/{made['id']}", tags=["ml"], parameters=defaults, job_variables=by_hand)
     server.ask("PATCH", f"deployments/{made['id']}", **LIMIT)
     server.ask(
         "PATCH", f"deployments/{made['id']}/schedules/{schedule['id']}", active=False, parameters={"force": True}
@@ -57,7 +58,8 @@ def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command
     assert [(each["active"], each["parameters"]) for each in updated["schedules"]] == [(False, {"force": True})]
     assert updated["global_concurrency_limit"]["limit"] == 3
     assert updated["concurrency_options"]["collision_strategy"] == "CANCEL_NEW"
-    assert any("paused" in warning for warning in second["warnings"])
+    for subject in ("paused", "accept has been removed", "Remove the limit"):
+        assert sum(subject in warning for warning in second["warnings"]) == 1
 
     weekly = {"schedule": {"cron": "0 4 * * 0"}, "parameters": {"refresh": True}}
     httpx.post(f"{server.url}/deployments/{made['id']}/schedules", json=[weekly], trust_env=False).raise_for_status()

@@ -71,7 +71,6 @@ def test_schedule_trains_beside_a_backfill_skips_a_turn_and_outlives_the_server(
         "region=new": "Completed",
     }
 
-    # The restart has lost the lease on the schedule's slot, and the next run must get it all the same.
     third = wait_until(lambda: [run for run in server.runs_of("nightly") if run["state_type"] == "SCHEDULED"])[0]
     server.bring_forward(third)
     assert server.ended(third)["state"]["message"] == "2 unchanged."

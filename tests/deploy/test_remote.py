@@ -1,10 +1,7 @@
 """Batches that are submitted through Ray's Jobs API."""
 
-import json
 import os
 import signal
-import subprocess
-import sys
 from unittest import mock
 
 import httpx
@@ -12,7 +9,7 @@ import pytest
 
 from sweepfleet import SweepfleetError
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.remote import job, job_request
+from sweepfleet.orchestrator.remote import job_request
 from tests.support.daemons import is_gone
 from tests.support.waiting import free_port, wait_until
 from tests.support.workspace import Workspace, finish_command
@@ -145,28 +142,6 @@ def other_release(folder):
     (folder / "sweepfleet-9.9.dist-info").mkdir(parents=True)
     (folder / "sweepfleet-9.9.dist-info" / "METADATA").write_text("Name: sweepfleet\nVersion: 9.9\n")
     return {"env_vars": {"PYTHONPATH": str(folder)}}
-
-
-def test_a_head_with_the_first_release_is_named_as_that(tmp_path, head, command):
-    for package in ("sweepfleet", "sweepfleet/orchestrator"):
-        (tmp_path / package).mkdir()
-        (tmp_path / package / "__init__.py").touch()
-    cluster = {"address": head.url, "runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}}}
-    workspace = Workspace(tmp_path / "project", cluster=cluster)
-    workspace.write_fleet(name="early")
-
-    [line] = command(workspace, "run", "fleet.py", status=2).err.splitlines()
-
-    assert "here, and an earlier release on the cluster's head" in line
-
-
-def test_a_caller_with_the_first_release_gets_as_far_as_the_check_of_versions():
-    theirs = json.dumps(job.versions() | {"sweepfleet": "0.0"})
-    command = [sys.executable, "-P", "-m", "sweepfleet.orchestrator.batch.job", theirs, "store", "batch"]
-
-    done = subprocess.run(command, capture_output=True, text=True)
-
-    assert (done.returncode, 'sweepfleet-error: "sweepfleet is 0.0 here' in done.stdout) == (2, True)
 
 
 @pytest.mark.parametrize(("way", "machine"), [("url", "the cluster's head"), ("address", "node")])

@@ -69,13 +69,16 @@ def _run(fleet: str, flags: BatchFlags, target: str | None, *, trains: bool, acc
         from sweepfleet.orchestrator.launch import BatchCancelledError, launched
         from sweepfleet.orchestrator.remote.remote_batch import JobFailedError
 
+    request = replace(flags.request(), predict_to=target, trains=trains, accept=accept)
     # Otherwise Prefect is imported while the batch starts, which saves seconds.
     if os.environ.get("PREFECT_API_URL"):
+        from sweepfleet.flows.run_date import scheduled_date
         from sweepfleet.flows.server import require_server
 
         require_server()
+        request = replace(request, scheduled_for=scheduled_date())
     try:
-        with launched(project, replace(flags.request(), predict_to=target, trains=trains, accept=accept)) as batch:
+        with launched(project, request) as batch:
             _watch(batch)
     except (BatchCancelledError, JobFailedError) as error:
         print(error, file=sys.stderr)

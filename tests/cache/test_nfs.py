@@ -1,0 +1,41 @@
+"""If the answer to a link() is lost, NFSv3 sends it again, and answers EEXIST to the link that it has just made."""
+
+import errno
+import os
+
+import pytest
+
+from sweepfleet.base.record import Record
+from sweepfleet.cache.leases import Lease
+from sweepfleet.cache.store import Store
+
+
+class Note(Record, frozen=True):
+    writer: str
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    link = os.link
+
+    def sent_twice(source, target):
+        link(source, target)
+        raise FileExistsError(errno.EEXIST, "File exists", target)
+
+    monkeypatch.setattr(os, "link", sent_twice)
+    store = Store(str(tmp_path))
+    store.initialise()
+    return store
+
+
+def test_the_first_writer_wins_and_the_second_loses(store):
+    assert [store.create("note.json", Note(writer=name)) for name in "ab"] == [True, False]
+    assert store.read("note.json", Note).writer == "a"
+
+
+def test_a_lease_goes_to_one_contender_and_then_to_the_next(store):
+    first, second = Lease(store, "pull"), Lease(store, "pull")
+    assert (first.try_acquire(), second.try_acquire()) == (True, False)
+    first.release()
+    assert second.try_acquire()
+    second.release()
