@@ -31,10 +31,9 @@ from sweepfleet.cache.backends import (
     is_refusal,
 )
 
-FORMAT = 2
+FORMAT = 3
 
 _FORMAT_FILE = "format.json"
-_HINTS = "hints"
 _CREDENTIAL_LOOKUPS = 4
 _FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _LASTING = _FULL | {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EOPNOTSUPP}
@@ -110,9 +109,12 @@ class Store:
                 f"The store {self.url} cannot create a file exclusively, so two writers could both win. "
                 "Use a folder (EFS too), or S3 with conditional writes."
             )
-        # Each format only adds to the one before, so raising the number is the whole migration.
-        if known != FORMAT:
-            impatient.replace(_FORMAT_FILE, json.dumps({"format": FORMAT}).encode())
+        if not known:
+            impatient.raise_format()
+
+    def raise_format(self) -> None:
+        """From now on, earlier releases refuse the store."""
+        self.replace(_FORMAT_FILE, json.dumps({"format": FORMAT}).encode())
 
     def check_format(self) -> int:
         """Refuse a store of a newer format. Returns its format, or 0 if there is no store."""
@@ -209,24 +211,6 @@ class Store:
         """List the numbers of the entries named like 7 or 7.json, in order."""
         stems = (name.removesuffix(".json") for name in self.names(folder))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
-
-    def append(self, folder: str, number: int, record: Record) -> bool:
-        """Create the record that follows `last_number(folder)`. False means that another writer came first."""
-        if not self.create(f"{folder}/{number}.json", record):
-            return False
-        # A query that binds the date has one pull, and so short a folder is listed as quickly as a hint is checked.
-        if number > 1:
-            with suppress(StoreError):
-                self.replace(f"{_HINTS}/{folder}", str(number).encode(), durable=False)
-        return True
-
-    def last_number(self, folder: str) -> int:
-        """Give the number of the newest record that was appended, or 0, at a cost that does not grow with it."""
-        hint = self.read_bytes(f"{_HINTS}/{folder}") or b""
-        # A writer may have died before it wrote its hint, or a user may have removed a record.
-        if hint.isdigit() and [self.exists(f"{folder}/{int(hint) + step}.json") for step in (0, 1)] == [True, False]:
-            return int(hint)
-        return max(self.numbers(folder), default=0)
 
     def walk(self, folder: str) -> list[FileInfo]:
         return self._attempt(lambda: self._backend.walk(folder))

@@ -26,9 +26,7 @@ class SubsetReader:
 
     def __init__(self, spec: BatchSpec, snapshots: Snapshots, subsets: Sequence[Subset] = ()) -> None:
         self.spec = spec
-        damaged: list[DamagedRecordError] = []
-        self._outcomes = {subset: _compact(outcome) for subset, outcome in spec.records.outcomes(damaged).items()}
-        spec.warnings += [f"{error.path} in the store is damaged. Running its subset mends it." for error in damaged]
+        self._outcomes = spec.records.outcomes()
         self.winners = {subset: outcome.winner for subset, outcome in self._outcomes.items() if outcome.winner}
         subsets = sorted(subsets, key=largest_first(self.winners))
         sizes = [winner.data_bytes if (winner := self.winners.get(subset.id)) else None for subset in subsets]
@@ -78,11 +76,11 @@ class SubsetReader:
             if known.work == "sweep" and known.side == policy.no_promote:
                 # More trials go where the others are. That is another folder if the model is from before params.
                 stored = replace(stored, sweep=Attempts(known.attempt.rpartition("/")[0]))
-            return replace(stored, known=known, basis=known.basis or self._basis_of(known))
+            return replace(stored, known=known, basis=known.basis)
         winner = stored.winner
         if not policy.refits or not winner or not _differs_only_in_rows(winner, parts):
             return stored
-        if (basis := winner.basis or self._basis_of(winner)) is None or policy.date.is_void(basis.swept_on):
+        if (basis := winner.basis) is None or policy.date.is_void(basis.swept_on):
             return stored
         basis = self._with_serving_config(basis, stored.serving, parts)
         return replace(stored, basis=basis, refit=Attempts(f"{folder}-refit-{key_of(basis.point)[:8]}"))
@@ -106,7 +104,7 @@ class SubsetReader:
             if not policy.force:
                 raise
         best = conclusion and best_trial(conclusion.trials, policy.mode)
-        is_removed = best and any(each and records.is_removed(each.folder) for each in (best.checkpoint, best.saved))
+        is_removed = best and any(each and records.is_removed(each) for each in (best.checkpoint, best.saved))
         if is_removed or (conclusion and conclusion.run_date and policy.date.is_void(conclusion.run_date)):
             # These rows have come back, but their model is gone or is dated in the future. The next attempt is due.
             return Attempts(folder, count + 1)
@@ -116,22 +114,9 @@ class SubsetReader:
         """A refit takes the serving model's config, if that is of this code. The latest sweep sets the due date."""
         if serving is None or not _differs_only_in_rows(serving.model, parts):
             return latest
-        own = serving.model.basis or self._basis_of(serving.model)
+        own = serving.model.basis
         return latest.model_copy(update={"point": own.point}) if own and own.point != latest.point else latest
-
-    def _basis_of(self, winner: WinnerRecord) -> RefitBasis | None:
-        """A winner of format 1 has its point only in its sweep's trials."""
-        conclusion = self.spec.records.conclusions([winner]).get(winner.attempt)
-        best = conclusion and best_trial(conclusion.trials, winner.mode)
-        return RefitBasis.of(winner.attempt, conclusion, best) if conclusion and best else None
 
 
 def _differs_only_in_rows(model: WinnerRecord, parts: Mapping[str, str]) -> bool:
     return set(changes(model, parts)) <= set(NIGHTLY_PARTS)
-
-
-def _compact(outcome: SubsetOutcome) -> SubsetOutcome:
-    """The winner usually serves, and then one copy of it is enough for the length of a batch."""
-    if outcome.promoted and outcome.promoted.model == outcome.winner:
-        return outcome.model_copy(update={"winner": outcome.promoted.model})
-    return outcome

@@ -73,10 +73,8 @@ def night_facts(outcome: SubsetOutcome, summary: FleetSummary) -> dict[str, Any]
 
 
 def serves(outcome: SubsetOutcome) -> bool:
-    """Say whether the model that is shown as the winner serves. In format 1 it does."""
-    if outcome.winner and outcome.promoted:
-        return outcome.winner.id == outcome.promoted.model.id
-    return outcome.winner is not None and outcome.backtest is None
+    """Say whether the model that is shown as the winner serves."""
+    return bool(outcome.winner and outcome.serving and outcome.winner.id == outcome.serving.model.id)
 
 
 def skip_reason(outcome: SubsetOutcome) -> str | None:
@@ -94,6 +92,8 @@ def trials_table(
 def _trial_row(trial: Trial, records: FleetRecords) -> dict[str, Any]:
     row = trial.model_dump(include={"score", "origin", "reports", "node", "batch"}) | _flat(trial.config, "config")
     row |= _flat(trial.metrics, "metrics")
+    # A refit in a block records neither.
+    row |= {"node": trial.node or None, "reports": trial.reports if trial.node else None}
     error, log = trial.error and trial.error.summary, trial.log and records.store.locate(trial.log)
     return row | {"trial": trial.number, "seconds": trial.ended - trial.started, "error": error, "log": log}
 
@@ -103,12 +103,28 @@ def trials_behind(
 ) -> Iterator[list[Trial]]:
     """Give each winner's trials, or none if their record is damaged or missing. Only a few are held at a time."""
     for start in range(0, len(winners), _SWEEPS_AT_ONCE):
-        some = list(winners[start : start + _SWEEPS_AT_ONCE])
-        found = records.conclusions(some)
+        some = winners[start : start + _SWEEPS_AT_ONCE]
+        found = records.conclusions([each for each in some if not _is_packed(each)])
         for each in some:
-            if each.attempt not in found:
+            if each.attempt in found:
+                yield found[each.attempt].trials
+            elif each.work == "refit":
+                yield [_only_trial(each)]
+            else:
                 damaged.append(lost(records.store, Attempt(records.store, each.attempt).conclusion_path(each.trials)))
-        yield from (found[each.attempt].trials if each.attempt in found else [] for each in some)
+                yield []
+
+
+def _only_trial(refit: WinnerRecord) -> Trial:
+    """A refit that ran in a block has no files but its model's."""
+    facts = refit.model_dump(include={"config", "exact_config", "score", "metrics", "batch", "peak_memory"})
+    facts |= {"started": refit.time - refit.trial_seconds, "ended": refit.time}
+    point = refit.basis.point if refit.basis else {}
+    return Trial(number=refit.trial, point=point, origin="refit", reports=0, node="", **facts)
+
+
+def _is_packed(model: WinnerRecord) -> bool:
+    return any(blob.offset is not None for each in model.checkpoints for blob in each.files.values())
 
 
 def export(table: pa.Table, file: Path) -> None:

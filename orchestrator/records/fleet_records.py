@@ -1,44 +1,78 @@
-"""All that the store holds of one fleet: its attempts, where each subset stands, and its batches."""
+"""All that the store holds of one fleet: where each subset stands, its attempts, and its batches."""
 
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, Literal, TypeVar
 
+from sweepfleet.base.collector import collector_paused
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.base.record import Record
 from sweepfleet.cache.leases import Lease
-from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import DamagedRecordError, Store
-from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.damage import lost
+from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState
+from sweepfleet.orchestrator.records.entry_tables import Entry
+from sweepfleet.orchestrator.records.migration import MigratingJournal
 from sweepfleet.orchestrator.records.models import (
+    Checkpoint,
     Conclusion,
     Failure,
     FleetSummary,
-    Pin,
     SubsetOutcome,
     WinnerRecord,
 )
-from sweepfleet.orchestrator.records.outcomes import News, after_news
+from sweepfleet.orchestrator.records.outcomes import News, ServingChangedError, SupersededError, after_news
 
-R = TypeVar("R", bound=Record)
+T = TypeVar("T")
+NextOutcome = Callable[[SubsetOutcome | None], SubsetOutcome]
+
+_MARK_SECONDS = SILENCE_SECONDS / 5
 
 
 def damage(error: DamagedRecordError) -> Failure:
     return Failure.of("Damaged record", f"{error.path} in the store cannot be read. Run this subset with --force.")
 
 
+class UnchangeableError(SweepfleetError):
+    """One subset's outcome cannot be changed as was asked."""
+
+
+class RemovedModelError(UnchangeableError):
+    def __init__(self, model: str, label: str) -> None:
+        super().__init__(f"gc removed the model of {label} during this batch. Run it again.")
+        self.model, self.label = model, label
+
+
 @dataclass(frozen=True)
 class FleetRecords:
+    """Threads may share it. `latest` and `summary` answer from memory, as of the last `catch_up`."""
+
     store: Store
     fleet: str
+    journal: MigratingJournal = field(init=False, repr=False, compare=False)
+    _marked: dict[str, float] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "journal", MigratingJournal(self.store, self.folder))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.store, self.fleet)
 
     @property
     def folder(self) -> str:
         return f"fleets/{self.fleet}"
+
+    @property
+    def models_folder(self) -> str:
+        """Holds the checkpoints of blocks: packs of small ones, and a folder for each large one."""
+        return f"{self.folder}/models"
+
+    @property
+    def logs_folder(self) -> str:
+        return f"{self.folder}/logs"
 
     def sweep_folder(self, subset: str, sweep: str) -> str:
         return f"{self.folder}/sweeps/{subset}/{sweep}"
@@ -50,131 +84,139 @@ class FleetRecords:
         """Holds the log of the subset's last forecast."""
         return f"{self.folder}/forecasts/{subset}"
 
-    def pinned(self, key: str) -> Pin | None:
-        return self._read_if_sound(self._pin_path(key), Pin)
+    # Reading
 
-    def pin(self, key: str, pin: Pin) -> None:
-        self.store.replace(self._pin_path(key), pin)
+    def catch_up(self) -> None:
+        """Read what other processes have committed."""
+        self.journal.catch_up()
 
-    def unpin(self, key: str, snapshot: Snapshot) -> None:
-        """Remove a pin, unless another batch has moved it to other rows."""
-        if (pin := self.pinned(key)) and pin.snapshot.digest == snapshot.digest:
-            self.store.delete(self._pin_path(key))
+    def latest(self, subset: str) -> SubsetOutcome | None:
+        return entry.outcome() if (entry := self._opened().latest.get(subset)) else None
 
-    def outcomes(self, damaged: list[DamagedRecordError] | None = None) -> dict[str, SubsetOutcome]:
-        """Where every subset stands, by subset id. This reads one small file per subset.
+    def serving_model(self, subset: str) -> WinnerRecord | None:
+        self.catch_up()
+        return outcome.serving.model if (outcome := self.latest(subset)) and outcome.serving else None
 
-        If that file is damaged or missing, its error is put in `damaged`, and the subset's history stands in for it.
-        """
-        found = self.store.read_folder(f"{self.folder}/current", SubsetOutcome, [])
-        return self.completed({Subset(outcome.subset).id: outcome for outcome in found}, damaged)
+    def summary(self) -> FleetSummary:
+        return self._opened().summary
 
-    def completed(
-        self, current: dict[str, SubsetOutcome], damaged: list[DamagedRecordError] | None = None
+    @collector_paused()
+    def outcomes(self, subsets: Iterable[str] | None = None) -> dict[str, SubsetOutcome]:
+        """Catch up, and say where these subsets stand, or all. They are named by their ids, here and below."""
+        self.catch_up()
+        latest = self.journal.latest.copy()
+        return {each: latest[each].outcome() for each in (latest if subsets is None else subsets) if each in latest}
+
+    some_outcomes = outcomes
+    outcome = latest
+
+    def history(self, subset: str) -> list[SubsetOutcome]:
+        return self.histories([subset]).get(subset, [])
+
+    def histories(self, subsets: Iterable[str]) -> dict[str, list[SubsetOutcome]]:
+        """Catch up, and give all of each subset's outcomes, oldest first."""
+        self.catch_up()
+        found = defaultdict(list)
+        for entry in self.journal.backwards(set(subsets)):
+            found[entry.subset].append(entry.outcome())
+        return {subset: outcomes[::-1] for subset, outcomes in found.items()}
+
+    def newest_entries(
+        self, subsets: Iterable[str], wanted: Callable[[SubsetOutcome], bool]
     ) -> dict[str, SubsetOutcome]:
-        """Add the subsets that have a history, but no sound copy of its newest entry."""
-        others = (name for name in self.store.names(f"{self.folder}/history") if name.isalnum() and name not in current)
-        last = {subset: self._last(subset) for subset in others}
-        if damaged is not None:
-            # A subset's first copy may have been written just now.
-            paths = (self._current_path(subset) for subset, (number, _) in last.items() if number)
-            damaged += [lost(self.store, path) for path in paths if not self._read_if_sound(path, SubsetOutcome)]
-        return current | {subset: outcome for subset, (_, outcome) in last.items() if outcome}
+        """Give each subset's newest outcome that `wanted` accepts, reading no further back than it must."""
+        unanswered, found = set(subsets), {}
+        for entry in self._opened().backwards(unanswered):
+            if wanted(outcome := entry.outcome()):
+                found[entry.subset] = outcome
+                unanswered.remove(entry.subset)
+        return found
 
-    def some_outcomes(self, subsets: Iterable[str]) -> dict[str, SubsetOutcome]:
-        """Read these subsets' outcomes side by side, leaving out those that are damaged or missing."""
-        paths = {self._current_path(subset): subset for subset in subsets}
-        return {paths[path]: found for path, found in self.store.read_all(list(paths), SubsetOutcome, []).items()}
-
-    def outcome(self, subset: str) -> SubsetOutcome | None:
-        try:
-            return self.store.read(self._current_path(subset), SubsetOutcome)
-        except DamagedRecordError:
-            return self._last(subset)[1]
-
-    def history(
-        self, subset: str, damaged: list[DamagedRecordError] | None = None, *, after: int = 0
-    ) -> list[SubsetOutcome]:
-        """Oldest first, without the entries that are damaged or missing."""
-        numbers = range(after + 1, self.last_sequence(subset) + 1)
-        paths = [f"{self._history(subset)}/{number}.json" for number in numbers]
-        found = self.store.read_all(paths, SubsetOutcome, [])
-        if damaged is not None:
-            damaged += [lost(self.store, path) for path in paths if path not in found]
-        return list(found.values())
-
-    def last_sequence(self, subset: str) -> int:
-        return self.store.last_number(self._history(subset))
-
-    def mark_removed(self, checkpoint: str) -> None:
-        """Say that `gc` removes this checkpoint folder, so that no batch publishes it again."""
-        self.store.replace(self._removal_path(checkpoint), b"")
-
-    def is_removed(self, checkpoint: str) -> bool:
-        return self.store.exists(self._removal_path(checkpoint))
+    def entries(self, sequences: Mapping[str, int]) -> dict[str, SubsetOutcome]:
+        """Give the outcome of each subset that has this number in its history."""
+        unanswered, found = set(sequences), {}
+        for entry in self._opened().backwards(unanswered):
+            if entry.sequence == sequences[entry.subset]:
+                found[entry.subset] = entry.outcome()
+                unanswered.remove(entry.subset)
+        return found
 
     def conclusions(self, winners: list[WinnerRecord]) -> dict[str, Conclusion]:
         """The trials behind each winner, by its attempt, unless they are gone or damaged."""
         paths = {Attempt(self.store, each.attempt).conclusion_path(each.trials): each.attempt for each in winners}
         return {paths[path]: found for path, found in self.store.read_all(list(paths), Conclusion, []).items()}
 
+    def is_removed(self, checkpoint: Checkpoint) -> bool:
+        """Say whether any of its files is gone, or is being deleted by `gc`."""
+        return self._removal_check()(checkpoint)
+
+    # Writing
+
     def publish(self, news: News) -> SubsetOutcome:
-        """Add to a subset's history, unless it says so already. Raises what `after_news` does."""
+        return raised(*self.publish_all([news]))
 
-        def next_outcome(last: SubsetOutcome | None) -> SubsetOutcome:
-            outcome, known = after_news(last, news, time.time()), last.protected if last else ()
-            if any(self.is_removed(folder) for folder in outcome.protected if folder not in known):
-                raise SweepfleetError(f"gc removed the model of {news.subset.label} during this batch. Run it again.")
-            return outcome
+    def publish_all(self, news: Sequence[News]) -> list[SubsetOutcome | Exception]:
+        """Add what is new to the subsets' histories, in one commit. The answers are those of `update_all`."""
 
-        return self.update(news.subset.id, next_outcome)
+        def next_outcome(each: News) -> NextOutcome:
+            return lambda last: after_news(last, each, time.time())
 
-    def update(self, subset: str, next_outcome: Callable[[SubsetOutcome | None], SubsetOutcome]) -> SubsetOutcome:
-        """Append what follows the newest outcome. If another writer comes first, `next_outcome` is asked again."""
-        while True:
-            number, last = self._last(subset)
-            if (outcome := next_outcome(last)) is last:
-                break
-            outcome = outcome.model_copy(update={"sequence": number + 1})
-            if self.store.append(self._history(subset), outcome.sequence, outcome):
-                break
-        self._make_current(subset, outcome)
-        return outcome
+        return self.update_all([(each.subset.id, next_outcome(each)) for each in news])
 
-    def latest(self, subset: str) -> SubsetOutcome | None:
-        """Unlike `outcome`, this cannot lag behind a writer that has died."""
-        return self._last(subset)[1]
+    def update(self, subset: str, next_outcome: NextOutcome) -> SubsetOutcome:
+        return raised(*self.update_all([(subset, next_outcome)]))
 
-    def serving_model(self, subset: str) -> WinnerRecord | None:
-        return outcome.serving.model if (outcome := self.latest(subset)) and outcome.serving else None
+    def update_all(self, changes: Sequence[tuple[str, NextOutcome]]) -> list[SubsetOutcome | Exception]:
+        """Commit what follows each subset's latest outcome. If another writer comes first, all are asked again.
 
-    def entry(self, subset: str, sequence: int) -> SubsetOutcome | None:
-        return self.store.read(f"{self._history(subset)}/{sequence}.json", SubsetOutcome)
-
-    def summary(self, damaged: list[DamagedRecordError] | None = None) -> FleetSummary:
-        try:
-            return self.store.read(f"{self.folder}/fleet.json", FleetSummary) or FleetSummary()
-        except DamagedRecordError as error:
-            if damaged is not None:
-                damaged.append(error)
-            return FleetSummary()
+        A function that gives its argument back changes nothing. Nor does one that refuses: its error is its answer.
+        """
+        journal = self.journal
+        with journal.lock:
+            journal.prepare_to_write()
+            while True:
+                journal.catch_up()
+                entries, answers = self._decide(changes)
+                if not entries or journal.commit(entries):
+                    return answers
 
     def update_summary(self, **fields: Any) -> None:
-        if (updated := (summary := self.summary()).model_copy(update=fields)) != summary:
-            self.store.replace(f"{self.folder}/fleet.json", updated)
+        """`pairs` are added to those that are stored."""
+        journal = self.journal
+        with journal.lock:
+            journal.prepare_to_write()
+            while True:
+                journal.catch_up()
+                pairs = sorted({*journal.summary.pairs, *fields.get("pairs", ())})
+                updated = FleetSummary.model_validate(journal.summary.model_dump() | fields | {"pairs": pairs})
+                if updated.model_dump() == journal.summary.model_dump() or journal.commit(summary=updated):
+                    return
+
+    # Batches
 
     def save_batch(self, state: BatchState) -> None:
+        self.journal.prepare_to_write()
         self.store.replace(self.batch_path(state.id), state, durable=state.ended is not None)
-        # With this mark, `status` finds a long batch without looking at the age of every batch that there has been.
         mark = f"{self.folder}/running/{state.id}.json"
-        if state.ended is None:
-            self.store.replace(mark, b"{}", durable=False)
-        else:
+        if state.ended:
             self.store.delete(mark)
-        if state.ended or not state.subsets:
+        elif abs(state.updated - self._marked.get(state.id, 0)) > _MARK_SECONDS:
+            self.store.replace(mark, state.model_copy(update={"subsets": (), "lanes": ()}), durable=False)
+            self._marked[state.id] = state.updated
+        if (state.ended or not state.subsets) and not state.no_promote:
             # Hourly forecasts would otherwise push the night's training out of sight, and backfills its forecasts.
             for kind in ("training",) * state.trains + ("forecasts",) * bool(state.to):
                 self.store.replace(f"{self.folder}/last/{kind}", state.id.encode(), durable=False)
+
+    def running_batches(self, damaged: list[DamagedRecordError] | None = None) -> list[BatchState]:
+        """Give them without their subsets and lanes."""
+        marks = (file for file in self.store.walk(f"{self.folder}/running") if file.path.endswith(".json"))
+        recent = [file.path for file in marks if file.modified > time.time() - 2 * SILENCE_SECONDS]
+        states = self.store.read_all(recent, BatchState, [] if damaged is None else damaged).values()
+        return [state for state in states if state.is_running]
+
+    def other_batch_is_training(self, batch: str) -> bool:
+        return any(each.id != batch and each.trains and not each.no_promote for each in self.running_batches())
 
     def last_batch(self, kind: Literal["training", "forecasts"]) -> str | None:
         """Give the id of the batch of this kind that last began or ended."""
@@ -186,41 +228,61 @@ class FleetRecords:
     def batch_path(self, batch: str) -> str:
         return f"{self.folder}/batches/{batch}.json"
 
-    def _make_current(self, subset: str, outcome: SubsetOutcome | None) -> None:
-        """Copy the newest outcome to where readers look, also after a crash or a race with another batch."""
-        while outcome and outcome != self._read_if_sound(self._current_path(subset), SubsetOutcome):
-            self.store.replace(self._current_path(subset), outcome)
-            if self.last_sequence(subset) == outcome.sequence:
-                return
-            outcome = self._last(subset)[1]
+    def _opened(self) -> MigratingJournal:
+        if not self.journal.is_open:
+            self.catch_up()
+        return self.journal
 
-    def _last(self, subset: str) -> tuple[int, SubsetOutcome | None]:
-        """Give the number of the newest outcome too. If no sound copy of it is left, the subset counts as failed."""
-        number = self.store.last_number(self._history(subset))
-        try:
-            return number, self.store.read(f"{self._history(subset)}/{number}.json", SubsetOutcome) if number else None
-        except DamagedRecordError as error:
-            copy = self._read_if_sound(self._current_path(subset), SubsetOutcome)
-            if copy and copy.sequence == number:
-                return number, copy
-            failed = {"sequence": number, "status": "failed", "error": damage(error)}
-            return number, next((each.model_copy(update=failed) for each in reversed(self.history(subset))), None)
+    def _decide(
+        self, changes: Sequence[tuple[str, NextOutcome]]
+    ) -> tuple[list[Entry], list[SubsetOutcome | Exception]]:
+        entries, answers, decided = list[Entry](), list[SubsetOutcome | Exception](), dict[str, SubsetOutcome]()
+        is_removed = self._removal_check()
+        for subset, next_outcome in changes:
+            last = decided.get(subset) or self.latest(subset)
+            try:
+                outcome = next_outcome(last)
+            except (SupersededError, ServingChangedError, UnchangeableError) as refusal:
+                answers.append(refusal)
+                continue
+            # A side run that gave a new subset no model leaves nothing to record.
+            if outcome is not last and outcome.sequence:
+                if gone := _removed_model(last, outcome, is_removed):
+                    answers.append(RemovedModelError(gone.id, label_of(outcome.subset)))
+                    continue
+                outcome = decided[subset] = outcome.model_copy(update={"sequence": last.sequence + 1 if last else 1})
+                entries.append(Entry.of(subset, outcome, self.journal.number + 1))
+            answers.append(outcome)
+        return entries, answers
 
-    def _read_if_sound(self, path: str, kind: type[R]) -> R | None:
-        try:
-            return self.store.read(path, kind)
-        except DamagedRecordError:
-            return None
+    def _removal_check(self) -> Callable[[Checkpoint], bool]:
+        """`gc` commits a removal before it deletes. So what is whole now stays so, if the next commit names it."""
+        removing, pack_exists = self._opened().removing, cache(self.store.exists)
 
-    def _history(self, subset: str) -> str:
-        return f"{self.folder}/history/{subset}"
+        def is_removed(checkpoint: Checkpoint) -> bool:
+            packs = {blob.path for blob in checkpoint.files.values() if blob.offset is not None}
+            files = {blob.path for blob in checkpoint.files.values()} - packs
+            if files:
+                files -= {file.path for file in self.store.walk(checkpoint.folder)}
+            return bool(files) or not removing.isdisjoint(checkpoint.places) or not all(map(pack_exists, packs))
 
-    def _current_path(self, subset: str) -> str:
-        return f"{self.folder}/current/{subset}.json"
+        return is_removed
 
-    def _removal_path(self, checkpoint: str) -> str:
-        attempt, _, name = checkpoint.rsplit("/", 2)
-        return f"{attempt}/removed/{name}"
 
-    def _pin_path(self, key: str) -> str:
-        return f"{self.folder}/pins/{key}.json"
+def _removed_model(
+    last: SubsetOutcome | None, outcome: SubsetOutcome, is_removed: Callable[[Checkpoint], bool]
+) -> WinnerRecord | None:
+    """`gc` leaves the models of the latest outcome, so only others are looked for."""
+    seen = {checkpoint.folder for model in (last.models if last else ()) for checkpoint in model.checkpoints}
+    for model in outcome.models:
+        for checkpoint in model.checkpoints:
+            if checkpoint.folder not in seen and is_removed(checkpoint):
+                return model
+            seen.add(checkpoint.folder)
+    return None
+
+
+def raised(answer: T | Exception) -> T:
+    if isinstance(answer, Exception):
+        raise answer
+    return answer

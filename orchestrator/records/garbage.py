@@ -1,20 +1,19 @@
 """Finds what the store no longer needs, at a cost that follows what is new since the last time.
 
-It takes no lease, and is still safe beside a batch: files are listed first, then their lease is seen to be free, and
+It takes no lease, and is still safe beside a batch: files are listed first, then their writer is seen to be gone, and
 only then is it read what points to them. Whoever wrote a listed file has by then committed it or died.
 
 Whoever writes an attempt leaves a lease behind, and only `gc` removes that. So the leases say which attempts are new.
 """
 
+import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Literal
-
-from pydantic import Field
 
 from sweepfleet.base.record import Record
 from sweepfleet.cache import prepared
@@ -23,18 +22,18 @@ from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.rows.index import SNAPSHOTS, unused_snapshots
 from sweepfleet.cache.store import DamagedRecordError, Store, is_url
 from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState
+from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS
 from sweepfleet.orchestrator.records.damage import damage_warning, lost
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import best_trial
-from sweepfleet.orchestrator.records.retention import KeptModels, Retirement, retirements
+from sweepfleet.orchestrator.records.retention import Inventory, Retirement, find_retirement, retire
 
 GarbageKind = Literal["snapshots", "prepared values", "checkpoints", "models", "leftovers"]
 
-# An unfinished sweep that nobody has taken up for this long no longer keeps its snapshot.
-_PIN_SECONDS = 30 * 86400
 _LEFTOVER_SECONDS = 3600
 _CLOCK_MARGIN_SECONDS = 60
+# How many folders lead to fleets/<name>/models/<place>, to an attempt, and to one of its checkpoints.
+_PLACE_DEPTH, _ATTEMPT_DEPTH, _CHECKPOINT_DEPTH = 4, 6, 8
 
 
 @dataclass(frozen=True)
@@ -47,14 +46,16 @@ class _Bookmark(Record, frozen=True):
     """Where the last `gc` of a fleet stopped. `unjudged` names sweeps as their leases do."""
 
     unjudged: tuple[str, ...] = ()
-    models: dict[str, KeptModels] = Field(default_factory=dict)
+    inventory: Inventory = Inventory()
 
 
 @dataclass(frozen=True)
 class _FleetFindings:
     records: FleetRecords
     bookmark: _Bookmark
-    retirements: list[Retirement]
+    retirement: Retirement | None
+    files: dict[str, list[FileInfo]]
+    """Those of each place that is to go."""
 
 
 @dataclass
@@ -69,6 +70,13 @@ class Findings:
         return iter(self.garbage)
 
 
+def migrate(store: Store) -> None:
+    """Bring every fleet to today's format. One that is damaged is left, and `find_garbage` says so."""
+    for records in _fleets(store):
+        with suppress(DamagedRecordError):
+            records.journal.prepare_to_write()
+
+
 def find_garbage(store: Store, *, older_than: float) -> Findings:
     """`older_than` is how long the newest snapshot of a query is kept after the source last confirmed it."""
     return _GarbageScan(store, older_than).findings()
@@ -76,40 +84,32 @@ def find_garbage(store: Store, *, older_than: float) -> Findings:
 
 def remove(store: Store, found: Findings) -> list[Garbage]:
     """Gives what was removed. That leaves out the models of a fleet whose batch has started since they were found."""
-    removed = []
-    models = _grouped([each.file for each in found if each.kind == "models"], 8)
-    for fleet in found.fleets:
-        retired = _mark_removed(fleet.records, fleet.retirements)
-        files = [file for each in retired for folder in each.checkpoints for file in models.get(folder, ())]
-        for file in files:
-            store.delete(file.path)
-        removed += [Garbage("models", file) for file in files]
-        left = fleet.bookmark.models | {each.subset: each.left for each in retired}
-        store.replace(_bookmark_path(fleet.records), fleet.bookmark.model_copy(update={"models": left}))
+    removed = [Garbage("models", file) for fleet in found.fleets for file in _remove_models(fleet)]
+    rest = [each for each in found if each.kind != "models"]
     # Leases come last, so that a gc that is killed leaves its work to the next.
-    for each in sorted(found, key=lambda each: each.file.path.startswith("leases/")):
-        if each.kind != "models":
-            store.delete(each.file.path)
-            removed.append(each)
+    for are_leases in (False, True):
+        store.delete_all([each.file.path for each in rest if each.file.path.startswith("leases/") == are_leases])
     _remove_empty(store, found.folders)
+    return removed + rest
+
+
+def _remove_models(fleet: _FleetFindings) -> list[FileInfo]:
+    records, bookmark, removed = fleet.records, fleet.bookmark, list[FileInfo]()
+
+    def delete(places: Collection[str]) -> None:
+        removed.extend(file for place in sorted(places) for file in fleet.files[place])
+        records.store.delete_all([file.path for file in removed])
+
+    records.journal.prepare_to_write()
+    if fleet.retirement and _running_since(records, []) is None:
+        retire(records, fleet.retirement, delete)
+        bookmark = bookmark.model_copy(update={"inventory": fleet.retirement.left})
+    records.store.replace(_bookmark_path(records), bookmark)
     return removed
 
 
-def _mark_removed(records: FleetRecords, wanted: Sequence[Retirement]) -> list[Retirement]:
-    """Gives those that may now be deleted. retention.py says why the steps come in this order."""
-    if not wanted or _running_since(records, []) is not None:
-        return []
-    wanted = [each for each in wanted if _still_holds(records, each)]
-    for each in wanted:
-        for folder in each.checkpoints:
-            records.mark_removed(folder)
-    if _running_since(records, []) is not None:
-        return []
-    return [each for each in wanted if _still_holds(records, each)]
-
-
-def _still_holds(records: FleetRecords, retirement: Retirement) -> bool:
-    return not retirement.checkpoints or records.last_sequence(retirement.subset) == retirement.left.sequence
+def _fleets(store: Store) -> list[FleetRecords]:
+    return [FleetRecords(store, name) for name in store.names("fleets") if not name.startswith(".")]
 
 
 def _remove_empty(store: Store, folders: Iterable[str]) -> None:
@@ -121,12 +121,9 @@ def _remove_empty(store: Store, folders: Iterable[str]) -> None:
 
 
 def _running_since(records: FleetRecords, damaged: list[DamagedRecordError]) -> float | None:
-    """When the oldest of a fleet's running batches began. One whose state cannot be read may have run for ever."""
-    files, errors = records.store.walk(f"{records.folder}/batches"), list[DamagedRecordError]()
-    recent = [file.path for file in _records(files) if file.modified > time.time() - 2 * SILENCE_SECONDS]
-    starts = [
-        state.started for state in records.store.read_all(recent, BatchState, errors).values() if state.is_running
-    ]
+    """When the oldest of a fleet's running batches began. One whose mark cannot be read may have run for ever."""
+    errors = list[DamagedRecordError]()
+    starts = [state.started for state in records.running_batches(errors)]
     damaged += errors
     return 0 if errors else min(starts, default=None)
 
@@ -135,9 +132,9 @@ class _GarbageScan:
     def __init__(self, store: Store, older_than: float) -> None:
         self._store, self._now, self._found = store, time.time(), Findings()
         self._damaged: list[DamagedRecordError] = []
-        self._fleets = [FleetRecords(store, name) for name in store.names("fleets") if not name.startswith(".")]
+        self._fleets = _fleets(store)
         self._files = {top: store.walk(top) for top in ("prepared", "leases")}
-        self._pins = [file for each in self._fleets for file in store.walk(f"{each.folder}/pins")]
+        self._models = {each.fleet: _places(store.walk(each.models_folder)) for each in self._fleets}
         self._leases = _grouped(self._files["leases"], -1)
         starts = {each.fleet: _running_since(each, self._damaged) for each in self._fleets}
         self._running = {fleet: start for fleet, start in starts.items() if start is not None}
@@ -145,30 +142,25 @@ class _GarbageScan:
         self._in_use_since = min(self._running.values(), default=float("inf")) - _CLOCK_MARGIN_SECONDS
         self._expired_before = float("-inf") if self._running else self._now - older_than
         self._idle_before = min(self._now - _LEFTOVER_SECONDS, self._in_use_since)
-        self._pins_before = self._now - max(older_than, _PIN_SECONDS)
-        self._kept_digests: set[str] = set()
         self._garbage: dict[str, Garbage] = {}
 
     def findings(self) -> Findings:
-        self._snapshots()
-        self._prepared()
+        self._prepared(self._snapshots())
+        warnings = []
         for records in self._fleets:
-            self._fleet(records)
-        self._add("leftovers", (file for file in _records(self._pins) if file.modified < self._pins_before))
-        self._add_unfinished(self._pins)
+            try:
+                self._fleet(records)
+            except DamagedRecordError as error:
+                warnings.append(str(error))
         if not self._running:
             self._add("leftovers", (file for file in self._files["leases"] if file.modified < self._idle_before))
-            parents = [SNAPSHOTS, "prepared", "leases/prepared"]
+            leases = (PurePosixPath(folder) for folder in self._leases)
+            self._found.folders |= {str(each) for lease in leases for each in (lease, *lease.parents[:-3])}
             self._found.folders |= {
-                name
-                for each in self._leases
-                if each.startswith(f"leases/{SNAPSHOTS}/")
-                for name in (each, each.rpartition("/")[0])
+                f"{top}/{name}" for top in (SNAPSHOTS, "prepared") for name in self._store.names(top)
             }
-            parents += [f"leases/sweeps/{each.fleet}" for each in self._fleets]
-            self._found.folders |= {f"{parent}/{name}" for parent in parents for name in self._store.names(parent)}
         self._found.garbage = list(self._garbage.values())
-        warnings = dict.fromkeys(damage_warning(self._store, error) for error in self._damaged)
+        warnings += dict.fromkeys(damage_warning(self._store, error) for error in self._damaged)
         self._found.warnings = [f"{each} What gc cannot judge without it was left." for each in warnings]
         return self._found
 
@@ -176,51 +168,52 @@ class _GarbageScan:
         for file in files:
             self._garbage.setdefault(file.path, Garbage(kind, file))
             if kind in ("checkpoints", "models"):
+                depth = _CHECKPOINT_DEPTH if file.path.split("/")[2] == "sweeps" else _PLACE_DEPTH
                 parents = PurePosixPath(file.path).parents
-                self._found.folders |= {str(folder) for folder in parents if len(folder.parts) >= 8}
+                self._found.folders |= {str(folder) for folder in parents if len(folder.parts) >= depth}
 
-    def _add_unfinished(self, files: Iterable[FileInfo]) -> None:
-        parts = (file for file in files if f"/{UNFINISHED_PREFIX}" in file.path and "/checkpoints/" not in file.path)
-        self._add("leftovers", (file for file in parts if file.modified < self._idle_before))
-
-    def _snapshots(self) -> None:
+    def _snapshots(self) -> set[str]:
+        """Gives the digests of those that stay."""
         limits = {"expired_before": self._expired_before, "in_use_since": min(self._in_use_since, self._now)}
-        files, self._kept_digests = unused_snapshots(self._store, **limits)
+        files, kept = unused_snapshots(self._store, **limits)
         self._add("snapshots", (file for file in files if not file.path.endswith(".json")))
         self._add("leftovers", files)
+        return kept
 
-    def _prepared(self) -> None:
+    def _prepared(self, snapshots: Collection[str]) -> None:
         for folder, files in _grouped(self._files["prepared"], 2).items():
             key = folder.partition("/")[2]
             if self._is_settled(prepared.prepared_lease(self._store, key), files):
                 manifest = prepared.manifest(self._store, key)
                 recent = max(file.modified for file in files) >= self._expired_before
-                if manifest and (self._running or (recent and manifest.snapshot in self._kept_digests)):
+                if manifest and (self._running or (recent and manifest.snapshot in snapshots)):
                     needed = {blob.path for blob in (manifest.file, manifest.saved) if blob}
                     files = [file for file in files if file.path not in needed and file.path[-5:] != ".json"]
                 self._add("prepared values", files)
 
     def _fleet(self, records: FleetRecords) -> None:
         store, path = self._store, _bookmark_path(records)
+        records.catch_up()
         # The bookmark only saves work, so a damaged one counts as none.
         bookmark = store.read_all([path], _Bookmark, []).get(path)
-        files = self._new_files(records, bookmark) if bookmark else store.walk(records.folder)
-        self._add_unfinished(files)
-        outcomes = records.outcomes(self._damaged)
-        current = {folder for each in outcomes.values() for folder in each.protected}
-        attempts = _grouped([file for file in files if file.path.startswith(f"{records.folder}/sweeps/")], 6)
+        files = self._new_files(records, bookmark) if bookmark else store.walk(f"{records.folder}/sweeps")
         unjudged = set()
-        for folder, its_files in attempts.items():
-            subset, sweep = folder.split("/")[3], _sweep_key(folder.split("/")[4])
-            if not self._attempt(Attempt(store, folder), its_files, records.sweep_lease(subset, sweep), current):
-                unjudged.add(f"{subset}-{sweep}")
+        for folder, its_files in _grouped(files, _ATTEMPT_DEPTH).items():
+            subset, _, name = folder.removeprefix(f"{records.folder}/sweeps/").partition("/")
+            if not self._attempt(records, subset, Attempt(store, folder), its_files):
+                unjudged.add(f"{subset}-{_sweep_of(name.partition('/')[0])}")
+        # A killed writer leaves a part of a file, and a killed batch its mark.
+        parts = [file for file in (*files, *store.walk(f"{records.folder}/journal")) if _is_unfinished(file)]
+        leftovers = (*parts, *store.walk(f"{records.folder}/running"))
+        self._add("leftovers", (file for file in leftovers if file.modified < self._idle_before))
 
-        known, keep, retired = bookmark.models if bookmark else {}, records.summary(self._damaged).keep, []
-        if keep and records.fleet not in self._running:
-            retired = list(retirements(records, outcomes, known, keep, self._damaged))
-        self._add("models", (file for each in retired for folder in each.checkpoints for file in store.walk(folder)))
-        bookmark = _Bookmark(unjudged=tuple(sorted(unjudged)), models=known)
-        self._found.fleets.append(_FleetFindings(records, bookmark, retired))
+        known, stored = bookmark.inventory if bookmark else Inventory(), self._models[records.fleet]
+        retirement = None if records.fleet in self._running else find_retirement(records, known, stored)
+        places = retirement.places if retirement else ()
+        unwanted = {place: stored.get(place) or store.walk(place) for place in places}
+        self._add("models", (file for place in sorted(unwanted) for file in unwanted[place]))
+        bookmark = _Bookmark(unjudged=tuple(sorted(unjudged)), inventory=known)
+        self._found.fleets.append(_FleetFindings(records, bookmark, retirement, unwanted))
 
     def _new_files(self, records: FleetRecords, bookmark: _Bookmark) -> list[FileInfo]:
         leases = [PurePosixPath(folder) for folder in self._leases]
@@ -233,19 +226,20 @@ class _GarbageScan:
             f"{parent}/{name}"
             for parent, keys in sweeps.items()
             for name in self._store.names(parent)
-            if _sweep_key(name) in keys
+            if _sweep_of(name) in keys
         ]
-        return [file for folder in (*folders, f"{records.folder}/current") for file in self._store.walk(folder)]
+        return [file for folder in folders for file in self._store.walk(folder)]
 
-    def _attempt(self, attempt: Attempt, files: Sequence[FileInfo], lease: Lease, current: set[str]) -> bool:
+    def _attempt(self, records: FleetRecords, subset: str, attempt: Attempt, files: Sequence[FileInfo]) -> bool:
         """Find its checkpoints that nothing needs. False means that they cannot be judged yet."""
-        checkpoints = _grouped([file for file in files if file.path.startswith(f"{attempt.folder}/checkpoints/")], 8)
-        if not checkpoints:
+        own = [file for file in files if file.path.startswith(f"{attempt.folder}/checkpoints/")]
+        if not (checkpoints := _grouped(own, _CHECKPOINT_DEPTH)):
             return True
-        if not self._is_settled(lease, files):
+        if not self._is_settled(records.sweep_lease(subset, _sweep_of(attempt.folder.split("/")[-2])), files):
             return False
+        current = outcome.models if (outcome := records.latest(subset)) else ()
         try:
-            needed = _needed_checkpoints(attempt) | current
+            needed = _needed_checkpoints(attempt).union(*(model.places for model in current))
         except DamagedRecordError as error:
             self._damaged.append(error)
             return False
@@ -274,17 +268,18 @@ def _needed_checkpoints(attempt: Attempt) -> set[str]:
     return {checkpoint.folder for checkpoint in checkpoints if checkpoint}
 
 
-def _sweep_key(folder_name: str) -> str:
-    """The folders of refits and final fits begin with the key of the sweep whose lease covers them."""
-    return folder_name.partition("-")[0]
+def _sweep_of(folder_name: str) -> str:
+    """The folders of refits and final fits are named after the sweep whose lease covers them."""
+    return re.split("-refit-|-final-", folder_name)[0]
+
+
+def _is_unfinished(file: FileInfo) -> bool:
+    """A user's checkpoint may have a file of any name."""
+    return f"/{UNFINISHED_PREFIX}" in file.path and "/checkpoints/" not in file.path
 
 
 def _bookmark_path(records: FleetRecords) -> str:
     return f"{records.folder}/gc.json"
-
-
-def _records(files: Iterable[FileInfo]) -> list[FileInfo]:
-    return [file for file in files if file.path.endswith(".json")]
 
 
 def _grouped(files: Sequence[FileInfo], depth: int) -> dict[str, list[FileInfo]]:
@@ -294,3 +289,8 @@ def _grouped(files: Sequence[FileInfo], depth: int) -> dict[str, list[FileInfo]]
         if len(parts := file.path.split("/")) > depth:
             groups["/".join(parts[:depth])].append(file)
     return groups
+
+
+def _places(files: Sequence[FileInfo]) -> dict[str, list[FileInfo]]:
+    packs = {file.path: [file] for file in files if file.path.count("/") < _PLACE_DEPTH}
+    return packs | _grouped(files, _PLACE_DEPTH)

@@ -1,4 +1,4 @@
-"""The documents that the store keeps of sweeps. Add optional fields, and change none."""
+"""The documents that the store keeps of sweeps and subsets. Add optional fields, and change none."""
 
 import re
 from collections import Counter
@@ -11,7 +11,6 @@ from pydantic import Field
 
 from sweepfleet.base.record import Record
 from sweepfleet.base.values import Kind, Scalar, key_of
-from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Blob
 
 Mode = Literal["min", "max"]
@@ -59,6 +58,16 @@ class Checkpoint(Record, frozen=True):
     folder: str
     files: dict[str, Blob]
     empty_folders: tuple[str, ...] = ()
+
+    @property
+    def places(self) -> set[str]:
+        """The packs and the folder that hold its files. `gc` deletes a place as a whole."""
+        return {self.folder if blob.offset is None else blob.path for blob in self.files.values()}
+
+    @property
+    def location(self) -> str:
+        """Its folder or, if its files are packed, their pack."""
+        return min(self.places, default=self.folder)
 
 
 class StoredProposal(Record, frozen=True):
@@ -128,14 +137,6 @@ class Conclusion(Record, frozen=True):
     run_date: date | None = None
 
 
-class Pin(Record, frozen=True):
-    """Keeps an unfinished attempt on the snapshot that it began with."""
-
-    snapshot: Snapshot
-    time: float
-    tables: dict[str, Snapshot] = Field(default_factory=dict)
-
-
 class RefitBasis(Record, frozen=True):
     """The sweep whose best point a subset's refits take."""
 
@@ -184,7 +185,7 @@ class WinnerRecord(Record, frozen=True):
     """The commonest error of the trials that failed."""
     metrics: dict[str, int | float] = Field(default_factory=dict)
     params: dict[str, Scalar] | None = None
-    """None in format 1, like `run_date` and `basis`."""
+    """None if it is from code that could read no params."""
     run_date: date | None = None
     work: WorkKind = "sweep"
     basis: RefitBasis | None = None
@@ -206,8 +207,17 @@ class WinnerRecord(Record, frozen=True):
         return key_of(self.attempt, self.trials, self.final_attempt)[:12]
 
     @property
-    def checkpoint_folders(self) -> list[str]:
-        return [each.folder for each in (self.checkpoint, self.held_out, self.saved, self.held_out_saved) if each]
+    def checkpoints(self) -> list[Checkpoint]:
+        return [each for each in (self.checkpoint, self.held_out, self.saved, self.held_out_saved) if each]
+
+    @property
+    def places(self) -> set[str]:
+        return {place for each in self.checkpoints for place in each.places}
+
+    @property
+    def sweep(self) -> "WinnerRecord":
+        """A refit's one trial says nothing about tuning. This has the attempt and trials of the sweep behind it."""
+        return self.model_copy(update=self.basis.model_dump(include={"attempt", "trials"})) if self.basis else self
 
     @property
     def before_final_fit(self) -> "WinnerRecord":
@@ -243,9 +253,6 @@ class RollbackModel(Record, frozen=True):
 
     id: str
     sequence: int
-    checkpoints: tuple[str, ...]
-    may_be_gone: bool = False
-    """Only a rollback has made it the next to go back to, so nothing kept `gc` from it until then."""
 
 
 class Serving(Record, frozen=True):
@@ -306,44 +313,21 @@ class SubsetOutcome(Record, frozen=True):
     accepted: bool = False
     """Whether `batch` ran with --accept."""
     nights: tuple[Night, ...] = ()
-    """The latest winners' scores, oldest first. Format 1 has none."""
+    """The latest winners' scores, oldest first."""
     skipped: Skipped | None = None
-    promoted: Serving | None = None
-    """Read `serving` instead, since format 1 lacks this."""
+    serving: Serving | None = None
     held_back: Verdict | None = None
     """Why `winner` does not serve."""
     backtest: WinnerRecord | None = None
     """A model that is newer than `winner`, from a side run or a backfill."""
-    reserved: tuple[str, ...] = ()
-    """The checkpoints of a model that is about to be promoted by hand."""
-
-    @property
-    def serving(self) -> Serving | None:
-        """In format 1, the winner serves."""
-        if self.promoted or not (model := self.winner):
-            return self.promoted
-        verdict = Verdict(serves=True, why="it is the latest winner", model=model.id, score=model.score)
-        return Serving(model=model, since=model.time, verdict=verdict, batch=model.batch)
 
     @property
     def newest(self) -> WinnerRecord | None:
         return self.backtest or self.winner
 
     @property
-    def surely_whole(self) -> set[str]:
-        """The checkpoint folders that have been protected ever since they began to serve, marked by `gc` or not."""
-        if (serving := self.serving) is None:
-            return set()
-        before = serving.before.checkpoints if serving.before and not serving.before.may_be_gone else ()
-        return {*serving.model.checkpoint_folders, *before}
-
-    @property
-    def protected(self) -> set[str]:
-        """The checkpoint folders that `gc` must leave, whatever `keep` says."""
-        serving = self.serving
-        models = (self.winner, self.backtest, serving.model if serving else None)
-        before = serving.before.checkpoints if serving and serving.before else ()
-        return {*self.reserved, *before, *(folder for each in models if each for folder in each.checkpoint_folders)}
+    def models(self) -> list[WinnerRecord]:
+        return [each for each in (self.winner, self.backtest, self.serving and self.serving.model) if each]
 
     @property
     def stale(self) -> bool:

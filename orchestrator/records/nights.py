@@ -79,8 +79,8 @@ def nights_after(nights: Sequence[Night], earlier: WinnerRecord | None, winner: 
     """Add a new winner's score. One of another metric starts afresh."""
     if earlier is None or (earlier.metric, earlier.mode) != (winner.metric, winner.mode):
         return (winner.night,)
-    # A final fit adds no night, and the first release kept none.
-    kept = [night for night in nights or [earlier.night] if night != winner.night]
+    # A final fit adds no night.
+    kept = [night for night in nights if night != winner.night]
     return (*kept, winner.night)[-NIGHTS_KEPT:]
 
 

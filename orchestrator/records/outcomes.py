@@ -1,4 +1,4 @@
-"""How a subset's outcome follows from the one before: pure functions. fleet_records.py appends what they give.
+"""How a subset's outcome follows from the one before: pure functions. fleet_records.py commits what they give.
 
 The winner, the serving model and the pin are in one record, so that whoever changes any of them has seen the others.
 """
@@ -119,9 +119,7 @@ def after_promotion(last: SubsetOutcome, model: WinnerRecord, now: float, *, pin
 def after_rollback(last: SubsetOutcome, earlier: Serving, now: float) -> SubsetOutcome:
     """The model that comes back keeps its own `before`, so a second rollback goes further back."""
     verdict = verdict_on(earlier.model, last.serving, True, ROLLED_BACK)
-    before = earlier.before and earlier.before.model_copy(update={"may_be_gone": True})
-    changes = {"since": now, "verdict": verdict, "pinned": False, "before": before}
-    return _served_by(last, earlier.model_copy(update=changes))
+    return _served_by(last, earlier.model_copy(update={"since": now, "verdict": verdict, "pinned": False}))
 
 
 def following(last: SubsetOutcome, **changes: object) -> SubsetOutcome:
@@ -134,26 +132,23 @@ def _served_by(last: SubsetOutcome, serving: Serving) -> SubsetOutcome:
         held_back = None
     elif held_back is None or held_back.rival != serving.model.id:
         held_back = verdict_on(winner, serving, False, "another model was chosen by hand")
-    return following(last, promoted=serving, held_back=held_back, reserved=())
+    return following(last, serving=serving, held_back=held_back)
 
 
 def _judged(last: SubsetOutcome | None, winner: WinnerRecord, news: News, now: float) -> dict[str, object]:
     serving = last.serving if last else None
     if serving and serving.model.id == winner.id:
-        return {"promoted": serving, "held_back": None}
+        return {"serving": serving, "held_back": None}
     verdict, rival = news.verdict, serving.model.id if serving else None
     if verdict is None or verdict.rival != rival or (verdict.serves and serving and serving.pinned):
         raise ServingChangedError
     if not verdict.serves:
-        return {"promoted": serving, "held_back": verdict}
-    return {"promoted": _taking_over(last, winner, verdict, news.batch, now), "held_back": None}
+        return {"serving": serving, "held_back": verdict}
+    return {"serving": _taking_over(last, winner, verdict, news.batch, now), "held_back": None}
 
 
 def _taking_over(
     last: SubsetOutcome | None, model: WinnerRecord, verdict: Verdict, batch: str | None, now: float
 ) -> Serving:
-    before = None
-    if last and (serving := last.serving):
-        folders = tuple(serving.model.checkpoint_folders)
-        before = RollbackModel(id=serving.model.id, sequence=last.sequence, checkpoints=folders)
+    before = RollbackModel(id=last.serving.model.id, sequence=last.sequence) if last and last.serving else None
     return Serving(model=model, since=now, verdict=verdict, batch=batch, before=before)

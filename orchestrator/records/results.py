@@ -3,7 +3,7 @@
 import difflib
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -30,7 +30,7 @@ from sweepfleet.orchestrator.records.export import (
     winners_table,
 )
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import FleetSummary, SubsetOutcome, WinnerRecord, WorkKind
+from sweepfleet.orchestrator.records.models import SubsetOutcome, WinnerRecord, WorkKind
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,8 @@ class Winner:
             for files in filter(None, (checkpoint, self._model.saved)):
                 download_checkpoint(self._records.store, files, Path(folder))
         except MissingFileError:
-            if not self._records.is_removed(checkpoint.folder):
+            self._records.catch_up()
+            if not self._records.is_removed(checkpoint) or self._is_current() or not self._records.summary().keep:
                 raise
             raise SweepfleetError(
                 f"`sweepfleet gc` has removed this model of {label_of(self.subset)}, since the fleet's `keep` "
@@ -80,6 +81,10 @@ class Winner:
             raise SweepfleetError(f"{folder} cannot be written: {why}. Choose another folder.") from None
         return Path(folder)
 
+    def _is_current(self) -> bool:
+        outcome = self._records.latest(Subset(self.subset).id)
+        return outcome is not None and any(model.id == self.id for model in outcome.models)
+
 
 class Results:
     """A fleet's results. Each call reads the store as it is then."""
@@ -89,44 +94,33 @@ class Results:
 
     def best(self, subset: Mapping[str, Any]) -> Winner:
         """Give the model that serves one subset."""
-        damaged: list[DamagedRecordError] = []
-        outcome, summary = find_outcome(self._records, subset, damaged)[1], self._records.summary(damaged)
-        self._warn(damaged)
+        outcome = find_outcome(self._records, subset)[1]
         if outcome.serving is None:
             why = f"it failed: {outcome.error.summary}" if outcome.error else "it has no rows"
             why = f"it was skipped: {skip_reason(outcome)}" if outcome.skipped else why
             why = "its models are all from batches with --no-promote" if outcome.backtest else why
             raise SweepfleetError(f"{label_of(outcome.subset)} has no winner, since {why}")
-        return winner_of(self._records, as_served(outcome), summary)
+        return winner_of(self._records, as_served(outcome))
 
     def history(self, subset: Mapping[str, Any]) -> list[Winner]:
         """Give each model that a subset has had, oldest first, whether or not it has served."""
-        damaged: list[DamagedRecordError] = []
-        outcomes = winning_outcomes(self._records, find_outcome(self._records, subset, damaged)[0], damaged)
-        summary = self._records.summary(damaged)
-        self._warn(damaged)
-        return [winner_of(self._records, each, summary) for each in outcomes]
+        outcomes = winning_outcomes(self._records.history(find_outcome(self._records, subset)[0]))
+        return [winner_of(self._records, each) for each in outcomes]
 
     def table(self) -> pa.Table:
         """One row per subset: its key, its status and its serving model, with a column per parameter."""
-        damaged: list[DamagedRecordError] = []
-        table = winners_table(served_outcomes(self._records, damaged), self._records.summary(damaged))
-        self._warn(damaged)
-        return table
+        return winners_table(served_outcomes(self._records), self._records.summary())
 
     def trials(self) -> pa.Table:
         """One row per trial of the sweeps and refits that gave the serving models."""
         damaged: list[DamagedRecordError] = []
-        table = trials_table(self._records, served_outcomes(self._records, damaged), damaged)
-        self._warn(damaged)
+        table = trials_table(self._records, served_outcomes(self._records), damaged)
+        for error in damaged:
+            warnings.warn(damage_warning(self._records.store, error), stacklevel=2)
         return table
 
-    def _warn(self, damaged: list[DamagedRecordError]) -> None:
-        for error in damaged:
-            warnings.warn(damage_warning(self._records.store, error), stacklevel=3)
 
-
-def winner_of(records: FleetRecords, outcome: SubsetOutcome, summary: FleetSummary) -> Winner:
+def winner_of(records: FleetRecords, outcome: SubsetOutcome) -> Winner:
     model = outcome.winner
     assert model is not None
     return Winner(
@@ -135,7 +129,7 @@ def winner_of(records: FleetRecords, outcome: SubsetOutcome, summary: FleetSumma
         stale=outcome.stale,
         **winner_facts(model),
         **model.model_dump(include={"metrics", "params", "rows", "work"}),
-        listed=summary.lists(Subset(outcome.subset).id),
+        listed=records.summary().lists(Subset(outcome.subset).id),
         id=model.id,
         serves=serves(outcome),
         _records=records,
@@ -176,15 +170,13 @@ def records_of(fleet: Fleet | str | os.PathLike[str], location: str | os.PathLik
 
 def as_served(outcome: SubsetOutcome) -> SubsetOutcome:
     """For showing: the same outcome, with the model that serves as its winner."""
-    return outcome.model_copy(update={"winner": outcome.promoted.model}) if outcome.promoted else outcome
+    return outcome.model_copy(update={"winner": outcome.serving.model}) if outcome.serving else outcome
 
 
-def served_outcomes(records: FleetRecords, damaged: list[DamagedRecordError]) -> list[SubsetOutcome]:
-    return list(map(as_served, sorted_outcomes(records, damaged)))
-
-
-def sorted_outcomes(records: FleetRecords, damaged: list[DamagedRecordError]) -> list[SubsetOutcome]:
-    return sorted(records.outcomes(damaged).values(), key=lambda outcome: key_order(key_values(outcome)))
+def served_outcomes(records: FleetRecords) -> list[SubsetOutcome]:
+    """Subsets that only side runs have trained are left out."""
+    outcomes = (as_served(each) for each in records.outcomes().values() if each.status != "not_run")
+    return sorted(outcomes, key=lambda outcome: key_order(key_values(outcome)))
 
 
 def key_order(subset: Mapping[str, Value]) -> list[tuple[str, str, Any]]:
@@ -195,38 +187,35 @@ def key_order(subset: Mapping[str, Value]) -> list[tuple[str, str, Any]]:
     ]
 
 
-def winning_outcomes(records: FleetRecords, subset: str, damaged: list[DamagedRecordError]) -> list[SubsetOutcome]:
+def winning_outcomes(history: Sequence[SubsetOutcome]) -> list[SubsetOutcome]:
     """For showing: an outcome for each of a subset's models, oldest first, with that model as its winner."""
-    history = records.history(subset, damaged)
     before, serving = [None, *(each.newest for each in history)], history[-1].serving if history else None
     new = (each for each, earlier in zip(history, before, strict=False) if each.newest and each.newest != earlier)
     return [
         each.model_copy(
-            update={"winner": each.newest, "promoted": serving, "status": "done", "error": None, "skipped": None}
+            update={"winner": each.newest, "serving": serving, "status": "done", "error": None, "skipped": None}
         )
         for each in new
     ]
 
 
-def outcome_with_model(
-    records: FleetRecords, subsets: Iterable[str], model: str, damaged: list[DamagedRecordError]
-) -> SubsetOutcome:
-    for subset in subsets:
-        for outcome in winning_outcomes(records, subset, damaged):
-            if outcome.winner and outcome.winner.id == model:
-                return outcome
+def outcome_with_model(records: FleetRecords, subset: str | None, model: str) -> SubsetOutcome:
+    """Without a subset, this looks through the whole fleet's history."""
+    records.catch_up()
+    for entry in records.journal.backwards(None if subset is None else {subset}):
+        if (newest := entry.outcome().newest) and newest.id == model:
+            outcomes = winning_outcomes(records.history(entry.subset))
+            return next(each for each in outcomes if each.winner and each.winner.id == model)
     raise SweepfleetError(f'There is no such model, "{model}". `best --subset S --history` lists a subset\'s models.')
 
 
-def find_outcome(
-    records: FleetRecords, given: Mapping[str, Any], damaged: list[DamagedRecordError]
-) -> tuple[str, SubsetOutcome]:
+def find_outcome(records: FleetRecords, given: Mapping[str, Any]) -> tuple[str, SubsetOutcome]:
     """Find a subset, typed or not, and give its id too."""
     check_shape([given])
     subset = make_subset(given, dict.fromkeys(given))
-    if outcome := records.outcome(subset.id):
+    if outcome := records.outcomes([subset.id]).get(subset.id):
         return subset.id, outcome
-    outcomes = records.outcomes(damaged)
+    outcomes = records.outcomes()
     if not outcomes:
         raise SweepfleetError(f'No subset of "{records.fleet}" has finished yet. See `sweepfleet status`.')
     kinds: dict[str, Kind | None] = {}

@@ -1,84 +1,148 @@
-"""Which of a fleet's models `keep` lets `gc` remove, and how that is kept from racing with a batch.
+"""Which of a fleet's packs and checkpoint folders `gc` may delete, and how that is kept from racing with writers.
 
-Old rows can come back, and a batch would then publish their old winner again. So `gc` first marks a checkpoint as
-removed, then sees that no batch of the fleet runs, then that the subset has had no new outcome, and only then deletes.
-A batch that starts later finds the mark, and trains again. A mark is never taken back.
-A promotion by hand adds an outcome that reserves its model, and then looks for the mark.
+`gc` commits a removal to the journal before it deletes anything. Whoever comes first in the journal wins: a batch or a
+promotion that names a model afterwards is refused, and `gc` spares one that was named before.
 """
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.store import DamagedRecordError
+from sweepfleet.base.values import key_of
+from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.models import SubsetOutcome, WinnerRecord
 
 
-class KeptModel(Record, frozen=True):
-    """A winning trial's checkpoint folders: its own, and that of its final fit."""
+class KeptModel(NamedTuple):
+    """A winning trial, which counts as one model with its final fit."""
 
-    attempt: str
-    trial: int
-    checkpoints: tuple[str, ...]
+    key: str
+    ids: tuple[str, ...]
+    places: tuple[str, ...]
+    sweep: str | None
+    """Its attempt, unless it is a refit."""
+    has_won: bool
+    """False for the model of a side run or a backfill."""
+
+    @classmethod
+    def of(cls, model: WinnerRecord, *, has_won: bool) -> "KeptModel":
+        sweep = model.attempt if model.work == "sweep" else None
+        return cls(key_of(model.attempt, model.trial)[:12], (model.id,), tuple(sorted(model.places)), sweep, has_won)
 
 
-class KeptModels(Record, frozen=True):
-    """A subset's models that are still stored, oldest first, going by its history up to `sequence`."""
+class Inventory(Record, frozen=True):
+    """What is stored, going by the journal up to `commit`. It spares the next `gc` reading that far back."""
 
-    sequence: int = 0
-    models: tuple[KeptModel, ...] = ()
-
-    def with_newest(self, winner: WinnerRecord | None) -> "KeptModels":
-        if not winner or not (folders := winner.checkpoint_folders):
-            return self
-        same = [each for each in self.models if (each.attempt, each.trial) == (winner.attempt, winner.trial)]
-        folders = sorted({*folders, *(folder for each in same for folder in each.checkpoints)})
-        newest = KeptModel(attempt=winner.attempt, trial=winner.trial, checkpoints=tuple(folders))
-        return self.model_copy(update={"models": (*(each for each in self.models if each not in same), newest)})
+    commit: int = 0
+    models: dict[str, tuple[KeptModel, ...]] | None = None
+    """Each subset's, newest first, if the fleet has a `keep`."""
+    named: tuple[str, ...] = ()
+    """Otherwise, the places in models/ that some commit has named."""
 
 
 @dataclass(frozen=True)
 class Retirement:
-    """The checkpoint folders of one subset that are to go, and the models that it then has."""
+    """The places that are to go, and what is then left."""
 
-    subset: str
-    checkpoints: list[str]
-    left: KeptModels
-
-
-def retirements(
-    records: FleetRecords,
-    outcomes: Mapping[str, SubsetOutcome],
-    known: Mapping[str, KeptModels],
-    keep: int,
-    damaged: list[DamagedRecordError],
-) -> Iterator[Retirement]:
-    """This reads only the history that is newer than `known`."""
-    for subset, outcome in outcomes.items():
-        kept = known.get(subset, KeptModels())
-        news = records.history(subset, damaged, after=kept.sequence)
-        if news and news[-1] != outcome:
-            # Its newest record is damaged, or is being written, so nobody can tell which model is current.
-            continue
-        for each in news:
-            kept = kept.with_newest(each.newest)
-        try:
-            yield _retirement(records, subset, outcome, kept.with_newest(outcome.newest), keep)
-        except DamagedRecordError as error:
-            damaged.append(error)
+    places: frozenset[str]
+    left: Inventory
 
 
-def _retirement(records: FleetRecords, subset: str, outcome: SubsetOutcome, kept: KeptModels, keep: int) -> Retirement:
-    # Format 1 does not name the model to roll back to, which is the last but one.
-    surplus, protected = kept.models[: -(keep if outcome.promoted else max(keep, 2))], outcome.protected
-    unprotected = (each for each in surplus if protected.isdisjoint(each.checkpoints))
-    old = [each for each in unprotected if not _is_being_topped_up(Attempt(records.store, each.attempt))]
-    left = tuple(each for each in kept.models if each not in old)
-    folders = {folder for each in old for folder in (*each.checkpoints, *_refits_replaced_by(records, each))}
-    folders -= {folder for each in left for folder in each.checkpoints} | protected
-    return Retirement(subset, sorted(folders), KeptModels(sequence=outcome.sequence, models=left))
+def find_retirement(records: FleetRecords, known: Inventory, stored: Collection[str]) -> Retirement:
+    """`stored` are the places in models/, as listed before it was seen that none of the fleet's batches runs."""
+    records.catch_up()
+    journal, keep = records.journal, records.summary().keep
+    number = journal.number
+    if known.commit > number or (known.models is None) != (keep is None):
+        known = Inventory()
+    news = ((entry.subset, entry.outcome()) for entry in journal.backwards(after=known.commit))
+    if keep is None:
+        named = {*known.named, *(place for _, outcome in news for place in _places(outcome))}
+        # The inventory is checked before it costs anyone a model.
+        if unnamed := set(stored) - named:
+            unnamed -= {place for entry in journal.backwards() for place in _places(entry.outcome())}
+        left = Inventory(commit=number, named=tuple(sorted(set(stored) - unnamed)))
+        return Retirement(journal.removing | unnamed, left)
+
+    newer, served = defaultdict[str, list[KeptModel]](list), defaultdict[str, list[KeptModel]](list)
+    # The latest outcomes are always read, so that no fault of the inventory can cost a model that serves.
+    latest = journal.latest.copy()
+    for subset, outcome in news:
+        newer[subset] += _kept_models(outcome)
+        served[subset] += _served(outcome)
+    models, unwanted = dict[str, tuple[KeptModel, ...]](), set(stored)
+    for subset, entry in latest.items():
+        outcome, older = entry.outcome(), (known.models or {}).get(subset, ())
+        its = _merged(
+            [*_kept_models(outcome), *newer.pop(subset, ()), *older, *_served(outcome), *served.pop(subset, ())]
+        )
+        old = [each for each in _surplus(its, keep) if _may_go(records.store, each, outcome)]
+        models[subset] = tuple(each for each in its if each not in old)
+        unwanted.update(place for each in old for place in (*each.places, *_refits_replaced_by(records.store, each)))
+    unwanted -= {place for its in models.values() for each in its for place in each.places}
+    return Retirement(journal.removing | unwanted, Inventory(commit=number, models=models))
+
+
+def retire(records: FleetRecords, retirement: Retirement, delete: Callable[[Collection[str]], None]) -> None:
+    """Have `delete` delete those places that no commit has named since they were found."""
+    journal, places = records.journal, retirement.places
+    with journal.lock:
+        while places:
+            journal.catch_up()
+            # Reading back may catch up further, and then the commit would follow entries that were not looked at.
+            number = journal.number
+            since = journal.backwards(after=retirement.left.commit)
+            places -= {place for entry in since for place in _places(entry.outcome())}
+            if journal.number == number and journal.commit(removing=journal.removing | places):
+                break
+        delete(places)
+        while places and not journal.commit(removing=journal.removing - places):
+            journal.catch_up()
+
+
+def _places(outcome: SubsetOutcome) -> set[str]:
+    return {place for model in outcome.models for place in model.places}
+
+
+def _kept_models(outcome: SubsetOutcome) -> list[KeptModel]:
+    models = ((outcome.backtest, False), (outcome.winner, True))
+    return [KeptModel.of(model, has_won=has_won) for model, has_won in models if model and model.places]
+
+
+def _served(outcome: SubsetOutcome) -> list[KeptModel]:
+    """A model that was beyond `keep` may have been promoted by hand while another kept its pack."""
+    serving = outcome.serving
+    return [KeptModel.of(serving.model, has_won=False)] if serving and serving.model is not outcome.winner else []
+
+
+def _merged(models: Iterable[KeptModel]) -> list[KeptModel]:
+    merged: dict[str, KeptModel] = {}
+    for each in models:
+        first = merged.setdefault(each.key, each)
+        if first != each:
+            ids, places = tuple(sorted({*first.ids, *each.ids})), tuple(sorted({*first.places, *each.places}))
+            merged[each.key] = first._replace(ids=ids, places=places, has_won=first.has_won or each.has_won)
+    return list(merged.values())
+
+
+def _surplus(models: Iterable[KeptModel], keep: int) -> Iterator[KeptModel]:
+    """Only winners make a winner old. Any other model is also made old by others like it."""
+    winners = others = 0
+    for each in models:
+        if winners >= keep or (others >= keep and not each.has_won):
+            yield each
+        winners, others = winners + each.has_won, others + (not each.has_won)
+
+
+def _may_go(store: Store, model: KeptModel, outcome: SubsetOutcome) -> bool:
+    before = outcome.serving.before if outcome.serving else None
+    if (before and before.id in model.ids) or any(each.id in model.ids for each in outcome.models):
+        return False
+    return model.sweep is None or not _is_being_topped_up(Attempt(store, model.sweep))
 
 
 def _is_being_topped_up(attempt: Attempt) -> bool:
@@ -87,11 +151,12 @@ def _is_being_topped_up(attempt: Attempt) -> bool:
     return attempt.count_trials() > concluded or any(number >= concluded for number in begun)
 
 
-def _refits_replaced_by(records: FleetRecords, model: KeptModel) -> Iterator[str]:
+def _refits_replaced_by(store: Store, model: KeptModel) -> Iterator[str]:
     """A refit that got worse was never published. Its checkpoint goes with the sweep that followed on its rows."""
-    store, (parent, sweep, _) = records.store, model.attempt.rsplit("/", 2)
-    refits = [] if "-" in sweep else [name for name in store.names(parent) if name.startswith(f"{sweep}-refit-")]
-    for name in refits:
+    if model.sweep is None:
+        return
+    parent, sweep, _ = model.sweep.rsplit("/", 2)
+    for name in (name for name in store.names(parent) if name.startswith(f"{sweep}-refit-")):
         for number in store.numbers(f"{parent}/{name}"):
             conclusion = Attempt(store, f"{parent}/{name}/{number}").conclusion()
             for trial in conclusion.trials if conclusion else ():

@@ -1,20 +1,17 @@
 """Changes by hand of what serves: promotions, pins and rollbacks. They are safe beside a batch and beside `gc`."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.values import Scalar, key_of
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords, RemovedModelError, UnchangeableError, raised
 from sweepfleet.orchestrator.records.models import Serving, SubsetOutcome, WinnerRecord
-from sweepfleet.orchestrator.records.outcomes import after_promotion, after_rollback, following
-
-
-class UnchangeableError(SweepfleetError):
-    """What serves one subset cannot be changed as was asked."""
+from sweepfleet.orchestrator.records.outcomes import after_promotion, after_rollback
 
 
 @dataclass(frozen=True)
@@ -53,30 +50,34 @@ class Rollback:
     forecasts: list[WithdrawnForecast] = field(default_factory=list)
 
 
+# A change and the model that served before it, or why there was none.
+_Answer = tuple[Change, WinnerRecord | None] | Exception
+
+
 def promote(records: FleetRecords, subset: str, model: str | None = None, *, pin: bool | None = None) -> Change:
     """Make a model serve, by default the newest. With `pin=False` and no model, only take the pin off."""
-    found = _existing(records.latest(subset))
-    chosen = None if pin is False and model is None and found.serving else find_model(records, subset, model)
+    found = _existing(records.outcomes([subset]).get(subset))
+    chosen = None if pin is False and model is None and found.serving else _find_model(records, subset, found, model)
 
-    def forward(last: SubsetOutcome) -> tuple[WinnerRecord, SubsetOutcome]:
+    def forward(subset: str, last: SubsetOutcome) -> SubsetOutcome:
         serving = last.serving
         wanted = chosen or (serving.model if serving else None)
         assert wanted is not None
         is_pinned = serving is not None and serving.pinned
         if serving and is_pinned and pin is None and wanted.id != serving.model.id:
             raise _is_pinned(last, "Add --pin to move the pin, or --unpin to take it off.")
-        return wanted, after_promotion(last, wanted, time.time(), pinned=is_pinned if pin is None else pin)
+        return after_promotion(last, wanted, time.time(), pinned=is_pinned if pin is None else pin)
 
-    return _switch(records, subset, forward)[0]
+    return raised(*_switch(records, [subset], forward))[0]
 
 
 def rollback_subset(records: FleetRecords, subset: str) -> Rollback:
-    change, withdrawn = _roll_back(records, subset, None)
-    return Rollback(records.fleet, [change], forecasts=_forecasts_from(records, [withdrawn]))
+    change, withdrawn = raised(*_roll_back(records, records.outcomes([subset]) or {subset: None}, None))
+    return Rollback(records.fleet, [change], forecasts=_forecasts_from(records, [withdrawn] if withdrawn else []))
 
 
 def rollback_batch(records: FleetRecords, batch: str) -> Rollback:
-    """Withdraw every model that this batch promoted and that still serves."""
+    """Withdraw every model that this batch promoted and that still serves, all in one commit."""
     batches = [name.removesuffix(".json") for name in records.store.names(f"{records.folder}/batches")]
     if batch not in batches:
         hint = did_you_mean(batch, batches) or f" The latest are: {', '.join(batches[-3:]) or 'none'}."
@@ -85,23 +86,23 @@ def rollback_batch(records: FleetRecords, batch: str) -> Rollback:
     if state and state.is_running:
         raise SweepfleetError(f"The batch {batch} is still running, and may promote more. Cancel it or wait for it.")
     promoted = {each.label for each in state.subsets if each.promoted} if state else set()
-    changes, left_alone, withdrawn = [], [], []
-    for subset in sorted(records.outcomes()):
-        outcome = _existing(records.latest(subset))
-        if label_of(outcome.subset) in promoted or (outcome.serving and outcome.serving.batch == batch):
-            try:
-                change, model = _roll_back(records, subset, batch)
-            except UnchangeableError as error:
-                left_alone.append(LeftAlone(outcome.subset, str(error)))
-            else:
-                changes.append(change)
-                withdrawn.append(model)
+    affected = {
+        subset: outcome
+        for subset, outcome in sorted(records.outcomes().items())
+        if label_of(outcome.subset) in promoted or (outcome.serving and outcome.serving.batch == batch)
+    }
+    changes, left_alone, withdrawn = [], [], list[WinnerRecord]()
+    for outcome, answer in zip(affected.values(), _roll_back(records, affected, batch), strict=True):
+        if isinstance(answer, Exception):
+            left_alone.append(LeftAlone(outcome.subset, str(answer)))
+        else:
+            changes.append(answer[0])
+            withdrawn += filter(None, answer[1:])
     return Rollback(records.fleet, changes, left_alone, _forecasts_from(records, withdrawn))
 
 
-def find_model(records: FleetRecords, subset: str, model: str | None) -> WinnerRecord:
+def _find_model(records: FleetRecords, subset: str, last: SubsetOutcome, model: str | None) -> WinnerRecord:
     """Find one of a subset's models by its id, or else the newest."""
-    last = _existing(records.latest(subset))
     if last.newest is None:
         raise UnchangeableError(f"{label_of(last.subset)} has no model yet. `sweepfleet status` says why.")
     if model in (None, last.newest.id):
@@ -113,67 +114,54 @@ def find_model(records: FleetRecords, subset: str, model: str | None) -> WinnerR
     return models[str(model)]
 
 
-def _roll_back(records: FleetRecords, subset: str, batch: str | None) -> tuple[Change, WinnerRecord]:
-    def back(last: SubsetOutcome) -> tuple[WinnerRecord, SubsetOutcome]:
-        label, serving = label_of(last.subset), last.serving
+def _roll_back(records: FleetRecords, subsets: Mapping[str, SubsetOutcome | None], batch: str | None) -> list[_Answer]:
+    wanted = {subset: sequence for subset, each in subsets.items() if each and (sequence := _sequence_before(each))}
+    known = records.entries(wanted)
+
+    def back(subset: str, last: SubsetOutcome) -> SubsetOutcome:
+        label, serving, sequence = label_of(last.subset), last.serving, _sequence_before(last)
         if serving and batch and serving.batch != batch:
             raise UnchangeableError(
                 f"{label} is served by {serving.model.id} by now, which that batch did not promote."
             )
         if serving and serving.pinned:
             raise _is_pinned(last, "Take the pin off first, with `promote --unpin`.")
-        if (earlier := _served_before(records, subset, last)) is None:
+        # What serves may have changed since those entries were read.
+        entries = known if sequence == wanted.get(subset, 0) else records.entries({subset: sequence})
+        if subset not in entries or (earlier := entries[subset].serving) is None:
             raise UnchangeableError(f"{label} has no earlier model to go back to.")
-        return earlier.model, after_rollback(last, earlier, time.time())
+        return after_rollback(last, earlier, time.time())
 
-    change, withdrawn = _switch(records, subset, back)
-    assert withdrawn is not None
-    return change, withdrawn
+    return _switch(records, list(subsets), back)
 
 
-def _served_before(records: FleetRecords, subset: str, last: SubsetOutcome) -> Serving | None:
-    if (serving := last.serving) is None:
-        return None
-    if serving.before:
-        entry = records.entry(subset, serving.before.sequence)
-        return entry.serving if entry else None
-    # In format 1 each winner served in its turn.
-    earlier = None
-    for entry in records.history(subset):
-        if entry.promoted or (entry.winner and entry.winner.id == serving.model.id):
-            break
-        earlier = entry.serving
-    return earlier
+def _sequence_before(outcome: SubsetOutcome) -> int:
+    return outcome.serving.before.sequence if outcome.serving and outcome.serving.before else 0
 
 
 def _switch(
-    records: FleetRecords, subset: str, plan: Callable[[SubsetOutcome], tuple[WinnerRecord, SubsetOutcome]]
-) -> tuple[Change, WinnerRecord | None]:
-    """Append the outcome that `plan` gives, in which its model serves. Gives the model that served before, too.
+    records: FleetRecords, subsets: Sequence[str], plan: Callable[[str, SubsetOutcome], SubsetOutcome]
+) -> list[_Answer]:
+    """Commit the outcomes that `plan` gives."""
+    before: dict[str, Serving | None] = {}
 
-    `gc` may be removing a model that nothing protects. So that is reserved first, and only then seen to be unmarked:
-    retention.py takes the same two steps in the other order.
-    """
-    before: Serving | None = None
-    has_switched = False
+    def next_outcome(subset: str, last: SubsetOutcome | None) -> SubsetOutcome:
+        before[subset] = _existing(last).serving
+        return plan(subset, _existing(last))
 
-    def next_outcome(found: SubsetOutcome | None) -> SubsetOutcome:
-        nonlocal before, has_switched
-        last = _existing(found)
-        before, (model, outcome) = last.serving, plan(last)
-        if any(map(records.is_removed, set(model.checkpoint_folders) - last.surely_whole)):
-            raise UnchangeableError(
-                f"`sweepfleet gc` has removed the model {model.id} of {label_of(last.subset)}. "
+    def described(subset: str, answer: SubsetOutcome | Exception) -> _Answer:
+        if isinstance(answer, RemovedModelError):
+            return UnchangeableError(
+                f"`sweepfleet gc` has removed the model {answer.model} of {answer.label}. "
                 "Choose another with `promote --model`. To hold more models, raise `keep`."
             )
-        has_switched = last.protected >= set(model.checkpoint_folders)
-        return outcome if has_switched else following(last, reserved=tuple(model.checkpoint_folders))
+        if isinstance(answer, Exception):
+            return answer
+        assert answer.serving is not None
+        model = earlier.model if (earlier := before[subset]) else None
+        return Change(answer.subset, model.id if model else None, answer.serving.model.id, answer.serving.pinned), model
 
-    while not has_switched:
-        outcome = records.update(subset, next_outcome)
-    assert outcome.serving is not None
-    model, serving = before.model if before else None, outcome.serving
-    return Change(outcome.subset, model.id if model else None, serving.model.id, serving.pinned), model
+    return list(map(described, subsets, records.update_all([(each, partial(next_outcome, each)) for each in subsets])))
 
 
 def _forecasts_from(records: FleetRecords, models: Sequence[WinnerRecord]) -> list[WithdrawnForecast]:
@@ -202,5 +190,5 @@ def _is_pinned(last: SubsetOutcome, fix: str) -> UnchangeableError:
 
 def _existing(outcome: SubsetOutcome | None) -> SubsetOutcome:
     if outcome is None:
-        raise UnchangeableError("The store has no sound record of that subset. Run it again with --force.")
+        raise UnchangeableError("The store has no result for that subset. Run it first.")
     return outcome

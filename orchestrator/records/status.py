@@ -159,13 +159,11 @@ class SubsetStatus:
 
     @property
     def nights(self) -> Sequence[Night]:
-        return (self.outcome.nights or [self.winner.night]) if self.outcome and self.winner else []
+        return self.outcome.nights if self.outcome else ()
 
     @property
     def failed_trials(self) -> int | None:
-        """Of the trials behind its winner. A winner of format 1 does not say."""
-        winner = self.winner
-        return winner.failed_trials if winner and (winner.failed_trials or winner.params is not None) else None
+        return self.winner.failed_trials if self.winner else None
 
     @property
     def error(self) -> Failure | None:
@@ -250,12 +248,14 @@ class FleetStatus:
         return [(sum(counts[label_of(subset)] for subset, _ in cause.subsets), cause) for cause in causes]
 
     def warnings(self) -> list[str]:
-        told = (warning for batch in self.current_batches() for warning in batch.state.warnings)
+        own = (batch for batch in self.current_batches() if not batch.state.no_promote)
+        told = (warning for batch in own for warning in batch.state.warnings)
         return list(dict.fromkeys([*self.damage, *told]))
 
     def current_batches(self) -> list[BatchStatus]:
         """The newest, the newest that trains, those that run, and those that had the last word on some subset."""
-        newest = [*self.batches[:1], *[batch for batch in self.batches if batch.state.trains][:1]]
+        own = [batch for batch in self.batches if not batch.state.no_promote]
+        newest = [*self.batches[:1], *own[:1], *[batch for batch in own if batch.state.trains][:1]]
         speaking = {each.batch for each in self.subsets} | {batch.state.id for batch in newest}
         speaking |= {last.batch.state.id for each in self.subsets for last in each.forecasts}
         return [batch for batch in self.batches if batch.phase == "running" or batch.state.id in speaking]
@@ -266,7 +266,6 @@ class StatusReader:
 
     def __init__(self, records: FleetRecords) -> None:
         self._records = records
-        self._outcomes: dict[FileInfo, SubsetOutcome] = {}
         self._ended: dict[str, BatchState] = {}
 
     @collector_paused()
@@ -274,7 +273,9 @@ class StatusReader:
         # An outcome is written before its batch tells of it. In this order, no batch tells of one that is missing.
         records, damaged = self._records, list[DamagedRecordError]()
         batches = [BatchStatus.of(state) for state in self._read_batches(damaged)]
-        subsets = _combine(self._read_outcomes(damaged), batches, records.summary(damaged))
+        subsets = _combine(
+            records.outcomes(), [each for each in batches if not each.state.no_promote], records.summary()
+        )
         return FleetStatus(records.fleet, batches, subsets, [damage_warning(records.store, each) for each in damaged])
 
     def _read_batches(self, damaged: list[DamagedRecordError]) -> list[BatchState]:
@@ -294,14 +295,6 @@ class StatusReader:
         self._ended = {path: state for path, state in states.items() if state.ended}
         return [state for path, state in states.items() if path in recent or not state.ended]
 
-    def _read_outcomes(self, damaged: list[DamagedRecordError]) -> dict[str, SubsetOutcome]:
-        files = self._listed("current")
-        changed = {file.path: file for file in files if file not in self._outcomes}
-        fresh = self._records.store.read_all(list(changed), SubsetOutcome, [])
-        kept = {file: self._outcomes[file] for file in files if file in self._outcomes}
-        self._outcomes = kept | {changed[path]: outcome for path, outcome in fresh.items()}
-        return self._records.completed({Subset(each.subset).id: each for each in self._outcomes.values()}, damaged)
-
     def _listed(self, folder: str) -> list[FileInfo]:
         files = self._records.store.walk(f"{self._records.folder}/{folder}")
         return [file for file in files if file.path.endswith(".json")]
@@ -310,7 +303,7 @@ class StatusReader:
 def _combine(
     outcomes: Mapping[str, SubsetOutcome], batches: list[BatchStatus], summary: FleetSummary
 ) -> list[SubsetStatus]:
-    subsets = {key: _at_rest(outcome) for key, outcome in outcomes.items()}
+    subsets = {key: _at_rest(outcome) for key, outcome in outcomes.items() if outcome.status != "not_run"}
     id_of = _remembered_ids()
     for batch in (each for each in reversed(batches) if each.state.trains):
         for entry in batch.state.subsets:
@@ -348,10 +341,13 @@ def _replaces(last: LastForecast, earlier: LastForecast) -> bool:
     """A failure stays in sight until its own rows, or a later day's, have been tried again."""
     if not earlier.made.has_ended:
         return not last.made.has_ended
-    if not earlier.made.has_failed:
-        return True
     new, old = last.batch.state.params, earlier.batch.state.params
     covers = new == old or str(new.get("run_date")) > str(old.get("run_date"))
+    if last.made.state == "kept":
+        # It changed no row.
+        return covers and not earlier.made.has_failed
+    if not earlier.made.has_failed:
+        return True
     is_undated = "run_date" not in new or "run_date" not in old
     return last.made.has_failed or (last.made.has_ended and last.made.state != "not_run" and (covers or is_undated))
 

@@ -96,7 +96,7 @@ def promote(
     from sweepfleet.orchestrator.records.results import find_outcome, records_of
 
     records = records_of(fleet, store)
-    return serving.promote(records, find_outcome(records, subset, [])[0], model, pin=pin)
+    return serving.promote(records, find_outcome(records, subset)[0], model, pin=pin)
 
 
 def rollback(
@@ -118,7 +118,7 @@ def rollback(
     records = records_of(fleet, store)
     if subset is None:
         return serving.rollback_batch(records, str(batch))
-    return serving.rollback_subset(records, find_outcome(records, subset, [])[0])
+    return serving.rollback_subset(records, find_outcome(records, subset)[0])
 
 
 def _as_text(target: str | os.PathLike[str] | None) -> str | None:

@@ -12,12 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 from s3fs import S3FileSystem
 
-from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.sources import FilesSource
 from sweepfleet.cache.store import Store, StoreError
-from tests.cache.test_store import Note, write
+from tests.cache.test_store import write
 from tests.support.rows import Pulls
-from tests.support.s3 import KEYS_PER_PAGE, http_mock
+from tests.support.s3 import http_mock
 
 NEVER = threading.Event()
 ROLE = {"AccessKeyId": "a", "SecretAccessKey": "b", "Token": "c", "Expiration": "2999-01-01T00:00:00Z"}
@@ -99,16 +98,3 @@ def test_the_requests_for_small_subsets_rows_do_not_grow_with_their_number(s3_se
     pulled, confirmed = requests(500), requests(500)
 
     assert confirmed < 10 < pulled < 100
-
-
-def test_the_requests_for_a_night_do_not_grow_with_the_nights_before(s3_server, store):
-    def night():
-        with Lease(store, "pulls/key", stall=3600).held(NEVER):
-            assert store.append("pulls/key", store.last_number("pulls/key") + 1, Note(text="rows"))
-
-    requests = [s3_server.count_requests(store, night) for _ in range(KEYS_PER_PAGE + 3)]
-
-    # Hints are written from the second night on, and read from the third.
-    assert set(requests[2:]) == {requests[2]} != {0}
-    assert len(store.walk("leases")) == 1
-    assert store.numbers("pulls/key") == list(range(1, len(requests) + 1))

@@ -64,24 +64,6 @@ def test_a_listing_has_files_and_folders_and_nothing_of_a_neighbour(store):
     assert {"a", "ab", "format.json"} <= set(store.names(""))
 
 
-def test_the_last_number_is_right_although_its_hint_is_old_or_damaged(store):
-    assert store.last_number("a") == 0
-    assert [store.append("a", number, Note(text=text)) for number, text in ((1, "x"), (2, "y"), (2, "z"))] == [
-        True,
-        True,
-        False,
-    ]
-    assert store.last_number("a") == 2
-
-    store.delete("a/2.json")
-    assert store.last_number("a") == 1
-    for number in (2, 3, 4):
-        store.create(f"a/{number}.json", Note(text="from a writer that leaves no hint"))
-    assert store.last_number("a") == 4
-    store.replace("hints/a", b"\0")
-    assert store.last_number("a") == 4
-
-
 def test_deleting_a_tree_takes_odd_names_and_spares_its_neighbours(store):
     for path in ("a/x[1]*.pt", "a/deep/y", "ab/z"):
         store.replace(path, b"1")
@@ -168,9 +150,9 @@ def test_damaged_records_can_be_set_aside(store):
 
 
 def test_a_newer_format_says_upgrade(store):
-    store.replace("format.json", b'{"format": 3}')
+    store.replace("format.json", b'{"format": 4}')
 
-    with pytest.raises(StoreError, match=r"format 3.*upgrade"):
+    with pytest.raises(StoreError, match=r"format 4.*upgrade"):
         store.initialise()
 
 

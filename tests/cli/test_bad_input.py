@@ -82,6 +82,6 @@ def test_a_misspelt_setting_gets_the_nearest(command, workspace):
 
 def test_a_store_of_a_newer_format_says_upgrade(command, workspace):
     workspace.write_fleet()
-    workspace.write(".sweepfleet/format.json", '{"format": 3}')
+    workspace.write(".sweepfleet/format.json", '{"format": 4}')
 
     assert "upgrade sweepfleet" in refusal(command, "fleet.py")

@@ -62,7 +62,7 @@ def test_night_shows_what_serves_what_was_held_back_and_its_forecasts(tmp_path, 
     night = history.batch(ago=900, to="/o`ut").done(amer).done(apac, held=(1.5, 1.25))
     night.forecast(amer, "failed", error="'price'").forecast(apac).end()
     promote(history.records, amer.id, pin=True)
-    held = history.records.outcome(apac.id).held_back
+    held = history.records.latest(apac.id).held_back
 
     run = flow_run_of(FinishedBatch.stored(history.records, night.id))
 

@@ -1,4 +1,4 @@
-"""The simulated batch with promotions and forecasts, while people promote, pin and roll back, and `gc` runs.
+"""The simulated batch with promotions and forecasts, while people promote, pin and roll back.
 
 Those are the product's own functions on its own records. Each pauses before every use of the store, so that anything
 else may happen in between.
@@ -10,19 +10,18 @@ from itertools import pairwise
 
 from greenlet import getcurrent, greenlet
 
-from sweepfleet.cache.backends import FileInfo
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.work import ToForecast
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.messages import ForecastRows, TaskResult
 from sweepfleet.orchestrator.policy.stored import ChosenRows
-from sweepfleet.orchestrator.records import garbage, serving
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records import serving
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords, UnchangeableError
 from sweepfleet.orchestrator.records.models import Failure
 from sweepfleet.orchestrator.records.outcomes import News, ServingChangedError, verdict_on
-from sweepfleet.orchestrator.records.retention import retirements
 from tests.loop.simulation import HEADING, World, earlier_night
+from tests.support.memory_store import intercepted, memory_store
 
 BEFORE_THE_BATCH = 12
 
@@ -35,72 +34,29 @@ class ServingOdds:
     target_fails: float = 0
 
 
-class PausingStore:
-    """As much of a store as the records need, in memory."""
-
-    def __init__(self):
-        self.files = {}
-
-    def _pause(self):
-        if waiting := getcurrent().parent:
-            waiting.switch()
-
-    def read(self, path, kind):
-        self._pause()
-        return self.files.get(path)
-
-    def read_all(self, paths, kind, damaged):
-        return {path: found for path in paths if (found := self.read(path, kind))}
-
-    def read_folder(self, folder, kind, damaged):
-        return list(self.read_all([file.path for file in self.walk(folder)], kind, damaged).values())
-
-    def exists(self, path):
-        return self.read(path, None) is not None
-
-    def replace(self, path, content, durable=True):
-        self._pause()
-        self.files[path] = content
-
-    def append(self, folder, number, record):
-        self._pause()
-        return self.files.setdefault(f"{folder}/{number}.json", record) is record
-
-    def delete(self, path):
-        self._pause()
-        self.files.pop(path, None)
-
-    def walk(self, folder):
-        self._pause()
-        return [FileInfo(path, 1, time.time()) for path in self.files if path.startswith(f"{folder}/")]
-
-    def names(self, folder):
-        return sorted({file.path.removeprefix(f"{folder}/").partition("/")[0] for file in self.walk(folder)})
-
-    def numbers(self, folder):
-        return sorted(int(name.removesuffix(".json")) for name in self.names(folder))
-
-    def last_number(self, folder):
-        return max(self.numbers(folder), default=0)
+def _pause(*_):
+    if waiting := getcurrent().parent:
+        waiting.switch()
 
 
 class ServingWorld(World):
     def __init__(self, seed, subsets, odds=None, serving_odds=None, *, trains=True, predicts=True, people=0, **more):
         self.trains, self.predicts = trains, predicts
-        self.records, self.serving_odds = FleetRecords(PausingStore(), "demand"), serving_odds or ServingOdds()
+        self.records, self.serving_odds = FleetRecords(memory_store(), "demand"), serving_odds or ServingOdds()
         self.ids = [Subset({"n": position}).id for position in range(subsets)]
-        self.deleted, self.target, self._people, self._acting = set(), {}, people, 0
+        self.target, self._people, self._acting = {}, people, 0
         self._judged = set()
         super().__init__(seed, subsets, odds, **more)
 
     def run(self):
-        """People and gc start before the batch does, and again after it."""
+        """People start before the batch does, and again after it."""
         self._let_people_act(BEFORE_THE_BATCH, 3 * BEFORE_THE_BATCH)
         self._later(BEFORE_THE_BATCH, lambda: "the batch starts")
         self._pass_time_until(lambda event: event == "the batch starts")
         self.records.save_batch(HEADING.model_copy(update={"updated": time.time()}))
+        self.records.catch_up()
         for position, stored in enumerate(self.store):
-            stored.outcome = self.records.outcome(self.ids[position])
+            stored.outcome = self.records.latest(self.ids[position])
         super().run()
         self.records.save_batch(self.progress.at_end(None, cancelled=False))
         self._let_people_act(BEFORE_THE_BATCH)
@@ -110,25 +66,14 @@ class ServingWorld(World):
 
     def _pass_time_until(self, is_over):
         while not is_over(self._next_event()):
-            self._check_what_serves()
+            pass
 
     # What must hold
-
-    def _check(self):
-        super()._check()
-        self._check_what_serves()
-
-    def _check_what_serves(self):
-        for subset in self.ids if self.deleted else ():
-            if now := (outcome := self.records.latest(subset)) and outcome.serving:
-                assert self.deleted.isdisjoint(now.model.checkpoint_folders)
-                if now.before and now.verdict.why != "it was rolled back to":
-                    assert self.deleted.isdisjoint(now.before.checkpoints)
 
     def _check_histories(self):
         for subset in self.ids:
             history = self.records.history(subset)
-            assert self.records.outcome(subset) == (history[-1] if history else None)
+            assert self.records.latest(subset) == (history[-1] if history else None)
             for before, after in pairwise(history):
                 if not before.serving or before.serving.model.id == (now := after.serving).model.id:
                     continue
@@ -181,12 +126,10 @@ class ServingWorld(World):
             return fault
         if work.predicts:
             model = self.records.serving_model(work.subset.id)
-            assert not model or self.deleted.isdisjoint(model.checkpoint_folders)
             if self._befalls("predict_fails"):
                 return TaskResult(failure=Failure.of("ValueError", "no good"))
             return TaskResult(ForecastRows(model and model.id, 1, b"rows"))
         rival = work.found.serving
-        assert self.deleted.isdisjoint(rival.model.checkpoint_folders)
         if serves := not self._befalls("held_back"):
             self._judged.add((work.run.model.id, rival.model.id))
         return TaskResult(verdict_on(work.run.model, rival, serves, "it was evaluated"))
@@ -200,20 +143,24 @@ class ServingWorld(World):
         self.target.setdefault(position, []).append(command.rows.model)
         return m.ForecastWritten(position)
 
-    # People and gc
+    # People
 
     def _let_people_act(self, *within):
         for seconds in within * self._people:
             self._acting += 1
-            act = self.draw.choice([self._gc, self._gc, self._promote, self._promote, self._roll_back])
-            self._later(self.draw.uniform(0, seconds), self._by_steps(greenlet(act)))
+            act = self.draw.choice([self._promote, self._promote, self._roll_back])
+            self._later(
+                self.draw.uniform(0, seconds), self._by_steps(greenlet(lambda act=act: act(self._own_records())))
+            )
+
+    def _own_records(self):
+        return FleetRecords(intercepted(self.records.store, _pause), "demand")
 
     def _by_steps(self, acting):
         def one_step():
             try:
                 acting.switch()
-            except serving.UnchangeableError as refusal:
-                self.seen["refused, since gc came first"] += "has removed" in str(refusal)
+            except UnchangeableError as refusal:
                 self.seen["refused for a pin"] += "is pinned" in str(refusal)
             if acting.dead:
                 self._acting -= 1
@@ -222,31 +169,16 @@ class ServingWorld(World):
 
         return one_step
 
-    def _promote(self):
+    def _promote(self, records):
         subset = self.draw.choice(self.ids)
-        models = [each.newest.id for each in self.records.history(subset) if each.newest]
+        models = [each.newest.id for each in records.history(subset) if each.newest]
         pin = self.draw.choice([None, None, True, False])
-        serving.promote(self.records, subset, self.draw.choice([None, *models]), pin=pin)
+        serving.promote(records, subset, self.draw.choice([None, *models]), pin=pin)
         self.seen["promoted by hand"] += 1
 
-    def _roll_back(self):
-        subset = self.draw.choice(self.ids)
-        before = self.records.latest(subset)
-        try:
-            serving.rollback_subset(self.records, subset)
-        except serving.UnchangeableError as refusal:
-            if "has removed" in str(refusal) and self.records.latest(subset) == before:
-                assert before.serving.verdict.why == "it was rolled back to", "The way back was not kept."
-            raise
+    def _roll_back(self, records):
+        serving.rollback_subset(records, self.draw.choice(self.ids))
         self.seen["rolled back"] += 1
-
-    def _gc(self):
-        found = list(retirements(self.records, self.records.outcomes(), {}, 1, []))
-        for retirement in garbage._mark_removed(self.records, found):
-            for folder in retirement.checkpoints:
-                self.records.store.delete(folder)
-                self.deleted.add(folder)
-                self.seen["deleted"] += 1
 
     def _stored_subset(self, position):
         stored = super()._stored_subset(position)

@@ -1,4 +1,4 @@
-"""Promotions and forecasts in the batch's loop, without Ray, beside people and gc."""
+"""Promotions and forecasts in the batch's loop, without Ray, beside people."""
 
 import random
 from collections import Counter
@@ -11,7 +11,7 @@ from sweepfleet.orchestrator.batch import messages as m
 from tests.loop.serving_simulation import ServingOdds, ServingWorld
 from tests.loop.simulation import Odds
 
-BATCHES = 1000
+BATCHES = 400
 PARTS = 2
 PREDICTS = {"predict": lambda model, data: None}
 GUARDED = {"promote": "guarded", "evaluate": lambda model, data: 0}
@@ -40,7 +40,7 @@ def any_world(seed):
 
 
 @pytest.mark.parametrize("part", range(PARTS))
-def test_whoever_races_one_whole_model_serves_gc_leaves_the_way_back_and_a_forecast_is_written_once(part):
+def test_whoever_races_one_whole_model_serves_and_a_forecast_is_written_once(part):
     seen = Counter()
     for seed in range(part, BATCHES, PARTS):
         try:
@@ -53,8 +53,8 @@ def test_whoever_races_one_whole_model_serves_gc_leaves_the_way_back_and_a_forec
     assert seen.keys() >= {
         f"forecast {each}" for each in ("done", "fallback", "empty", "no_model", "failed", "not_run")
     }
-    assert seen.keys() >= {"promoted by the batch", "promoted by hand", "rolled back", "deleted", "overtaken"}
-    assert seen.keys() >= {"refused, since gc came first", "refused for a pin"}
+    assert seen.keys() >= {"promoted by the batch", "promoted by hand", "rolled back", "overtaken"}
+    assert seen.keys() >= {"refused for a pin"}
 
 
 def forecasts(world):

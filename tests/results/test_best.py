@@ -190,14 +190,14 @@ def test_winners_outlast_their_sweeps_files(history, command):
     assert "report.html" in command("report", "demand").out
 
 
-def test_each_winner_is_one_read_beside_the_fleet_s_summary(history, files_read):
+def test_the_winners_are_read_from_the_journal_alone_and_each_commit_once(history, files_read):
     history.batch().done("emea").done("apac").done("amer").end()
     results = sf.results("demand")
     files_read.clear()
     results.best({"region": "emea"})
-    assert len(files_read) == 2
     results.table()
-    assert len(files_read) == 2 + 4
+    assert {path.split("/")[2] for path in files_read} == {"journal"}
+    assert sum(path.endswith(".commit") for path in files_read) == 3
 
 
 def test_all_is_read_from_s3(s3_server, command, tmp_path):

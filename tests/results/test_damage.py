@@ -1,4 +1,4 @@
-"""Whichever one record is empty, cut short or missing, every reader goes on."""
+"""A damaged commit stops every command with its name. Whichever other record is damaged, every reader goes on."""
 
 import itertools
 import os
@@ -11,7 +11,6 @@ import pytest
 
 import sweepfleet as sf
 from sweepfleet.display.status import status_document, status_view
-from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.garbage import find_garbage
 from sweepfleet.orchestrator.records.report import page
 from sweepfleet.orchestrator.records.results import open_records
@@ -22,7 +21,6 @@ DAMAGES = {
     "cut short": lambda file: file.write_bytes(file.read_bytes()[: file.stat().st_size // 2]),
     "missing": Path.unlink,
 }
-AMER = Subset({"region": "amer"}).id
 
 
 @pytest.fixture
@@ -41,7 +39,7 @@ def test_whichever_record_is_damaged_the_winners_stay_and_gc_takes_no_model(root
     files = [
         file for file in sorted(root.rglob("*.json")) if file.relative_to(root).parts[0] in ("fleets", "snapshots")
     ]
-    assert len(files) > 30
+    assert len(files) > 20
 
     # Records of one kind are neighbours in this order, so each kind meets each damage.
     for file, damage in zip(sorted(files, key=_kind), itertools.cycle(DAMAGES), strict=False):
@@ -65,7 +63,7 @@ def test_whichever_record_is_damaged_the_winners_stay_and_gc_takes_no_model(root
         assert {each.kind for each in found} <= {"snapshots", "prepared values", "leftovers"} or (
             damage == "missing" and "/progress/" in path
         ), path
-        if "/current/" in path or (damage != "missing" and _is_needed(path, root)):
+        if damage != "missing" and _is_needed(path, root):
             assert is_told, path
         shutil.copy2(aside, file)
 
@@ -75,23 +73,45 @@ def _kind(file):
 
 
 def _is_needed(path, root):
-    """Nothing reads a pin, or the records of an attempt that has no model."""
+    """No reader needs a note of an unfinished sweep, or the records of an attempt that has no model."""
     if "/sweeps/" in path:
         return root.joinpath(*path.split("/")[:6], "checkpoints").exists()
-    return path.startswith("fleets/") and "/pins/" not in path
+    return path.startswith("fleets/") and "/unfinished/" not in path
 
 
 @pytest.mark.parametrize("damage", DAMAGES)
-def test_a_subset_whose_newest_record_is_lost_twice_over_is_reported_with_the_fix(root, command, damage):
-    DAMAGES[damage](root / f"fleets/demand/current/{AMER}.json")
-    DAMAGES["empty"](root / f"fleets/demand/history/{AMER}/2.json")
+def test_once_the_newest_commit_is_lost_no_command_gives_the_answer_from_before_it(root, command, damage):
+    first = sf.results("demand").history({"region": "amer"})[0]
+    sf.promote("demand", subset={"region": "amer"}, model=first.id)
+    newest, models = max(root.glob("fleets/demand/journal/*.commit")), set(root.rglob("model.txt"))
+    backup = newest.read_bytes()
+    DAMAGES[damage](newest)
 
-    for reader in ("status", "best"):
-        document = command(reader, "demand", "--json").json
-        [amer] = (each for each in document["subsets"] if each["subset"] == {"region": "amer"})
-        assert (amer["status"], amer["stale"]) == ("failed", True)
-        assert "--force" in amer["error"]
-        assert f"current/{AMER}.json is damaged or missing" in document["warnings"][0]
+    for line in (
+        "best demand",
+        "best demand --subset region=amer",
+        "status demand",
+        "report demand",
+        "plan fleet.py",
+        "run fleet.py",
+        "promote demand --subset region=amer",
+        "rollback demand --subset region=amer",
+    ):
+        assert str(newest) in command(*line.split(), status=2).err, line
+    assert str(newest) in command("gc", "--older-than", "0s").err
+    assert set(root.rglob("model.txt")) == models
+    newest.write_bytes(backup)
+    assert sf.results("demand").best({"region": "amer"}).id == first.id
+
+
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_history_table_is_named_and_what_serves_is_still_known(root, command, damage):
+    [table] = root.glob("fleets/demand/tables/*")
+    served = command("best", "demand", "--json").json
+    DAMAGES[damage](table)
+
+    assert str(table) in command("best", "demand", "--subset", "region=amer", "--history", status=2).err
+    assert command("best", "demand", "--json").json == served
 
 
 def test_gc_leaves_an_attempt_without_its_opening_and_says_so_each_time(root, command):

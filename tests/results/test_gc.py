@@ -6,11 +6,13 @@ import pytest
 
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.records.garbage import migrate
 
 
 @pytest.fixture
 def root(format_1):
     """Its batches ended long ago. It has an unfinished sweep."""
+    migrate(Store(str(format_1 / "store")))
     for file in (format_1 / "store").rglob("*"):
         os.utime(file, (time.time() - 7200,) * 2)
     return format_1 / "store"

@@ -10,8 +10,8 @@ import sweepfleet as sf
 from sweepfleet.cache.backends import Folder
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.garbage import find_garbage, remove
+from sweepfleet.orchestrator.records.journal import Journal
 from tests.support.history import publish
 from tests.support.played_nights import PlayedNights
 
@@ -141,21 +141,22 @@ def test_rows_that_come_back_after_their_model_was_removed_are_trained_again(fle
     assert current_model() == f"b {again[-1]}"
 
 
-@pytest.mark.parametrize("meanwhile", ["starts", "publishes the old winner"])
-@pytest.mark.parametrize("moment", ["after the scan", "just before the mark"])
-def test_no_model_is_removed_under_a_batch(fleet, monkeypatch, meanwhile, moment):
+@pytest.mark.parametrize("meanwhile", ["starts", "publishes the old winner", "does so just before gc commits"])
+def test_no_model_is_removed_under_a_batch(fleet, monkeypatch, meanwhile):
     nights = fleet(keep=1)
     nights.play("a"), nights.play("b"), nights.play("c")
-    found, mark = find_garbage(nights.store, older_than=0), FleetRecords.mark_removed
+    found, commit = find_garbage(nights.store, older_than=0), Journal.commit
     assert [each.kind for each in found].count("models") == 1
 
-    def act():
-        start_batch(nights) if meanwhile == "starts" else nights.play("a")
+    def late_commit(*arguments, **options):
+        monkeypatch.setattr(Journal, "commit", commit)
+        nights.play("a")
+        return commit(*arguments, **options)
 
-    if moment == "after the scan":
-        act()
+    if meanwhile == "does so just before gc commits":
+        monkeypatch.setattr(Journal, "commit", late_commit)
     else:
-        monkeypatch.setattr(FleetRecords, "mark_removed", lambda *arguments: (act(), mark(*arguments)))
+        start_batch(nights) if meanwhile == "starts" else nights.play("a")
     removed = remove(nights.store, found)
 
     assert "models" not in {each.kind for each in removed}
@@ -163,10 +164,26 @@ def test_no_model_is_removed_under_a_batch(fleet, monkeypatch, meanwhile, moment
     assert current_model() == ("c sweep" if meanwhile == "starts" else "a sweep")
 
 
+def test_side_runs_with_another_keep_cost_production_no_model(fleet, command):
+    nights = fleet(keep=3)
+    nights.play("a"), nights.play("b"), nights.play("c")
+    status = command("status", "demand", "--json").json
+    nights.edit(keep=1)
+    for rows in "wxyz":
+        nights.play(rows, no_promote=True)
+
+    command("gc")
+
+    assert stored_models(nights) == [f"{rows} sweep" for rows in "abcxyz"]
+    after = command("status", "demand", "--json").json
+    assert [each["no_promote"] for each in after["batches"]] == [True, False]
+    assert [each | {"backtest": None} for each in after["subsets"]] == status["subsets"]
+
+
 def test_a_batch_that_slept_through_gc_cannot_publish_a_removed_model(fleet):
     nights = fleet(keep=1)
     nights.play("a")
-    chosen = nights.records.outcome(Subset(STORE).id).winner
+    chosen = nights.records.latest(Subset(STORE).id).winner
     nights.play("b"), nights.play("c")
     gc(nights)
 
@@ -198,7 +215,7 @@ def test_commands_ask_no_more_of_the_store_as_the_nights_go_by(fleet, command, m
             answer = real(*arguments, **options)
             asked[name] += 1
             if name == "walk":
-                asked["walked batches" if arguments[1].endswith("/batches") else "walked files"] += len(answer)
+                asked["walked files"] += len(answer)
             return answer
 
         return operation
@@ -211,17 +228,16 @@ def test_commands_ask_no_more_of_the_store_as_the_nights_go_by(fleet, command, m
         for _ in range(count - 1):
             nights.play()
         remove(nights.store, find_garbage(nights.store, older_than=time.time() - nights.time + 2.5 * 86400))
+        nights.records.catch_up()
+        assert nights.records.journal.fold()
         nights.play()
         found = {}
         plan = f"plan fleet.py --param run_date={nights.run_date}"
         for line in (plan, "status demand", "best demand", "gc --dry-run", "gc --older-than 60h"):
             asked.clear()
             command(*line.split())
-            if line.startswith("gc"):
-                # It must be sure that no batch runs, so it looks at the age of each one's state.
-                del asked["walked batches"]
             found[line] = dict(asked)
-        tops = [nights.folder / ".sweepfleet" / top for top in ("snapshots", "prepared", "leases", "hints")]
+        tops = [nights.folder / ".sweepfleet" / top for top in ("snapshots", "prepared", "leases")]
         return found, len(stored_models(nights)), [len(list(top.rglob("*"))) for top in tops]
 
     assert costs(11) == costs(15)

@@ -76,7 +76,7 @@ def test_a_winner_s_config_is_what_train_was_given_and_json_stays_plain(history,
     exact, plain, amer = {"weights": {0: (1, 2)}}, {"weights": {"0": [1, 2]}}, Subset({"region": "amer"})
     history.batch().done(amer, [1.0], configs=[plain]).end()
     changes = {"exact_config": encode(exact, str), "trials": 2}
-    winner = history.records.outcome(amer.id).winner.model_copy(update=changes)
+    winner = history.records.latest(amer.id).winner.model_copy(update=changes)
     publish(history.records, amer, "done", "later", winner=winner)
 
     assert sf.results("demand").best({"region": "amer"}).config == exact
@@ -97,10 +97,6 @@ def test_failed_trials_and_warnings_are_in_status_and_the_report(history, comman
     page = (tmp_path / "report.html").read_text()
     assert "3 trials failed in 2 subsets" in page
     assert "The query has no &lt;key&gt;." in page
-
-
-def test_a_winner_of_format_1_does_not_claim_that_no_trial_failed(format_1, command):
-    assert {each["failed_trials"] for each in command("status", "demand", "--json").json["subsets"]} == {None}
 
 
 def test_a_skipped_subset_has_its_reason_everywhere(history, command):

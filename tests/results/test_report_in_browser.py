@@ -207,7 +207,7 @@ def test_serving_held_back_models_forecasts_and_failed_trials_are_shown(opened, 
     batch.forecast("amer").forecast("apac").forecast("emea", "failed", error="'price'").forecast("latam", "fallback")
     batch.end()
     promote(history.records, Subset({"region": "amer"}).id, pin=True)
-    apac = history.records.outcome(Subset({"region": "apac"}).id)
+    apac = history.records.latest(Subset({"region": "apac"}).id)
     old, new, since = apac.serving.model.id, apac.winner.id, datetime.fromtimestamp(apac.serving.since, UTC)
 
     with opened(history) as page:

@@ -94,19 +94,6 @@ def test_gc_leaves_the_way_back_and_a_model_that_it_took_cannot_be_made_to_serve
     assert serving() == "2 refit"
 
 
-def test_a_model_that_gc_marked_just_after_its_promotion_can_be_pinned_and_rolled_back_to(nights):
-    first = models()[0]
-    sf.promote("demand", subset=STORE, model=first)
-    nights.records.mark_removed(nights.records.serving_model(Subset(STORE).id).checkpoint.folder)
-
-    assert sf.promote("demand", subset=STORE, model=first, pin=True).pinned
-    sf.promote("demand", subset=STORE, pin=False)
-    nights.play()
-    sf.rollback("demand", subset=STORE)
-
-    assert serving() == "1 sweep"
-
-
 def test_refits_after_a_rollback_take_that_model_s_config(nights):
     old = sf.results("demand").best(STORE).config
     nights.edit(retune="never", trials=4)
@@ -121,7 +108,7 @@ def test_refits_after_a_rollback_take_that_model_s_config(nights):
 def with_another_config(last):
     """Every played sweep ends at the same point."""
     winner = last.winner.model_copy(update={"basis": last.winner.basis.model_copy(update={"point": {"x": 0.9}})})
-    return last.model_copy(update={"winner": winner, "promoted": last.promoted.model_copy(update={"model": winner})})
+    return last.model_copy(update={"winner": winner, "serving": last.serving.model_copy(update={"model": winner})})
 
 
 def test_under_manual_only_the_first_model_serves_unasked(nights, command):

@@ -146,7 +146,7 @@ class PlayedBatch:
         return self.lists(subset, "skipped", reason=reason, pulled=True)
 
     def unchanged(self, subset):
-        winner = self._records.outcome(_subset(subset).id).winner
+        winner = self._records.latest(_subset(subset).id).winner
         self._publish(_subset(subset), "done", self._state.started + 1, winner=winner)
         return self.lists(subset, "unchanged", trials=winner.trials, score=winner.score)
 

@@ -73,10 +73,12 @@ class PlayedNights:
     def run_date(self):
         return datetime.fromtimestamp(self.time, UTC).date()
 
-    def play(self, rows=None, *, publish=True, among_worst=False):
+    def play(self, rows=None, *, publish=True, among_worst=False, no_promote=False):
         """Give the tasks that ran. `rows` names the night's rows, which are new by default."""
         self.played, self.time = self.played + 1, self.time + 86400
-        spec = self.spec = BatchSpec(self.project, Request(scheduled_for=self.run_date.isoformat()))
+        spec = self.spec = BatchSpec(
+            self.project, Request(scheduled_for=self.run_date.isoformat(), no_promote=no_promote)
+        )
         self.records, self._batch, self._rows = spec.records, f"{self.run_date:%Y%m%d}-batch", rows or self.played
         subsets, tasks, states = spec.list_subsets(None), [], []
         with self._backdated():
@@ -87,11 +89,20 @@ class PlayedNights:
                 finish = self._subset(reader, subset, tasks, among_worst)
                 if publish:
                     spec.records.publish(
-                        News(subset, finish.status, self._batch, finish.winner, verdict=finish.verdict)
+                        News(
+                            subset,
+                            finish.status,
+                            self._batch,
+                            finish.winner,
+                            verdict=finish.verdict,
+                            no_promote=no_promote,
+                        )
                     )
                 states.append(SubsetState(subset=subset.json, state=finish.status, trials=finish.winner.trials))
             times = {"started": self.time, "ended": self.time + 60, "subsets": tuple(states)}
-            spec.records.save_batch(BatchState.new(spec.fleet, self._batch).model_copy(update=times))
+            spec.records.save_batch(
+                BatchState.new(spec.fleet, self._batch, no_promote=no_promote).model_copy(update=times)
+            )
         return tasks
 
     def _subset(self, reader, subset, tasks, among_worst):

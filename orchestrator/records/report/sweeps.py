@@ -33,7 +33,7 @@ class SweepView:
 def read_sweeps(
     records: FleetRecords, subsets: Sequence[SubsetStatus], damaged: list[DamagedRecordError]
 ) -> Iterator[SweepView]:
-    trials = trials_behind(records, [_as_swept(each.winner) for each in subsets if each.winner], damaged)
+    trials = trials_behind(records, [each.winner.sweep for each in subsets if each.winner], damaged)
     for each in subsets:
         failed = _failed_trials(each, records.store, damaged)
         yield _sweep(each, next(trials) if each.winner else [], failed, records.store)
@@ -48,11 +48,6 @@ def _failed_trials(status: SubsetStatus, store: Store, damaged: list[DamagedReco
         damaged.append(error)
         return []
     return conclusion.trials if conclusion else []
-
-
-def _as_swept(winner: WinnerRecord) -> WinnerRecord:
-    """A refit's one trial says nothing about tuning, so the sweep that chose its config is shown."""
-    return winner.model_copy(update=winner.basis.model_dump(include={"attempt", "trials"})) if winner.basis else winner
 
 
 def _sweep(status: SubsetStatus, trials: list[Trial], failed: list[Trial], store: Store) -> SweepView:
@@ -103,7 +98,7 @@ def _winner(winner: WinnerRecord, store: Store) -> dict[str, Any]:
         "config": json.dumps(winner.config, ensure_ascii=False),
         "snapshot": winner.parts["rows"][:8],
         "code": winner.code[:8],
-        "checkpoint": winner.checkpoint and store.locate(winner.checkpoint.folder),
+        "checkpoint": winner.checkpoint and store.locate(winner.checkpoint.location),
     }
 
 

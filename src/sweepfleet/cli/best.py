@@ -25,37 +25,33 @@ def best(
     json: Json = False,
 ) -> None:
     """Show the models that serve, export their scores and configs, or download them."""
-    from sweepfleet.cache.store import DamagedRecordError
     from sweepfleet.display.winners import print_winners, winners_document
     from sweepfleet.display.words import some_of
     from sweepfleet.orchestrator.fleet.subsets import label_of, parse_subset
     from sweepfleet.orchestrator.records import results
-    from sweepfleet.orchestrator.records.damage import damage_warning
     from sweepfleet.orchestrator.records.downloads import download_all
     from sweepfleet.orchestrator.records.export import export, winners_table
 
     if history and (subset is None or model):
         raise SweepfleetError("--history lists one subset's models. Name it with --subset k=v, and leave out --model.")
-    records, damaged = records_of(fleet, store), list[DamagedRecordError]()
-    summary, found = records.summary(damaged), subset and results.find_outcome(records, parse_subset(subset), damaged)
+    records = records_of(fleet, store)
+    found = results.find_outcome(records, parse_subset(subset)) if subset else None
     if model is not None:
-        outcomes = [results.outcome_with_model(records, [found[0]] if found else records.outcomes(), model, damaged)]
+        outcomes = [results.outcome_with_model(records, found[0] if found else None, model)]
     elif found:
-        outcomes = results.winning_outcomes(records, found[0], damaged) if history else [results.as_served(found[1])]
+        outcomes = results.winning_outcomes(records.history(found[0])) if history else [results.as_served(found[1])]
     else:
-        outcomes = results.served_outcomes(records, damaged)
-    warnings = [damage_warning(records.store, error) for error in damaged]
+        outcomes = results.served_outcomes(records)
+    summary, warnings = records.summary(), []
     folders: list[Path | None] = [None] * len(outcomes)
     if download and model is not None:
-        folders = [results.winner_of(records, outcomes[0], summary).download(download)]
+        folders = [results.winner_of(records, outcomes[0]).download(download)]
     elif download and subset:
         results.Results(records).best(parse_subset(subset)).download(download)
         folders = folders if history else [download]
     elif download:
         stored = [bool(each.winner and each.winner.checkpoint) for each in outcomes]
-        made = iter(
-            download_all([results.winner_of(records, each, summary) for each in compress(outcomes, stored)], download)
-        )
+        made = iter(download_all([results.winner_of(records, each) for each in compress(outcomes, stored)], download))
         folders = [next(made) if has_one else None for has_one in stored]
         if lacking := [label_of(each.subset) for each, has_one in zip(outcomes, stored, strict=True) if not has_one]:
             warnings.append(f"These subsets have no checkpoint to download: {some_of(lacking)}.")

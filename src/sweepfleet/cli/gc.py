@@ -19,11 +19,13 @@ def gc(
     json: Json = False,
 ) -> None:
     """Free old snapshots, orphans and the models beyond `keep`, in the whole store. Safe beside a running batch."""
-    from sweepfleet.orchestrator.records.garbage import find_garbage, remove
+    from sweepfleet.orchestrator.records.garbage import find_garbage, migrate, remove
     from sweepfleet.orchestrator.records.results import open_store
 
     seconds = parse_duration(older_than, "--older-than")
     opened = records_of(fleet, store).store if fleet else open_store(store)
+    if not dry_run:
+        migrate(opened)
     found = find_garbage(opened, older_than=seconds)
     garbage = found.garbage if dry_run else remove(opened, found)
     warn(found.warnings)

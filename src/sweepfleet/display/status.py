@@ -124,6 +124,8 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "error": batch.error,
                 "trains": batch.state.trains,
                 "to": batch.state.to,
+                "no_promote": batch.state.no_promote,
+                "accepted": batch.state.accepted,
                 "forecasts": forecast_counts(batch.forecasts()) if batch.state.to else None,
             }
             for batch in status.current_batches()
@@ -183,7 +185,13 @@ def _batch_row(batch: BatchStatus) -> tuple[str | Text, ...]:
     if forecasts := batch.forecasts():
         counts.append(Text("forecasts: ") + state_counts(forecast_counts(forecasts)))
     style = "yellow" if batch.phase == "finished" and state.has_failures else _PHASE_STYLES[batch.phase]
-    return state.id, Text(batch.phase, style), _local(state.started), took, Text("; ").join(counts)
+    return (
+        state.id,
+        Text(batch.phase + " (side run)" * state.no_promote, style),
+        _local(state.started),
+        took,
+        Text("; ").join(counts),
+    )
 
 
 def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
@@ -243,7 +251,7 @@ def _serving_view(status: FleetStatus) -> Iterator[RenderableType]:
             f"These {len(shown)} of {len(served):,} are pinned or have served longest. The report and --json have all."
         )
     if backtests := [each.label for each in status.subsets if each.backtest]:
-        yield Text(f"A newer model from a backtest does not serve in {some_of(backtests)}.")
+        yield Text(f"A newer model from a side run or a backfill does not serve in {some_of(backtests)}.")
 
 
 def _nights_view(status: FleetStatus) -> Iterator[RenderableType]:

@@ -67,7 +67,7 @@ def winners_document(
     subsets = []
     for each in outcomes:
         facts, checkpoint = winner_facts(each.winner), each.winner and each.winner.checkpoint
-        if earlier and checkpoint and records.is_removed(checkpoint.folder):
+        if earlier and checkpoint and records.is_removed(checkpoint):
             checkpoint = None
         subsets.append(
             {
@@ -77,8 +77,9 @@ def winners_document(
                 **facts,
                 "time": facts["time"] and facts["time"].isoformat(),
                 "config": each.winner and each.winner.config,
-                "checkpoint": records.store.locate(checkpoint.folder) if checkpoint else None,
+                "checkpoint": records.store.locate(checkpoint.location) if checkpoint else None,
                 "error": each.error and each.error.summary,
+                "accepted": each.accepted,
                 **night_facts(each, summary),
             }
         )
