@@ -17,6 +17,7 @@ NAMES = (
     "admission",
     "chaos",
     "predict",
+    "target",
     "scan",
     "night",
     "nights",

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import random
 import tempfile
+import threading
 import time
 from collections import Counter, defaultdict
 from contextlib import closing, suppress
@@ -25,7 +26,7 @@ import tests.support.isolation  # noqa: F401
 from benchmarks.seeded_models import seed_models
 from sweepfleet.base.overrides import attributes_set
 from sweepfleet.cache.sources import SnowflakeSource
-from sweepfleet.cache.targets import Forecast, open_target
+from sweepfleet.cache.targets import Author, Forecast, open_target
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.cluster.preflight import Preflight
 from sweepfleet.orchestrator.fleet.project import load_project
@@ -86,7 +87,7 @@ fleet = sf.Fleet(
 class FolderWatch:
     """Sees what the writer of a Parquet folder is doing."""
 
-    name, pause, most_writes = "Parquet", 0.0002, SUBSETS - 4
+    name, pause, most_writes = "Parquet", 0.0002, 3
 
     def __init__(self, folder: Path) -> None:
         self.target, self._aside = str(folder), folder.with_name(f".{folder.name}.unfinished")
@@ -105,13 +106,13 @@ class FolderWatch:
         return len(self._seen), None
 
     def _unfinished(self) -> set[Path]:
-        return set(self._aside.iterdir())
+        return set(self._aside.glob(".part-*"))
 
 
 class TableWatch:
     """Sees the same for a table, in the warehouse's log of statements."""
 
-    name, pause, most_writes, target = "Snowflake", 0.01, 3, "snowflake:db.public.forecasts"
+    name, pause, most_writes, target = "Snowflake", 0.01, 2, "snowflake:db.public.forecasts"
 
     def __init__(self, warehouse: Warehouse, dice: random.Random) -> None:
         self._warehouse, self._dice = warehouse, dice
@@ -123,7 +124,7 @@ class TableWatch:
 
     def writing(self) -> tuple[int, str | None]:
         verbs = [query.sql.split()[0] for query in self._warehouse.queries()]
-        # The first transaction is the batch's check of the target, and has no rows.
+        # The first load is the batch's check of the target, and has no rows.
         return verbs.count("put") - 1, f"at {self._verb.upper()}" if verbs[-1:] == [self._verb] else None
 
 
@@ -134,7 +135,7 @@ def run_batch(file: Path, target: str, variables: dict[str, str]) -> None:
     with attributes_set(Preflight, check=lambda *_, **__: None), launched(load_project(file), request) as batch:
         batch.wait(PATIENCE)
         batch.raise_if_broken()
-        assert {each.forecast.state for each in batch.state().subsets} == {"done"}, batch.state()
+        assert {each.forecast.state for each in batch.state().subsets} <= {"done", "kept"}, batch.state()
 
 
 class Chaos:
@@ -158,9 +159,10 @@ class Chaos:
         for day, store in itertools.product((YESTERDAY, TODAY), range(SUBSETS)):
             rows = pa.table({"round": [0] * self._count(store, 0), "row": range(self._count(store, 0))})
             forecasts.append(Forecast({"store": store}, {"run_date": day}, self._models[store], rows))
-        with closing(open_target(target, SnowflakeSource("test"))) as opened:
+        source, store = SnowflakeSource("test"), load_project(self._file).settings.open_store()
+        with closing(open_target(target, Author("demand"), source, store, threading.Event())) as opened:
             opened.check([each.labels for each in forecasts])
-            assert not any(opened.replace(forecasts))
+            assert not any(map(any, opened.replace(forecasts)))
 
     def survive(self, watch: FolderWatch | TableWatch, kills: int) -> str:
         steps, mixed, reruns, outran, after = Counter[str](), 0, 0, 0, self._rounds(watch.target)

@@ -110,6 +110,7 @@ class Artifacts:
             {
                 "subset": each.label,
                 "status": made.state,
+                "reason": made.reason,
                 "rows": made.rows,
                 "model": made.model,
                 "error": _brief(made.error),

@@ -138,6 +138,8 @@ class _TaskRuns:
             return Completed(name="Empty", message="The query gave no rows.")
         if step.state == "skipped":
             return Completed(name="Skipped", message=step.reason)
+        if step.state == "kept":
+            return Completed(name="Kept", message=step.reason)
         if isinstance(step, ForecastState) and step.state in ("done", "fallback"):
             message = f"Wrote {counted(step.rows, 'row')} from {step.model or 'the fallback'}."
             return Completed(name="Completed" if step.state == "done" else "Fallback", message=message)

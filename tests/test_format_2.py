@@ -4,18 +4,14 @@
 """
 
 import shutil
-from datetime import date
 from pathlib import Path
 
-import pyarrow as pa
 import pytest
 
 import sweepfleet as sf
-from sweepfleet.cache.targets import Forecast, open_target
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.launch import launched
-from tests.support.forecasts import read_forecasts
 from tests.support.workspace import finish, statuses
 
 
@@ -57,12 +53,3 @@ def test_its_pin_holds_and_its_rollback_model_has_what_prepare_saved(command):
     assert [each.params["run_date"] for each in done.forecasts] == ["2026-01-03", "2026-01-04"]
     tried = command("try", "served.py", "--evaluate", "--json").json
     assert (tried["model"], tried["score"]) == ("41bef708e2b2", 1)
-
-
-def test_a_forecast_takes_the_place_of_the_stored_one_for_its_subset_and_day():
-    keys, day = {"region": "amer"}, {"run_date": date(2026, 1, 4)}
-    target = open_target("forecasts", None)
-    target.check([keys | day])
-
-    assert target.replace([Forecast(keys, day, "new", pa.table({"days": [9], "regions": [2]}))]) == [None]
-    assert sorted((row["run_date"].day, row["days"]) for row in read_forecasts("forecasts")) == [(2, 1), (3, 2), (4, 9)]

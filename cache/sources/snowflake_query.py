@@ -3,7 +3,7 @@
 import json
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
@@ -35,7 +35,7 @@ def read(connection: str | None, query: Query, cancel: threading.Event) -> Itera
     sql, values = bind(query, "snowflake")
     login = find_login(connection)
     with _session(login, cancel) as session:
-        columns, chunks = _outcome(_start(partial(_execute, session, sql, values, _tag(query))), login, cancel)
+        columns, chunks = _outcome(sessions.start(partial(_execute, session, sql, values, _tag(query))), login, cancel)
         tables = (table for table in _download(chunks, columns, login, cancel) if table.num_rows)
         first = list(islice(tables, 1))
         schema = schema_of(columns, first[0].schema if first else None)
@@ -46,7 +46,7 @@ def read(connection: str | None, query: Query, cancel: threading.Event) -> Itera
 @contextmanager
 def _session(login: Login, cancel: threading.Event) -> Iterator[sessions.Session]:
     raise_if_cancelled(cancel)
-    signing_in = _start(partial(sessions.take, login))
+    signing_in = sessions.start(partial(sessions.take, login))
     try:
         session = _outcome(signing_in, login, cancel)
     except CancelledError:
@@ -58,7 +58,7 @@ def _session(login: Login, cancel: threading.Event) -> Iterator[sessions.Session
         if isinstance(error, SourceError) and not isinstance(error, TransientError):
             sessions.give_back(login, session)
         else:
-            wait([_start(partial(sessions.discard, session, abort=True))], _ABORT_WAIT)
+            wait([sessions.start(partial(sessions.discard, session, abort=True))], _ABORT_WAIT)
         raise
     sessions.give_back(login, session)
 
@@ -91,25 +91,11 @@ def _download(chunks: list[Any], columns: list[Column], login: Login, cancel: th
     """Give the chunks in order, fetching only a few ahead, so that memory does not grow with the result."""
     ahead: deque[Future[pa.Table]] = deque()
     for chunk in chunks:
-        ahead.append(_start(partial(to_table, chunk, columns)))
+        ahead.append(sessions.start(partial(to_table, chunk, columns)))
         if len(ahead) == CHUNKS_AT_ONCE:
             yield _outcome(ahead.popleft(), login, cancel)
     while ahead:
         yield _outcome(ahead.popleft(), login, cancel)
-
-
-def _start(call: Callable[[], T]) -> Future[T]:
-    """Make a call that cannot be interrupted, in a thread that neither a cancel nor the exit has to wait for."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="snowflake", daemon=True).start()
-    return future
 
 
 def _outcome(future: Future[T], login: Login, cancel: threading.Event) -> T:

@@ -6,9 +6,10 @@ import re
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import snowflake.connector
 from snowflake.connector import errors
@@ -19,6 +20,10 @@ from sweepfleet.cache.sources.snowflake_login import Login
 
 # Versions 4 and 5 of the connector share no class for it.
 Session: TypeAlias = Any
+T = TypeVar("T")
+
+# What a statement may raise, and `explain` takes.
+FAULTS = (errors.Error, OSError)
 
 IS_VERSION_4 = snowflake.connector.__version__.startswith("4.")
 
@@ -44,11 +49,21 @@ _SESSION_DEFAULTS = {"CLIENT_RESULT_CHUNK_SIZE": 48}
 _SESSION_ENDED = {250001, 250002, 290401, 390104, 390110, 390111, 390112, 390113, 390114, 390115, 390318}
 _NO_SUCH_ACCOUNT = {290403, 290404}
 _ARROW_CONVERSION = 252005
+# A lock was not given in time, or too many statements wait for it.
+_LOCKED = 625
 
 _idle: defaultdict[str, list[Session]] = defaultdict(list)
 _lock = threading.Lock()
 
 warnings.filterwarnings("ignore", "`ReauthenticationRequest` currently subclasses", FutureWarning)
+
+
+class BadValueError(SourceError):
+    """A value does not fit its type, or breaks a constraint."""
+
+
+class LockedError(TransientError):
+    """Another session holds a table's lock."""
 
 
 def take(login: Login) -> Session:
@@ -93,16 +108,35 @@ def discard(session: Session, *, abort: bool = False) -> None:
         session.close(retry=False)
 
 
+def start(call: Callable[[], T]) -> Future[T]:
+    """Make a call that cannot be interrupted, in a thread that neither a cancel nor the exit has to wait for."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="snowflake", daemon=True).start()
+    return future
+
+
 def explain(error: Exception, login: Login) -> SourceError:
     """Turn the error of a query or a download into one of ours, which can be pickled and holds no secret."""
     if getattr(error, "errno", None) in _SESSION_ENDED:
         # The others have been idle for longer still.
         _close_idle(_key(login))
         return TransientError(f"The Snowflake session has ended: {_message(error, login)}")
+    if getattr(error, "errno", None) == _LOCKED:
+        return LockedError(f"Another session holds the table's lock, and SHOW LOCKS names it: {_message(error, login)}")
+    state = str(getattr(error, "sqlstate", ""))
+    if state.startswith(("22", "23")):
+        return BadValueError(f"Snowflake refused a value: {_message(error, login)}")
     if _is_passing(error):
         return TransientError(f"Snowflake did not answer: {_message(error, login)}")
     # SQL states of class 42 are faults of syntax or access, and 02000 is Snowflake's "object does not exist".
-    kind = BadQueryError if str(getattr(error, "sqlstate", "")).startswith(("42", "02")) else SourceError
+    kind = BadQueryError if state.startswith(("42", "02")) else SourceError
     return kind(f"Snowflake could not run the query: {_message(error, login)}")
 
 
@@ -112,7 +146,7 @@ def _is_passing(error: Exception) -> bool:
         return isinstance(error, ConnectionError | TimeoutError) or (isinstance(error, OSError) and not error.errno)
     if error.sqlstate == "28000" or error.errno == _ARROW_CONVERSION or 390000 <= (error.errno or 0) < 400000:
         return False
-    if isinstance(error, errors.ProgrammingError | errors.DataError | errors.NotSupportedError):
+    if isinstance(error, errors.ProgrammingError | errors.DataError | errors.IntegrityError | errors.NotSupportedError):
         return False
     # Version 5 gives an unreachable host and a wrong passphrase the same class and number.
     return type(error) is not errors.DatabaseError or bool(re.search("HTTP request|timed out|timeout", str(error)))

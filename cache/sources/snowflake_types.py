@@ -1,4 +1,4 @@
-"""Maps Snowflake's types to Arrow's, and back.
+"""Maps Snowflake's types to Arrow's.
 
 On the wire each chunk has the narrowest types that hold its own values, so the schema must come
 from the result's description.
@@ -32,15 +32,6 @@ _TYPES = {
     "INTERVAL_DAY_TIME": pa.duration("us"),
     "VARIANT": pa.string(),
 }
-_SQL_TYPES = {
-    pa.int64(): "NUMBER(38, 0)",
-    pa.float64(): "FLOAT",
-    pa.string(): "VARCHAR",
-    pa.binary(): "BINARY",
-    pa.bool_(): "BOOLEAN",
-    pa.date32(): "DATE",
-    pa.time64("us"): "TIME",
-}
 # As Arrow, the connector cannot give a DECFLOAT, and turns an interval that was sent in 64 bits into zero.
 _ROWS_ONLY = ("DECFLOAT", "INTERVAL_DAY_TIME")
 # Without this, a NUMBER with a scale is rounded to a float. Version 4 takes it from the connection instead.
@@ -67,20 +58,17 @@ def schema_of(columns: Sequence[Column], first_chunk: pa.Schema | None) -> pa.Sc
 
 
 def exact_type(column: Column) -> pa.DataType | None:
-    """Give the type that holds all that a column can, and no more digits. None if it is no plain value."""
+    """Give a type all of whose values a column holds exactly. None if there is no such type."""
     name = _type_name(column)
     if name == "FIXED":
         return pa.decimal128(column.precision or 38, column.scale)
-    return None if name.startswith(("VARIANT", "INTERVAL", "DECFLOAT")) else _TYPES.get(name)
-
-
-def sql_type(kind: pa.DataType) -> str | None:
-    """Name the type of a column for these values, if Snowflake has one."""
-    if pa.types.is_decimal(kind):
-        return f"NUMBER({kind.precision}, {kind.scale})"
-    if pa.types.is_timestamp(kind):
-        return "TIMESTAMP_TZ" if kind.tz else "TIMESTAMP_NTZ"
-    return _SQL_TYPES.get(kind)
+    if name in ("VARIANT", "ARRAY", "OBJECT"):
+        return pa.json_()
+    kind = None if name.startswith(("INTERVAL", "DECFLOAT")) else _TYPES.get(name)
+    if kind is not None and name.startswith("TIME") and column.scale is not None and column.scale < 6:
+        unit = "s" if column.scale < 3 else "ms"
+        return pa.time32(unit) if name == "TIME" else pa.timestamp(unit, kind.tz)
+    return kind
 
 
 def to_table(chunk: Any, columns: Sequence[Column]) -> pa.Table:

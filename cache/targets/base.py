@@ -1,18 +1,16 @@
-"""What every target offers, and how it fails."""
+"""What goes into a target, what comes of it, and how it fails."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
+
+import pyarrow as pa
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.values import Value
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 MODEL_ID = "model_id"
+RUN_DATE = "run_date"
 
 # A subset's keys with the batch's params. A forecast replaces the rows that have its labels.
 Labels: TypeAlias = Mapping[str, Value]
@@ -26,29 +24,29 @@ class UnfitError(SweepfleetError):
     """One forecast does not fit the target."""
 
 
-@dataclass(frozen=True)
+class ChangedError(Exception):
+    """The target has changed since it was read, so what was decided on it must be decided again."""
+
+
+@dataclass(frozen=True, eq=False)
 class Forecast:
-    """One subset's rows, in the user's columns. `model` is None if they came from `fallback`."""
+    """One subset's rows, in the user's columns."""
 
     keys: Mapping[str, Value]
     params: Mapping[str, Value]
     model: str | None
+    """None if the rows came from `fallback`."""
     rows: pa.Table
+    as_of: float = 0
+    """When the source's rows behind it were known to be the newest."""
 
     @property
     def labels(self) -> Labels:
         return {**self.keys, **self.params}
 
 
-class Target(Protocol):
-    """Where forecasts go. One thread at a time may use it. Its `name` is absolute, and holds no secret."""
+class Outcome(NamedTuple):
+    """A forecast was written, unless it was refused with an `error` or the earlier rows were `kept` for a reason."""
 
-    name: str
-
-    def check(self, labels: Sequence[Labels]) -> None:
-        """Try to write, and settle the labels' types over all subsets. It comes once, before `replace`."""
-
-    def replace(self, forecasts: Sequence[Forecast]) -> list[str | None]:
-        """Write each forecast in place of its earlier rows. Gives None for each, or why its earlier rows stay."""
-
-    def close(self) -> None: ...
+    error: str | None = None
+    kept: str | None = None

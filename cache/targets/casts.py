@@ -1,17 +1,23 @@
-"""Chooses the types of a new target's columns, and casts to a column's type only where nothing is lost."""
+"""Chooses the types of a target's columns, and casts to a column's type only where nothing is lost."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
+from functools import lru_cache
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import types
 
 from sweepfleet.base.values import Kind, Value, kind_of, parse, spell
 
 # What Arrow raises for a value or a type that it cannot convert.
 CANNOT = (ValueError, TypeError, OverflowError, NotImplementedError)
+
+# A column that holds any list or struct as text, as Snowflake's ARRAY and OBJECT do.
+JSON = pa.json_()
 
 _DIGITS = 38
 _LEAST_SCALE = 9
@@ -47,19 +53,52 @@ def roomy(kind: pa.DataType) -> pa.DataType:
     return kind
 
 
+def widest(one: pa.DataType, other: pa.DataType) -> pa.DataType | None:
+    """Give the type for values of both roomy types, in whichever order they come. None if they mean other things."""
+    pair = one, other
+    if one == other or types.is_null(other):
+        return one
+    if types.is_null(one):
+        return other
+    if all(types.is_integer(each) or types.is_floating(each) or types.is_decimal(each) for each in pair):
+        scales = [each.scale for each in pair if types.is_decimal(each)]
+        return pa.float64() if pa.float64() in pair else pa.decimal128(_DIGITS, max(scales))
+    if all(types.is_timestamp(each) or types.is_date(each) for each in pair):
+        zoned = {getattr(each, "tz", None) is not None for each in pair}
+        return None if len(zoned) > 1 else pa.timestamp("us", "UTC" if True in zoned else None)
+    if all(map(types.is_list, pair)):
+        items = widest(one.value_type, other.value_type)
+        return None if items is None else pa.list_(items)
+    if all(map(types.is_struct, pair)):
+        fields = {field.name: field.type for field in one}
+        fields |= {field.name: widest(fields.get(field.name, pa.null()), field.type) for field in other}
+        return None if None in fields.values() else pa.struct(fields)
+    return JSON if JSON in pair and any(types.is_list(each) or types.is_struct(each) for each in pair) else None
+
+
+def is_blank(column: pa.ChunkedArray) -> bool:
+    """pandas makes floats of any column that has only NaN, so such a column says as little of its type as nulls do."""
+    return bool(
+        column.null_count == len(column) or (types.is_floating(column.type) and pc.all(pc.is_nan(column)).as_py())
+    )
+
+
 def cast_column(column: pa.ChunkedArray, wanted: pa.DataType) -> pa.ChunkedArray:
     """Cast a column, or raise one of CANNOT if a value would change."""
     if column.type == wanted:
         return column
-    if column.null_count == len(column):
+    if roomy(column.type) != wanted and is_blank(column):
         return pa.chunked_array([pa.nulls(len(column), wanted)])
     if types.is_dictionary(column.type):
         # Arrow cannot decode a dictionary of string views, which is how polars gives categories.
         values = roomy(column.type)
         decoded = [chunk.dictionary.cast(values).take(chunk.indices) for chunk in column.chunks]
         return cast_column(pa.chunked_array(decoded, values), wanted)
-    if _family(column.type) != _family(wanted):
+    if widest(roomy(column.type), roomy(wanted)) is None:
         raise TypeError(f"{column.type} is not {wanted}")
+    if wanted == JSON:
+        texts = [None if value is None else json.dumps(value, default=str) for value in column.to_pylist()]
+        return pa.chunked_array([pa.array(texts, JSON)])
     if types.is_decimal(wanted) or types.is_decimal(column.type):
         # Arrow's own cast between decimals and floats rounds, and says nothing.
         return _cast_by_digits(column, wanted)
@@ -93,11 +132,13 @@ def label_type(values: Sequence[Value]) -> pa.DataType:
     return pa.string()
 
 
-def cast_label(value: Value, wanted: pa.DataType) -> pa.Scalar:
+def cast_label(value: Value, wanted: pa.DataType) -> Value:
     """Give a label as its column holds it, however it was spelled. Raises one of CANNOT if that would change it."""
-    text = spell(value)
-    if text is None:
-        return pa.scalar(None, wanted)
+    return None if (text := spell(value)) is None else _read_label(text, wanted)
+
+
+@lru_cache(4096)
+def _read_label(text: str, wanted: pa.DataType) -> Value:
     kind = _kind(wanted)
     read = parse(text, kind)
     if isinstance(read, datetime) and (read.tzinfo is None) != (wanted.tz is None):
@@ -105,13 +146,18 @@ def cast_label(value: Value, wanted: pa.DataType) -> pa.Scalar:
     # "007" is another subset than 7.
     if kind not in ("date", "timestamp") and spell(read) != text:
         raise ValueError(f"{text} would become {read}")
-    return pa.scalar(read, wanted)
+    if kind != "text" and pa.scalar(read, wanted).as_py() != read:
+        raise ValueError(f"{wanted} would round {text}")
+    return read
 
 
 def describe(kind: pa.DataType) -> str:
     if types.is_integer(kind) or (types.is_decimal(kind) and kind.scale == 0):
         return "whole numbers"
-    return {pa.string(): "text", pa.float64(): "floats", pa.date32(): "dates"}.get(kind, str(kind))
+    if (unit := getattr(kind, "unit", None)) in ("s", "ms"):
+        return f"times in whole {'seconds' if unit == 's' else 'milliseconds'}"
+    names = {pa.string(): "text", pa.float64(): "floats", pa.date32(): "dates"}
+    return "lists or objects" if kind == JSON else names.get(kind, str(kind))
 
 
 def _kind(column: pa.DataType) -> Kind:
@@ -130,30 +176,14 @@ def _kind(column: pa.DataType) -> Kind:
     raise TypeError(f"{column} cannot hold a label")
 
 
-def _family(kind: pa.DataType) -> object:
-    """Types of one family differ in range or precision, and not in what their values mean."""
-    wide = roomy(kind)
-    if types.is_integer(wide) or types.is_floating(wide) or types.is_decimal(wide):
-        return "number"
-    if types.is_timestamp(wide) and wide.tz:
-        return "instant"
-    if types.is_timestamp(wide) or types.is_date(wide):
-        return "local time"
-    if types.is_list(wide):
-        return "list", _family(wide.value_type)
-    return "struct" if types.is_struct(wide) else wide
-
-
 def _loses_fields(given: pa.DataType, wanted: pa.DataType) -> bool:
     """Arrow casts a struct by dropping the fields that the other lacks."""
+    if types.is_null(given):
+        return False
     if types.is_list(wanted):
         return _loses_fields(given.value_type, wanted.value_type)
-    if not types.is_struct(wanted):
-        return False
-    return any(
-        wanted.get_field_index(field.name) < 0
-        or (not types.is_null(field.type) and _family(field.type) != _family(wanted.field(field.name).type))
-        or _loses_fields(field.type, wanted.field(field.name).type)
+    return types.is_struct(wanted) and any(
+        wanted.get_field_index(field.name) < 0 or _loses_fields(field.type, wanted.field(field.name).type)
         for field in given
     )
 

@@ -2,12 +2,15 @@
 
 import os
 import re
+import threading
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from sweepfleet.cache.sources import SnowflakeSource, Source
-from sweepfleet.cache.store import is_url
-from sweepfleet.cache.targets.base import Target, TargetError
+from sweepfleet.cache.store import Store, is_url
+from sweepfleet.cache.targets.base import TargetError
+from sweepfleet.cache.targets.rules import Author
+from sweepfleet.cache.targets.target import Target
 
 _SNOWFLAKE = "snowflake:"
 _IDENTIFIER = r'([A-Za-z_][A-Za-z0-9_$]*|"(?:[^"\0]|"")+")'
@@ -31,16 +34,16 @@ def parse_target(text: str, base: Path) -> str:
         raise TargetError(f'"{text}" starts with the home folder of an unknown user. Give the full path.') from None
 
 
-def open_target(text: str, source: Source) -> Target:
+def open_target(text: str, author: Author, source: Source, store: Store, cancel: threading.Event) -> Target:
     """Give the target of a full name. A table is reached by the source's connection, or else by the default one."""
     if text.startswith(_SNOWFLAKE):
         from sweepfleet.cache.targets.snowflake import SnowflakeTarget
 
         connection = source.connection if isinstance(source, SnowflakeSource) else None
-        return SnowflakeTarget(text, _table_parts(text), connection)
+        return SnowflakeTarget(text, author, _table_parts(text), connection, store, cancel)
     from sweepfleet.cache.targets.parquet import ParquetTarget
 
-    return ParquetTarget(text)
+    return ParquetTarget(text, author)
 
 
 def _table_parts(text: str) -> list[str]:

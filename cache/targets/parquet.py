@@ -1,165 +1,351 @@
-"""A Parquet data set as a target: one file for each forecast, which a rename or one upload replaces whole."""
+"""A Parquet data set as a target. Plain readers take every file, so each write replaces or creates one file whole.
 
-import json
-import os
-import re
-import time
+A forecast's first write gives it a home in one part, and it never moves, since no write can change two files at once.
+A date's parts are numbered. New forecasts go into the last while it is open, and only then into the next. So two
+batches that add the same subset write the same file, and one of them loses and reads the other's.
+"""
+
 import uuid
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from pathlib import Path
-from typing import TypeVar
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
-import tenacity
 
-from sweepfleet.base.values import key_of
-from sweepfleet.cache.backends import Folder, is_refusal, open_backend
-from sweepfleet.cache.store import is_url
-from sweepfleet.cache.targets.base import TargetError, UnfitError
-from sweepfleet.cache.targets.casts import CANNOT
-from sweepfleet.cache.targets.columns import Columns, Fitted
-from sweepfleet.cache.targets.table import TableTarget
+from sweepfleet.cache.targets import parquet_format as form
+from sweepfleet.cache.targets.base import ChangedError, TargetError
+from sweepfleet.cache.targets.casts import CANNOT, cast_column
+from sweepfleet.cache.targets.columns import Columns, slot_of
+from sweepfleet.cache.targets.files import Files
+from sweepfleet.cache.targets.fitting import Placed, joined
+from sweepfleet.cache.targets.parquet_format import HEAD, Head, Part
+from sweepfleet.cache.targets.rules import Author, Stamp
+from sweepfleet.cache.targets.target import Target
 
-T = TypeVar("T")
+# Replacing one forecast rewrites its whole part, which these keep cheap. A larger forecast gets a part to itself.
+FULL_AT, MOST_FORECASTS, MOST_BYTES = 64, 128, 4 * 2**20
 
-# It has no rows. As Parquet, it does not disturb a reader that takes every file in the folder.
-COLUMNS_FILE = "0-columns.parquet"
-PATIENCE = 60  # seconds
-
-_OUR_FILE = re.compile(r"forecast-.*[0-9a-f]{32}\.parquet")
-_LABELS = b"sweepfleet.labels"
-_ABANDONED_AFTER = 3600  # seconds
-_WRITES_AT_ONCE = 8
+_FOOTER_BYTES = 2**16
+_FILES_AT_ONCE = 8
+# A batch moves its date among the head's last so many before each write.
+_LIVE_DAYS = 16
 
 
-class ParquetTarget(TableTarget):
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self._threads = ThreadPoolExecutor(_WRITES_AT_ONCE, "sweepfleet-target")
-        self._aside = None
-        if is_url(name):
-            try:
-                self._files = open_backend(name)
-            except (ImportError, ValueError) as error:
-                fix = 'Install sweepfleet with its "s3" extra.' if name.startswith("s3") else "Correct the URL."
-                raise TargetError(f"The target {name} cannot be opened: {error}. {fix}") from error
-        else:
-            # polars reads hidden files too, so unfinished ones lie beside the folder and not in it.
-            folder = Path(os.path.realpath(name))
-            self._aside = folder.parent / f".{folder.name[:50]}.unfinished"
-            self._files = Folder(folder, self._aside)
+@dataclass
+class _Day:
+    """A date's parts, as this batch last saw them."""
+
+    parts: dict[str, Part] = field(default_factory=dict)
+    homes: dict[str, str] = field(default_factory=dict)
+    stamps: dict[str, Stamp] = field(default_factory=dict)
+    last: int = -1
+    revision: int = 0
+
+    def note(self, name: str, part: Part | None) -> None:
+        for series in self.parts.pop(name).stamps if name in self.parts else ():
+            self.homes.pop(series, None)
+            self.stamps.pop(series, None)
+        if part:
+            self.parts[name] = part
+            self.homes |= dict.fromkeys(part.stamps, name)
+            self.stamps |= part.stamps
+            self.revision = max(self.revision, part.revision)
+            if name.startswith(form.PARTS):
+                self.last = max(self.last, form.part_number(name))
+
+    def next_home(self, day: str) -> str:
+        last = self.parts.get(name := form.part_name(day, self.last))
+        return name if last and last.is_open else form.part_name(day, self.last + 1)
+
+
+class _LossError(ValueError):
+    """A file has values that the column with this name would lose in its new type."""
+
+
+class ParquetTarget(Target):
+    def __init__(self, name: str, author: Author) -> None:
+        super().__init__(name, author)
+        self._files = Files(name, f"The target {name}")
+        self._threads = ThreadPoolExecutor(_FILES_AT_ONCE, "sweepfleet-target")
+        self._head, self._schema = Head([]), pa.schema([])
+        self._head_version: str | None = None
+        self._seen: dict[str, _Day] = {}
 
     def close(self) -> None:
-        """Wait for the writes that have begun, and clear away what killed batches left."""
         self._threads.shutdown(cancel_futures=True)
-        if not self._aside:
-            return
-        with suppress(OSError):
-            for file in self._aside.iterdir():
-                if file.stat().st_mtime < time.time() - _ABANDONED_AFTER:
-                    file.unlink()
+        self._files.tidy()
 
-    def _find_columns(self) -> Columns | None:
-        content = self._attempt(self._read_any_file)
-        if content is None:
-            return None
-        try:
-            schema = pq.read_schema(pa.BufferReader(content))
-            return Columns(self.name, schema, json.loads(schema.metadata[_LABELS]))
-        except (OSError, KeyError, *CANNOT):
-            raise TargetError(
-                f"The columns of {self.name} cannot be read. Remove its damaged {COLUMNS_FILE}, or choose a new target."
-            ) from None
-
-    def _read_any_file(self) -> bytes | None:
-        with suppress(FileNotFoundError):
-            return self._files.read(COLUMNS_FILE)
-        # Each file has the columns, so the data set outlives a rule that removes its oldest files.
-        names = sorted(name for name in self._files.names("") if not name.startswith("."))
-        if others := [name for name in names if name != COLUMNS_FILE and not _OUR_FILE.fullmatch(name)]:
-            raise TargetError(
-                f'{self.name} holds other things than forecasts, such as "{others[0]}". Choose a new or empty folder.'
-            )
-        return self._files.read(names[0]) if names else None
-
-    def _offer_columns(self, schema: pa.Schema) -> None:
-        try:
-            content = _encode(schema.with_metadata({_LABELS: json.dumps(self._labels.names)}).empty_table())
-        except CANNOT as error:
-            raise UnfitError(f"Parquet cannot hold the forecast: {error}. Cast that column in `predict`.") from None
-
-        def create() -> None:
-            with suppress(FileExistsError):
-                self._files.put(COLUMNS_FILE, content, exclusive=True, durable=True)
-
-        self._attempt(create)
-
-    def _try_writing(self) -> None:
-        if not self._files.creates_exclusively:
-            raise TargetError(f"{self.name} cannot create a file exclusively. Use a folder, or S3.")
+    def _try_writing(self, columns: Columns | None) -> None:
         # Readers pass over a file that is hidden, empty and not named as Parquet.
         probe = f".probe-{uuid.uuid4().hex}"
-        self._attempt(lambda: self._files.put(probe, b"", exclusive=False, durable=False))
-        self._attempt(lambda: self._files.delete(probe))
+        self._files.swap(probe, b"", None)
+        self._files.delete(probe)
 
-    def _write(self, columns: Columns, forecasts: Sequence[Fitted]) -> list[str | None]:
-        return list(self._threads.map(self._write_one, forecasts))
+    # The head
 
-    def _write_one(self, forecast: Fitted) -> str | None:
-        # An empty forecast gets a file too: removing one would fail a reader that has just listed it.
-        name, content = _file_name(forecast), _encode(forecast.rows)
-        try:
-            self._attempt(lambda: self._files.put(name, content, exclusive=False, durable=True))
-        except TargetError as error:
-            self._try_writing()
-            return str(error)
+    def _read_columns(self) -> Columns | None:
+        while self._read_head():
+            if self._head.next_schema is None:
+                return Columns(self.name, self._schema, self._head.labels)
+            with suppress(ChangedError):
+                self._finish_widening(form.schema_from_text(self._head.next_schema))
         return None
 
-    def _attempt(self, operation: Callable[[], T]) -> T:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(_may_pass),
-            # Whoever mistyped an address should hear of it soon.
-            stop=tenacity.stop_after_delay(PATIENCE if self._columns else PATIENCE / 12),
-            wait=tenacity.wait_exponential(multiplier=0.1, max=5),
-            reraise=True,
-        )
+    def _read_head(self) -> bool:
+        content, version = self._files.read(HEAD) or (None, None)
+        if content is None:
+            # Each file has the columns, so the data set outlives a rule that removes its oldest files.
+            names = [name for name in self._files.names("") if not name.startswith(".")]
+            if others := [name for name in names if name != HEAD and not form.OUR_FILE.fullmatch(name)]:
+                raise TargetError(
+                    f'{self.name} holds other things than forecasts, such as "{others[0]}". '
+                    "Choose a new or empty folder."
+                )
+            if HEAD in names:
+                return self._read_head()
+            if not names or (content := self._footer(names[-1])) is None:
+                return False
+        elif version == self._head_version:
+            return True
+        with self._parsing(HEAD if version else names[-1]):
+            self._schema, found = form.schema_of(content), form.about(content)
+            self._head = Head(**found) if "days" in found else self._head_from_files(found)
+        self._head_version = version
+        return True
+
+    def _head_from_files(self, found: Mapping[str, Any]) -> Head:
+        days: dict[bool, set[str]] = {True: set(), False: set()}
+        for name, day in self._dated(self._names()):
+            days[name.startswith(form.PARTS)].add(day)
+        head = Head(found["labels"], found.get("revision", 0))
+        return replace(head, days=sorted(days[True]), old_days=sorted(days[False]))
+
+    def _write_head(self, head: Head, schema: pa.Schema) -> None:
+        if not self._files.swap(HEAD, form.encode(schema.empty_table(), head), self._head_version):
+            raise ChangedError
+
+    def _create(self, schema: pa.Schema) -> None:
+        self._files.swap(HEAD, form.encode(schema.empty_table(), Head(self._first.labels)), None)
+
+    # Reading the parts
+
+    def _days(self, after: str | None = None) -> set[str]:
+        return {*self._head.days, *self._head.old_days}
+
+    def _is_stamped(self, day: str) -> bool:
+        return day in self._head.days
+
+    def _stamps(self, day: str, placed: Sequence[Placed] | None = None) -> Mapping[str, Stamp]:
+        if placed is None or (seen := self._seen.get(day)) is None:
+            names = self._files.names(form.part_prefix(day)) if day in self._head.days else []
+            if day in self._head.old_days:
+                names += [name for name, its_day in self._dated(self._names(form.SINGLES)) if its_day == day]
+            seen = _Day()
+            for name, part in zip(names, self._threads.map(self._read_part, names), strict=True):
+                seen.note(name, part)
+            self._seen.setdefault(day, seen)
+        return seen.stamps
+
+    def _names(self, prefix: str = "") -> list[str]:
+        return [name for name in self._files.names(prefix) if form.OUR_FILE.fullmatch(name)]
+
+    def _dated(self, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Give each file with its run date."""
+        days = {name: form.day_in_name(name, self._schema) for name in names}
+        doubtful = [name for name, day in days.items() if day is None]
+        for name, part in zip(doubtful, self._threads.map(self._read_part, doubtful), strict=True):
+            days[name] = part.day if part and part.stamps else None
+        return ((name, day) for name, day in days.items() if day is not None)
+
+    def _read_part(self, name: str) -> Part | None:
+        if name.startswith(form.SINGLES):
+            return self._parse(name, found[0]) if (found := self._files.read(name)) else None
+        return self._parse(name, end) if (end := self._footer(name)) is not None else None
+
+    def _footer(self, name: str) -> bytes | None:
+        end = self._files.read_end(name, _FOOTER_BYTES)
+        while end and len(end) < (size := form.footer_size(end)) and end.endswith(b"PAR1") and end[:4] != b"PAR1":
+            end = self._files.read_end(name, size)
+        return end
+
+    def _parse(self, name: str, content: bytes) -> Part:
+        with self._parsing(name):
+            if "stamps" in (found := form.about(content)):
+                return form.part_of(found)
+            rows = form.rows_of(content, found["labels"])
+            if not rows.num_rows:
+                return Part(found["labels"], "", {})
+            slot = slot_of(rows.slice(0, 1).to_pylist()[0])
+            return Part(found["labels"], slot.day, {slot.series: Stamp(rows.num_rows)})
+
+    @contextmanager
+    def _parsing(self, name: str) -> Iterator[None]:
         try:
-            return operation() if self._aside else retrying(operation)
-        except TargetError:
-            raise
-        except Exception as error:
-            raise TargetError(f"The target {self.name} cannot be written: {error}. {self._fix(error)}") from error
+            yield
+        except (OSError, KeyError, *CANNOT):
+            raise TargetError(
+                f"{self.name}/{name} is damaged, or another program has rewritten it. Restore it, or remove it."
+            ) from None
 
-    def _fix(self, error: Exception) -> str:
-        if isinstance(error, NotADirectoryError | FileExistsError):
-            return "A file is where a folder should be: move it, or choose another target."
-        if self._aside:
-            return (
-                f"Check the free space, and the right to write there and in {self._aside}, which holds unfinished "
-                "files. If the target is a mount point, or its parent is closed to you, choose a folder inside it."
-            )
-        if isinstance(error, FileNotFoundError):
-            return "Create its bucket, or correct the URL."
-        return "Check the URL, the network, and this machine's credentials and their right to read and write there."
+    # Writing forecasts
+
+    def _write(self, columns: Columns, day: str, fitted: Sequence[Placed]) -> Iterator[tuple[Placed, None]]:
+        seen = self._seen[day]
+        if day not in self._head.days[-_LIVE_DAYS:] or self._head_version is None:
+            head = replace(self._head, days=[*(each for each in self._head.days if each != day), day])
+            self._write_head(head, self._schema)
+            raise ChangedError
+        if seen.revision > self._head.revision:
+            raise ChangedError
+        by_home: dict[str | None, list[Placed]] = defaultdict(list)
+        for each in fitted:
+            by_home[seen.homes.get(each.slot.series)].append(each)
+        new = by_home.pop(None, [])
+        homes = {str(name): placed for name, placed in by_home.items()}
+        results = self._threads.map(lambda name: self._rewrite(name, seen.parts[name], day, homes[name]), homes)
+        parts = dict(zip(homes, results, strict=True))
+        for name, part in parts.items():
+            seen.note(name, part or self._read_part(name))
+            yield from ((each, None) for each in homes[name] if part)
+        if None in parts.values():
+            raise ChangedError
+        while new:
+            known = seen.parts.get(name := seen.next_home(day))
+            taken, new = _as_many_as_fit(known, new)
+            if (part := self._rewrite(name, known, day, taken, full=bool(new))) is None:
+                self._catch_up(day)
+                raise ChangedError
+            seen.note(name, part)
+            yield from ((each, None) for each in taken)
+
+    def _catch_up(self, day: str) -> None:
+        """Read the parts that other batches have added to."""
+        seen = self._seen[day]
+        while True:
+            name = seen.next_home(day)
+            seen.note(name, part := self._read_part(name))
+            if part is None or part.is_open:
+                return
+
+    def _rewrite(
+        self, name: str, known: Part | None, day: str, fitted: Sequence[Placed], *, full: bool = False
+    ) -> Part | None:
+        """Put forecasts into a part, or into a new one if none is `known`. Gives None if the part has changed."""
+        stamps, tables, version = dict[str, Stamp](), list[pa.Table](), None
+        if known:
+            content, version = self._files.read(name) or (None, None)
+            if content is None or self._parse(name, content) != known:
+                return None
+            with self._parsing(name):
+                stamps, tables = _without(known, content, {each.slot.series for each in fitted}, self._schema)
+        stamps |= {each.slot.series: self._stamp(each) for each in fitted}
+        rows = joined([*tables, *(each.rows for each in fitted if each.rows)], self._schema).combine_chunks()
+        is_open = (not known or known.is_open) and not full and len(stamps) < FULL_AT and rows.nbytes < MOST_BYTES
+        part = Part(self._head.labels, day, stamps, self._head.revision, is_open, rows.nbytes)
+        return part if self._files.swap(name, form.encode(rows, part), version) else None
+
+    # Changing the columns. polars and DuckDB need the same ones in every file, so every file is rewritten.
+
+    def _can_have(self, field: pa.Field) -> bool:
+        def holds(name: str) -> bool:
+            if (found := self._files.read(name)) is None:
+                return True
+            with self._parsing(name):
+                rows = form.rows_of(found[0], [field.name])
+            with suppress(_LossError):
+                return _conformed(rows, pa.schema([field])) is not None
+            return False
+
+        try:
+            form.encode(pa.schema([field]).empty_table(), self._head)
+        except CANNOT:
+            return False
+        if field.name not in self._schema.names or self._schema.field(field.name).type == pa.null():
+            return True
+        return all(self._threads.map(holds, reversed(self._names())))
+
+    def _widen(self, schema: pa.Schema) -> None:
+        # Until all files are done, pyarrow and DuckDB cast each to the head's columns, and cannot cast to null.
+        meanwhile = pa.schema(schema.field(each.name) if each.type == pa.null() else each for each in self._schema)
+        head = replace(self._head, revision=self._head.revision + 1, next_schema=form.schema_to_text(schema))
+        self._write_head(head, meanwhile)
+
+    def _finish_widening(self, schema: pa.Schema) -> None:
+        """Any batch that finds a change begun does this, so a kill leaves nothing that the next cannot finish."""
+        self._seen.clear()
+        revision = self._head.revision
+        try:
+            # A batch that has not heard of the change must lose its next write, even one that creates a part.
+            for day in self._head.days[-_LIVE_DAYS:]:
+                self._fence(day, schema)
+            list(self._threads.map(lambda name: self._conform(name, schema, revision), self._names()))
+        except _LossError as error:
+            # Another batch wrote such a value just before the change began.
+            place = schema.get_field_index(name := error.args[0])
+            self._widen(schema.set(place, self._schema.field(name)))
+        else:
+            self._write_head(replace(self._head, next_schema=None), schema)
+
+    def _fence(self, day: str, schema: pa.Schema) -> None:
+        """See to it that a date has an open part with the new columns."""
+        number = max(map(form.part_number, self._names(form.part_prefix(day))), default=0)
+        empty = Part(self._head.labels, day, {}, self._head.revision, is_open=True)
+        while True:
+            part = self._conform(name := form.part_name(day, number), schema, self._head.revision)
+            if part is None and self._files.swap(name, form.encode(schema.empty_table(), empty), None):
+                return
+            if part and part.is_open:
+                return
+            number += part is not None
+
+    def _conform(self, name: str, schema: pa.Schema, revision: int) -> Part | None:
+        while found := self._files.read(name):
+            if (part := self._parse(name, found[0])).revision >= revision:
+                return part
+            with self._parsing(name):
+                rows = form.rows_of(found[0])
+            part = replace(part, revision=revision)
+            if self._files.swap(name, form.encode(_conformed(rows, schema), part), found[1]):
+                return part
+        return None
 
 
-def _may_pass(error: BaseException) -> bool:
-    if not isinstance(error, Exception) or isinstance(error, TargetError | FileNotFoundError):
-        return False
-    return not is_refusal(error)
+def _as_many_as_fit(part: Part | None, new: list[Placed]) -> tuple[list[Placed], list[Placed]]:
+    held, size = (len(part.stamps), part.size) if part else (0, 0)
+    count = 0
+    for each in new[: MOST_FORECASTS - held]:
+        size += each.size
+        if size > MOST_BYTES and held + count:
+            break
+        count += 1
+    return new[:count], new[count:]
 
 
-def _file_name(forecast: Fitted) -> str:
-    """The digest tells forecasts apart, and the words are for people. Changing either would double stored rows."""
-    identity = forecast.identity()
-    words = [re.sub(r"[^A-Za-z0-9-]+", "_", "null" if text is None else text)[:24] for _, text in identity]
-    return f"forecast-{'-'.join(words)[:120]}-{key_of(identity)}.parquet"
+def _without(part: Part, content: bytes, gone: set[str], schema: pa.Schema) -> tuple[dict[str, Stamp], list[pa.Table]]:
+    """Give a part's stamps and rows, but for these series."""
+    stamps = {series: stamp for series, stamp in part.stamps.items() if series not in gone}
+    if not stamps:
+        return {}, []
+    rows, tables, start, end = _conformed(form.rows_of(content), schema), [], 0, 0
+    for series, stamp in part.stamps.items():
+        if series in gone:
+            tables.append(rows.slice(start, end - start))
+            start = end + stamp.rows
+        end += stamp.rows
+    if end != rows.num_rows:
+        raise ValueError("the stamps do not count these rows")
+    return stamps, [*tables, rows.slice(start)]
 
 
-def _encode(rows: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    pq.write_table(rows, sink)
-    return bytes(sink.getvalue())
+def _conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    arrays = []
+    for each in schema:
+        try:
+            has_it = each.name in rows.column_names
+            arrays.append(cast_column(rows[each.name], each.type) if has_it else pa.nulls(len(rows), each.type))
+        except CANNOT:
+            raise _LossError(each.name) from None
+    return pa.Table.from_arrays(arrays, schema=schema)

@@ -1,226 +1,212 @@
 """A Snowflake table as a target. Rows are loaded into a temporary table, and swapped in by one transaction."""
 
-import json
-import re
 import tempfile
+import threading
 import uuid
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import tenacity
-from snowflake.connector import errors
 
-from sweepfleet.cache.sources import snowflake_sessions as sessions
+from sweepfleet.base.values import key_of, spell
+from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.sources.base import SourceError, TransientError
 from sweepfleet.cache.sources.snowflake_login import find_login
-from sweepfleet.cache.sources.snowflake_types import exact_type, sql_type
-from sweepfleet.cache.targets.base import MODEL_ID, TargetError, UnfitError
-from sweepfleet.cache.targets.columns import Columns, Fitted
-from sweepfleet.cache.targets.table import TableTarget
-
-T = TypeVar("T")
-
-BACK_OFF = tenacity.wait_exponential(multiplier=1, max=15)
-
-_TRIES = 5
-_COMMENT = "Forecasts from sweepfleet, replaced by "
-
-
-class _RefusedError(TargetError):
-    """Snowflake refused a statement, perhaps for the sake of one row."""
+from sweepfleet.cache.sources.snowflake_sessions import BadValueError
+from sweepfleet.cache.store import Store
+from sweepfleet.cache.targets.base import MODEL_ID, RUN_DATE, ChangedError, TargetError
+from sweepfleet.cache.targets.casts import JSON
+from sweepfleet.cache.targets.columns import Columns, slot_of
+from sweepfleet.cache.targets.fitting import Placed
+from sweepfleet.cache.targets.rules import Author, Stamp
+from sweepfleet.cache.targets.snowflake_session import RefusedError, TargetSession
+from sweepfleet.cache.targets.snowflake_sql import definitions, literal, quoted, sql_type
+from sweepfleet.cache.targets.snowflake_table import TargetTable
+from sweepfleet.cache.targets.stamp_log import StampLog
+from sweepfleet.cache.targets.target import Target
 
 
-class SnowflakeTarget(TableTarget):
-    def __init__(self, name: str, parts: Sequence[str], connection: str | None) -> None:
-        super().__init__(name)
-        self._parts, self._connection = parts, connection
-        self._table = ".".join(map(_quoted, parts))
-        self._session: sessions.Session | None = None
-        self._scratch = ""
+class SnowflakeTarget(Target):
+    def __init__(
+        self,
+        name: str,
+        author: Author,
+        parts: Sequence[str],
+        connection: str | None,
+        store: Store,
+        cancel: threading.Event,
+    ) -> None:
+        super().__init__(name, author)
+        try:
+            folder = f"targets/{key_of(find_login(connection).identity()['account'], parts)}"
+        except SourceError as error:
+            raise TargetError(f"The target {name} cannot be written. {error}") from None
+        self._session = TargetSession(name, parts[:2], connection, cancel)
+        self._table = TargetTable(name, parts, self._session, lambda: Lease(store, folder).held(cancel))
+        self._log, self._run = StampLog(store.locate(folder)), self._session.run
+        self._columns = self._first
+        # The rows that each forecast of a date would replace, when they were last counted.
+        self._counts: dict[str, dict[str, int]] = {}
+
+    @property
+    def waiting_for(self) -> str | None:
+        return self._session.waiting_for
 
     def close(self) -> None:
-        # The session has another schema now, so no query may have it. Its temporary objects end with it.
-        if session := self._session:
-            self._session = None
-            sessions.discard(session)
+        self._session.close()
+        self._log.close()
 
-    def _find_columns(self) -> Columns | None:
-        return self._attempt(self._describe)
+    def _read_columns(self) -> Columns | None:
+        found = self._table.columns(self._first.labels)
+        self._columns = found or self._first
+        return found
 
-    def _describe(self) -> Columns | None:
-        database, schema, table = self._parts
-        found = self._run(
-            f"select comment from {_quoted(database)}.information_schema.tables "
-            "where table_catalog = ? and table_schema = ? and table_name = ?",
-            [database, schema, table],
-        ).fetchall()
-        if not found:
-            return None
-        described = self._run(f"select * from {self._table} limit 0").description
-        fields = [pa.field(column.name, exact_type(column) or pa.null()) for column in described]
-        if unknown := [field.name for field in fields if not sql_type(field.type)]:
+    def _create(self, schema: pa.Schema) -> None:
+        self._table.create(schema, self._first.labels, self._author.fleet)
+
+    def _can_have(self, field: pa.Field) -> bool:
+        old = None if self._columns is self._first else self._columns.fields.get(field.name.lower())
+        return bool(sql_type(field.type)) and (old is None or self._table.can_retype(old, field.type))
+
+    def _widen(self, schema: pa.Schema) -> None:
+        self._table.widen(self._columns, schema)
+
+    def _days(self, after: str | None = None) -> set[str]:
+        if (field := self._columns.fields.get(RUN_DATE)) is None or RUN_DATE not in map(
+            str.lower, self._columns.labels
+        ):
+            return {""}
+        later = f" where {quoted(field.name)} > cast(? as {sql_type(field.type)})" if after else ""
+        sql = f"select distinct {quoted(field.name)} from {self._table.sql_name}{later}"
+        found = self._session.attempt(lambda: self._run(sql, [after] if after else None).fetchall())
+        return {spell(day) or "" for (day,) in found}
+
+    def _is_stamped(self, day: str) -> bool:
+        return bool(self._table.first_fleet or self._log.read(day))
+
+    def _stamps(self, day: str, placed: Sequence[Placed] | None = None) -> Mapping[str, Stamp]:
+        """The table says which rows there are, and the log who wrote them."""
+        logged, unknown = self._log.read(day), Stamp(0, self._table.first_fleet)
+        counts = self._session.attempt(lambda: self._count(day, placed))
+        if placed is None:
+            return {series: logged.get(series, unknown)._replace(rows=rows) for series, rows in counts.items()}
+        self._counts[day], asked = counts, {each.slot.series for each in placed}
+        if not asked.issuperset(counts):
             raise TargetError(
-                f'The column "{unknown[0]}" of {self.name} has a type that forecasts cannot be written to. '
-                "Use numbers, text, booleans, dates, times and timestamps."
+                f"{self.name} takes different keys for the same one, so a subset would replace another's rows. "
+                "Give its key columns no collation."
             )
-        # A table that the user made does not say which of its columns are labels.
-        labels, comment = self._labels.names, found[0][0] or ""
-        if comment.startswith(_COMMENT):
-            with suppress(ValueError):
-                labels = json.loads(comment.removeprefix(_COMMENT))
-        return Columns(self.name, pa.schema(fields), labels)
+        known = (series for series in asked if series in logged or series in counts)
+        return {series: logged.get(series, unknown)._replace(rows=counts.get(series, 0)) for series in known}
 
-    def _offer_columns(self, schema: pa.Schema) -> None:
-        if unknown := [field for field in schema if not sql_type(field.type)]:
-            raise UnfitError(
-                f'The column "{unknown[0].name}" is {unknown[0].type}, which cannot be written to Snowflake. '
-                "Give numbers, text, booleans, dates, times or timestamps from `predict`."
-            )
-        comment = _literal(_COMMENT + json.dumps(self._labels.names))
-        create = f"create table if not exists {self._table} ({_definitions(schema)}) comment = {comment}"
-        try:
-            self._attempt(lambda: self._run(create))
-        except _RefusedError as error:
-            self._try_writing()
-            raise UnfitError(f"{self.name} cannot be made with the forecast's columns. {error.__cause__}") from None
+    def _count(self, day: str, placed: Sequence[Placed] | None) -> dict[str, int]:
+        fields = [self._columns.fields[name.lower()] for name in self._columns.labels]
+        keys, table = [f"target.{quoted(field.name)}" for field in fields], f"{self._table.sql_name} as target"
+        labels, matches, values = self._matching(day, placed)
+        sql = f"select {', '.join([*keys, 'count(*)'])} from {table}, {labels} where {matches}"
+        found = self._run(f"{sql} group by {', '.join(keys)}" if keys else sql, values).fetchall()
+        return {slot_of(dict(zip(self._columns.labels, row, strict=False))).series: row[-1] for row in found}
 
-    def _try_writing(self) -> None:
-        if columns := self._columns:
-            self._attempt(lambda: self._swap(self._table, columns, []))
+    def _matching(self, day: str, placed: Sequence[Placed] | None) -> tuple[str, str, list[str | None]]:
+        """Give a list of labels, the condition that joins the target to it, and the values to bind in both."""
+        names = [name.lower() for name in self._columns.labels]
+        listed = [name for name in names if name != RUN_DATE and placed]
+        # The date is compared with a constant, so that Snowflake reads no other date's rows.
+        others = {name: f"labels.C{place}" for place, name in enumerate(listed)}
+        others |= {RUN_DATE: "?"} if RUN_DATE in names else {}
+        values = [spell(each.labels[name]) for each in placed or () for name in listed]
+        fields = self._columns.fields
+        matches = [
+            f"target.{quoted(fields[name].name)} is not distinct from cast({other} as {sql_type(fields[name].type)})"
+            for name, other in others.items()
+        ]
+        rows = ", ".join([f"(0{', ?' * len(listed)})"] * (len(placed) if placed else 1))
+        labels = f"(values {rows}) as labels (ANY_ROW{''.join(f', C{place}' for place in range(len(listed)))})"
+        return labels, " and ".join(matches) or "true", values + [day or None] * (RUN_DATE in names)
+
+    def _try_writing(self, columns: Columns | None) -> None:
+        def probe(table: str, model_id: str) -> None:
+            self._load(pa.table({"C0": pa.array([], pa.string())}))
+            self._run(f"insert into {table} ({quoted(model_id)}) select C0 from {self._session.scratch}")
+            # Snowflake checks the right before it waits for the lock, and the training need not wait with it.
+            self._run(f"delete from {table} where false", waits=False)
+
+        if columns:
+            self._session.attempt(lambda: probe(self._table.sql_name, columns.fields[MODEL_ID].name))
             return
         # The table's own columns are not known yet, and a temporary one would need no right to create tables.
-        probe = f"SWEEPFLEET_PROBE_{uuid.uuid4().hex.upper()}"
-        schema = pa.schema([("LABEL", pa.string()), (MODEL_ID.upper(), pa.string())])
-        self._attempt(lambda: self._run(f"create table if not exists {probe} ({_definitions(schema)})"))
+        name = f"SWEEPFLEET_PROBE_{uuid.uuid4().hex.upper()}"
+        self._session.attempt(lambda: self._run(f"create table if not exists {name} (MODEL_ID VARCHAR)"))
         try:
-            self._attempt(lambda: self._swap(probe, Columns(probe, schema, ["LABEL"]), []))
+            self._session.attempt(lambda: probe(name, "MODEL_ID"))
         finally:
-            self._attempt(lambda: self._run(f"drop table if exists {probe}"))
+            self._session.attempt(lambda: self._run(f"drop table if exists {name}"))
 
-    def _write(self, columns: Columns, forecasts: Sequence[Fitted]) -> list[str | None]:
+    def _write(self, columns: Columns, day: str, fitted: Sequence[Placed]) -> Iterator[tuple[Placed, str | None]]:
+        self._table.sign(columns, self._author.fleet)
         try:
-            self._attempt(lambda: self._swap(self._table, columns, forecasts))
-        except _RefusedError as error:
-            if len(forecasts) == 1:
-                self._try_writing()
-                return [f"{error.__cause__} Make the forecast fit the types and constraints of {self.name}."]
-            half = len(forecasts) // 2
-            return self._write(columns, forecasts[:half]) + self._write(columns, forecasts[half:])
-        return [None] * len(forecasts)
+            self._session.attempt(lambda: self._swap(day, fitted))
+        except RefusedError as error:
+            if (now := self._read_columns()) and not now.schema.equals(columns.schema):
+                raise ChangedError from error
+            if not isinstance(error.__cause__, BadValueError):
+                raise
+            if len(fitted) == 1:
+                yield fitted[0], f"{error.__cause__} Make the forecast fit the types and constraints of {self.name}."
+            else:
+                yield from self._write(columns, day, fitted[: len(fitted) // 2])
+                yield from self._write(columns, day, fitted[len(fitted) // 2 :])
+        else:
+            yield from ((each, None) for each in fitted)
 
-    def _swap(self, table: str, columns: Columns, forecasts: Sequence[Fitted]) -> None:
+    def _swap(self, day: str, fitted: Sequence[Placed]) -> None:
         """Replace the forecasts' rows. Doing it twice does no harm, so it may follow a commit whose answer was lost."""
-        names = columns.schema.names
-        self._load(_with_markers(columns.schema, forecasts))
-        labels = {name.lower() for name in columns.labels}
-        matches = [
-            f"{table}.{_quoted(name)} is not distinct from markers.C{place}"
-            for place, name in enumerate(names)
-            if name.lower() in labels
-        ]
+        expected = sum(self._counts[day].get(each.slot.series, 0) for each in fitted)
+        tables = [each.rows for each in fitted if each.rows]
+        insert = self._prepare_insert(pa.concat_tables(tables, promote_options="default")) if tables else None
+        labels, matches, values = self._matching(day, fitted)
         self._run("begin")
         try:
-            # The DELETE locks the table until the commit, so two batches take turns.
-            self._run(
-                f"delete from {table} using (select * from {self._scratch} where MARKER) as markers "
-                f"where {' and '.join(matches) or 'true'}"
-            )
-            inserted = self._run(
-                f"insert into {table} ({', '.join(map(_quoted, names))}) "
-                f"select {', '.join(f'C{place}' for place in range(len(names)))} from {self._scratch} where not MARKER"
-            )
-            _require_count(inserted.rowcount, sum(forecast.rows.num_rows for forecast in forecasts))
+            # A DELETE locks the table until the commit, but Snowflake does not promise that of one that finds no row.
+            if insert and not expected:
+                expected = self._run(f"{insert} limit 1").rowcount
+            delete = f"delete from {self._table.sql_name} as target using {labels} where {matches}"
+            if self._run(delete, values).rowcount > expected:
+                raise ChangedError
+            if insert:
+                _require_count(self._run(insert).rowcount, sum(map(len, tables)))
+            self._log.append(day, {each.slot.series: self._stamp(each) for each in fitted})
             self._run("commit")
         except BaseException:
-            try:
-                self._run("rollback")
-            except Exception:
-                # The next DDL statement on this session would commit the DELETE.
-                self.close()
+            self._session.roll_back()
             raise
+
+    def _prepare_insert(self, rows: pa.Table) -> str:
+        """Load the rows, and give the statement that inserts them."""
+        texts = [each.cast(pa.string()) if each.type == JSON else each for each in rows.columns]
+        self._load(pa.table(texts, [f"C{place}" for place in range(len(texts))]))
+        values = (f"parse_json(C{n})" if kind == JSON else f"C{n}" for n, kind in enumerate(rows.schema.types))
+        into = f"{self._table.sql_name} ({', '.join(map(quoted, rows.column_names))})"
+        return f"insert into {into} select {', '.join(values)} from {self._session.scratch}"
 
     def _load(self, rows: pa.Table) -> None:
         """Put these rows, and no others, into the temporary table."""
-        self._run(f"create or replace temporary table {self._scratch} ({_definitions(rows.schema)})")
+        scratch = self._session.scratch
+        self._run(f"create or replace temporary table {scratch} ({definitions(rows.schema)})")
         with tempfile.TemporaryDirectory(prefix="sweepfleet-") as folder:
             file = Path(folder, f"{uuid.uuid4().hex}.parquet")
             pq.write_table(rows, file)
-            self._run(f"put {_literal(f'file://{file}')} @{self._scratch} auto_compress = false overwrite = true")
+            self._run(f"put {literal(f'file://{file}')} @{scratch} auto_compress = false overwrite = true")
         values = ", ".join(f"$1:{field.name}::{sql_type(field.type)}" for field in rows.schema)
         # Without logical types Snowflake misreads timestamps, and by default it takes binary values for text.
         self._run(
-            f"copy into {self._scratch} from (select {values} from @{self._scratch}/{file.name}) "
+            f"copy into {scratch} from (select {values} from @{scratch}/{file.name}) "
             "file_format = (type = parquet use_logical_type = true binary_as_text = false null_if = ()) purge = true"
         )
-        _require_count(self._run(f"select count(*) from {self._scratch}").fetchone()[0], rows.num_rows)
-
-    def _run(self, sql: str, values: Sequence[str] | None = None) -> Any:
-        assert self._session is not None
-        return self._session.cursor().execute(sql, values)
-
-    def _attempt(self, work: Callable[[], T]) -> T:
-        """Do the work, from its start and in a new session if a fault may pass."""
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(TransientError),
-            stop=tenacity.stop_after_attempt(_TRIES),
-            wait=BACK_OFF,
-            reraise=True,
-        )
-        try:
-            return retrying(lambda: self._in_session(work))
-        except SourceError as error:
-            raise TargetError(f"The target {self.name} cannot be written. {error}") from None
-
-    def _in_session(self, work: Callable[[], T]) -> T:
-        login = find_login(self._connection)
-        try:
-            if self._session is None:
-                self._session = sessions.take(login)
-                self._prepare_session()
-            return work()
-        except (errors.Error, OSError) as error:
-            self.close()
-            explained = sessions.explain(error, login)
-            if isinstance(explained, TransientError):
-                raise explained from None
-            raise _RefusedError(
-                f"The target {self.name} cannot be written. {explained} Check that its database and schema exist, "
-                "that the connection has a warehouse, and that its role may create the table, or select from it, "
-                "insert and delete."
-            ) from explained
-
-    def _prepare_session(self) -> None:
-        self._scratch = f"SWEEPFLEET_LOAD_{uuid.uuid4().hex.upper()}"
-        self._run(f"use schema {'.'.join(map(_quoted, self._parts[:2]))}")
-        self._run(f"create temporary stage {self._scratch}")
-
-
-def _with_markers(schema: pa.Schema, forecasts: Sequence[Fitted]) -> pa.Table:
-    """Give the rows under plain names, and a marker with the labels of each forecast, since one may have no rows."""
-    markers = [pa.array([forecast.labels.get(field.name) for forecast in forecasts], field.type) for field in schema]
-    rows = pa.concat_tables([pa.Table.from_arrays(markers, schema=schema), *(each.rows for each in forecasts)])
-    is_marker = pa.chunked_array([pa.repeat(True, len(forecasts)), pa.repeat(False, rows.num_rows - len(forecasts))])
-    return rows.rename_columns([f"C{place}" for place in range(len(schema))]).append_column("MARKER", is_marker)
+        _require_count(self._run(f"select count(*) from {scratch}").fetchone()[0], rows.num_rows)
 
 
 def _require_count(found: int, sent: int) -> None:
     if found != sent:
         raise TransientError(f"Snowflake took {found:,} of {sent:,} rows, so none were replaced. Run again.")
-
-
-def _definitions(schema: pa.Schema) -> str:
-    # In capitals, a plain name can be queried without quotes.
-    names = [name.upper() if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_$]*", name) else name for name in schema.names]
-    return ", ".join(f"{_quoted(name)} {sql_type(kind)}" for name, kind in zip(names, schema.types, strict=True))
-
-
-def _quoted(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
-def _literal(text: str) -> str:
-    return "'" + text.replace("\\", "\\\\").replace("'", "''") + "'"

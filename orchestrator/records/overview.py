@@ -89,7 +89,9 @@ def seconds_left(batch: BatchState) -> float | None:
         return batch.seconds_left()
     starts = [span.started for lane in batch.lanes for span in lane.spans if span.task == "forecast"]
     left = sum(each.forecast is not None and each.forecast.state in STATES[:4] for each in batch.subsets)
-    made = sum(each.forecast is not None and each.forecast.state in ("done", "fallback") for each in batch.subsets)
+    made = sum(
+        each.forecast is not None and each.forecast.state in ("done", "fallback", "kept") for each in batch.subsets
+    )
     return (batch.updated - min(starts)) / made * left if starts and made else None
 
 

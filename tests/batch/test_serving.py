@@ -36,8 +36,8 @@ def predict(model, data):
             raise ValueError("no holidays are known")
         case "no table":
             return [1, 2]
-        case "other columns":
-            return pa.table({"guess": [1.0]})
+        case "other types":
+            return pa.table({"units": ["many"]})
         case "prepared":
             return data.prepared
     return pd.DataFrame({"ahead": [1, 2], "units": level(model), "scale": model.saved["scale"]})
@@ -170,7 +170,7 @@ def test_a_look_at_the_past_changes_neither_what_serves_nor_the_nights(workspace
 
 @pytest.mark.parametrize(
     ("mood", "cause"),
-    [("raises", "ValueError: no holidays are known"), ("other columns", "guess")],
+    [("raises", "ValueError: no holidays are known"), ("other types", "has text there")],
 )
 def test_a_forecast_that_fails_names_the_cause_and_the_others_go_on(workspace, mood, cause):
     workspace.set_sales({"amer": [1, 2], "emea": [1, 2]})

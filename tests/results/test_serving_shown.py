@@ -151,3 +151,31 @@ def test_batch_that_only_predicts_tells_of_each_forecast_and_of_no_training(hist
     lines = printed(lambda out: print_ending(out, state, history.records.store))
     assert (lines[0], lines[2]) == ("subset forecast rows model", f"region=amer done 7 {model}")
     assert [line for line in lines if "ailed:" in line] == ["Forecast failed: region=emea"]
+
+
+def test_kept_forecasts_are_shown_with_their_reason_and_are_no_failure(history, command, tmp_path):
+    history.batch(ago=900).done("amer").end()
+    batch = predicted(history).forecast("amer").end()
+    kept = ForecastState(state="kept", reason="The fleet has issued later ones.")
+    state = history.records.batch(batch.id)
+    state = state.model_copy(update={"subsets": (state.subsets[0].model_copy(update={"forecast": kept}),)})
+    history.records.save_batch(state)
+
+    ending = printed(lambda out: print_ending(out, state, history.records.store))
+    assert "Forecasts to /out: 1 kept; 0 rows written." in ending
+    assert "forecast kept 1 The fleet has issued later ones. region=amer" in lines_of(command("status", "demand").out)
+    command("report", "demand", "--out", str(tmp_path / "report.html"))
+    assert '<li class="kept"><b>1</b> kept</li>' in (tmp_path / "report.html").read_text()
+
+
+def test_a_rollback_adds_accept_only_to_the_commands_for_earlier_dates(history, command):
+    history.batch(ago=3 * 86400).done("amer").end()
+    history.batch(ago=900, to="/out", params={"run_date": "2026-01-02"}).done("amer").forecast("amer").end()
+    predicted(history, "2026-01-03").forecast("amer").end()
+
+    out = command("rollback", "demand", "--subset", "region=amer").out
+
+    assert [line for line in lines_of(out) if line.startswith("sweepfleet")] == [
+        "sweepfleet predict FLEET.py --to /out --param=run_date=2026-01-02 --accept --subset=region=amer",
+        "sweepfleet predict FLEET.py --to /out --param=run_date=2026-01-03 --subset=region=amer",
+    ]

@@ -89,6 +89,14 @@ class Warehouse:
         """Answer the next queries with 503."""
         self._post("control", busy_answers=count)
 
+    def refuse(self, verb, code, sqlstate, times):
+        """Answer the next statements that start so with this error of Snowflake's."""
+        self._post("control", refusals=[(verb, code, sqlstate)] * times)
+
+    def session_parameters(self):
+        """Give those of the last sign-in."""
+        return self._post("control")["session_parameters"]
+
     def set_user_zones(self, **zones):
         self._post("control", user_zones=zones)
 
@@ -111,7 +119,7 @@ class Warehouse:
     def reset(self):
         """Empty the logs and lift every fault. Tables stay."""
         faults = {"refuse_logins": False, "delay": 0, "chunk_delay": 0, "failing_chunks": 0, "busy_answers": 0}
-        self._post("control", queries=[], logins=[], user_zones={}, most_chunks_at_once=0, **faults)
+        self._post("control", queries=[], logins=[], refusals=[], user_zones={}, most_chunks_at_once=0, **faults)
 
     def _save_chunk(self, columns, arrays):
         schema = pa.schema(

@@ -19,12 +19,15 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 
+import duckdb
 import jwt
 import pyarrow as pa
 import sqlglot
 import uvicorn
-from fakesnow import arrow, info_schema
+from fakesnow import arrow, info_schema, rowtype
 from fakesnow.converter import from_binding
+from fakesnow.cursor import FakeSnowflakeCursor
+from snowflake.connector.errors import ProgrammingError
 from sqlglot import exp
 from starlette.applications import Starlette
 from starlette.responses import FileResponse, JSONResponse, Response
@@ -54,6 +57,8 @@ state = {
     "expired_up_to": 0,
     "expiry_code": "390114",
     "busy_answers": 0,
+    "refusals": [],
+    "session_parameters": {},
     "user_zones": {},
     "canned": {},
 }
@@ -73,8 +78,26 @@ view_tables = {}
 def masked_timestamps(column, unmasked=arrow.timestamp_to_sf_struct):
     """fakesnow sends a NULL timestamp as a struct of nulls, where Snowflake sends a null struct."""
     column = column.combine_chunks()
+    column = column.cast(pa.timestamp("us")) if column.type.unit == "s" else column
     struct = unmasked(column.fill_null(pa.scalar(0, column.type)))
     return pa.StructArray.from_arrays(struct.flatten(), fields=list(struct.type), mask=column.is_null())
+
+
+def with_constraints(cursor, *arguments, unchecked=FakeSnowflakeCursor._execute, **options):
+    """fakesnow takes a broken constraint for a fault of its own."""
+    try:
+        return unchecked(cursor, *arguments, **options)
+    except duckdb.ConstraintException:
+        raise ProgrammingError("NULL result in a non-nullable column", 100072, "22000") from None
+
+
+def with_whole_seconds(described, describe=rowtype.describe_as_rowtype):
+    """fakesnow rounds the values of a TIMESTAMP(0), as Snowflake does, but cannot describe it."""
+    columns = describe([(name, kind.replace("TIMESTAMP_S", "TIMESTAMP"), *rest) for name, kind, *rest in described])
+    return [
+        column | ({"scale": 0} if kind == "TIMESTAMP_S" else {})
+        for column, (_, kind, *_) in zip(columns, described, strict=True)
+    ]
 
 
 def escaping(make_sql):
@@ -149,6 +172,7 @@ async def login(request):
     answer = json.loads((await server.login_request(request)).body)
     state["last_session"] += 1
     session = session_ids[answer["data"]["token"]] = state["last_session"]
+    state["session_parameters"] = asked.get("SESSION_PARAMETERS") or {}
     default_zone = state["user_zones"].get(asked.get("LOGIN_NAME"), "America/Los_Angeles")
     session_zones[session] = (asked.get("SESSION_PARAMETERS") or {}).get("TIMEZONE", default_zone)
     # Connector 5 insists on these.
@@ -221,6 +245,9 @@ async def query(request):
         state["busy_answers"] -= 1
         entry["status"] = "done"
         return Response(status_code=503)
+    if state["refusals"] and sql.startswith(state["refusals"][-1][0]):
+        entry["status"], (_, code, sqlstate) = "done", state["refusals"].pop()
+        return refusal(code, "The statement was refused.", sqlstate)
     clock = asyncio.get_running_loop().time
     began = clock()
     while state["delay_matching"] in sql and clock() < began + state["delay"] and entry["status"] == "running":
@@ -314,6 +341,8 @@ def end_with_parent():
 arrow.timestamp_to_sf_struct = masked_timestamps
 info_schema.insert_table_comment_sql = escaping(info_schema.insert_table_comment_sql)
 info_schema.insert_text_lengths_sql = escaping(info_schema.insert_text_lengths_sql)
+FakeSnowflakeCursor._execute = with_constraints
+server.describe_as_rowtype = with_whole_seconds
 server.from_binding = bound
 server.gcs_stage_info = stage_on_this_server
 admin = server.shared_fs.connect("DB", "PUBLIC")

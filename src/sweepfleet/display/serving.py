@@ -32,16 +32,26 @@ def print_rollback(rollback: Rollback, fleet: str) -> None:
     else:
         print("\nThese forecasts came from a withdrawn model, and stay until you replace them:")
     by_batch: dict[str, list[WithdrawnForecast]] = defaultdict(list)
+    # Only --accept replaces the rows of a date before the latest. It waives other guards too, so the latest lacks it.
+    latest: dict[str, str] = defaultdict(str)
     for forecast in rollback.forecasts:
+        latest[forecast.to] = max(latest[forecast.to], _run_date(forecast))
         by_batch[forecast.batch].append(forecast)
     for batch, forecasts in by_batch.items():
         labels = [label_of(each.subset) for each in forecasts]
         words = ["sweepfleet", "predict", fleet if fleet.endswith(".py") or ":" in fleet else "FLEET.py"]
         words += ["--to", forecasts[0].to]
         words += [f"--param={name}={value}" for name, value in forecasts[0].params.items() if value is not None]
+        is_past = _run_date(forecasts[0]) < latest[forecasts[0].to]
+        words += ["--accept"] * is_past
         if len(labels) <= _SUBSETS_IN_A_COMMAND:
             words += [f"--subset={label}" for label in labels]
             what = "To replace them:"
         else:
             what = "--json lists them. To predict every subset again:"
-        print(harmless(f"  {counted(len(labels), 'subset')} of the batch {batch}. {what}\n    {shlex.join(words)}"))
+        whose = f"{counted(len(labels), 'subset')} of the batch {batch}{', for an earlier run date' * is_past}"
+        print(harmless(f"  {whose}. {what}\n    {shlex.join(words)}"))
+
+
+def _run_date(forecast: WithdrawnForecast) -> str:
+    return str(forecast.params.get("run_date", ""))

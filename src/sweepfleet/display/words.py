@@ -28,6 +28,7 @@ STYLES: Mapping[str, str] = {
     "not_run": "yellow dim",
     "stale": "yellow",
     "fallback": "yellow",
+    "kept": "yellow",
     "no_model": "red",
 }
 
