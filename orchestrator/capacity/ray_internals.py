@@ -2,10 +2,12 @@
 
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from subprocess import list2cmdline
 from typing import Any
 
 from ray._private import ray_constants, services, utils, worker
@@ -21,6 +23,7 @@ from sweepfleet.base.overrides import attributes_set, environment_set
 from sweepfleet.orchestrator.capacity.shapes import NOTHING, Amount
 
 HEAD_RESOURCE = "node:__internal_head__"
+LOOPBACK = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
 _GROUP_RESOURCE = re.compile(r"(CPU|GPU|memory)_group_([0-9a-f]+)")
 _STATUS = autoscaler_pb2.NodeStatus  # type: ignore[attr-defined]
 # With no dashboard its agent has no work, yet a raylet waits over a second for it, and insists on some such process.
@@ -99,20 +102,23 @@ def detect_resources() -> Amount:
 
 
 @contextmanager
-def on_loopback(**variables: str) -> Iterator[None]:
+def on_loopback(launcher: str, variables: Mapping[str, str]) -> Iterator[None]:
     """Make a Ray that is started in this block listen on loopback, and connect to nothing else.
 
-    Its processes get `variables`. Those that other threads start meanwhile do not.
+    Its processes get `variables`. Those that other threads start meanwhile do not. The script `launcher` starts each
+    worker, and is given the script and the arguments that would have done so.
     """
     popen: Any = services.ConsolePopen
 
     def start_process(command: list[str], *, env: Mapping[str, str], **options: Any) -> Any:
         flags = _WITHOUT_AGENT if services.RAYLET_EXECUTABLE in command else ()
+        python = f"--python_worker_command={list2cmdline([sys.executable])} "
+        command = [each.replace(python, f"{python}{list2cmdline([launcher])} ") for each in command]
         # Prefect cancels by a SIGTERM to the whole process group, and the batch needs Ray in order to stop.
         return popen([*command, *flags], env={**env, **variables}, process_group=0, **options)
 
     with (
-        environment_set(**{ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}),
+        environment_set(**LOOPBACK),
         # Ray reads that variable once, on import, and that has happened by now.
         attributes_set(ray_constants, ENABLE_RAY_CLUSTER=False),
         # Even with the dashboard and usage reports off, this process starts, and probes the clouds' metadata addresses.

@@ -15,16 +15,17 @@ from urllib.parse import urlsplit
 import ray
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.base.overrides import environment_set
+from sweepfleet.base.overrides import environment_set, steady_environment
 from sweepfleet.orchestrator.capacity import this_machine
 from sweepfleet.orchestrator.capacity.ray_internals import (
+    LOOPBACK,
     is_ray_client,
     on_loopback,
     without_crash_handler,
     without_notices,
     without_uv,
 )
-from sweepfleet.orchestrator.cluster import janitor
+from sweepfleet.orchestrator.cluster import fork_client, janitor
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 
 # Rows reach trials through files, so the object store carries only small messages.
@@ -51,6 +52,12 @@ class _Shared:
 def is_embedded(settings: ClusterSettings) -> bool:
     """Say whether a batch with these settings runs on a Ray that sweepfleet starts on this machine."""
     return settings.address is None and (_Shared.users > 0 or not ray.is_initialized())
+
+
+def embedded_environment() -> dict[str, str]:
+    """Give the variables with which a Ray on this machine starts its processes."""
+    with steady_environment:
+        return {**os.environ, **LOOPBACK, **_EMBEDDED_SWITCHES}
 
 
 def refuse_ray_client(address: str | None, named_in: str = "cluster.address") -> None:
@@ -125,7 +132,7 @@ def _start(_: ClusterSettings, cleanup: ExitStack) -> None:
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     folder = cleanup.enter_context(janitor.tended_folder())
     machine = this_machine()
-    with on_loopback(**{janitor.MARK: folder}), environment_set(**_EMBEDDED_SWITCHES):
+    with on_loopback(fork_client.__file__, {janitor.MARK: folder}), environment_set(**_EMBEDDED_SWITCHES):
         try:
             ray.init(
                 "local",

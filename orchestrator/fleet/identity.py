@@ -92,6 +92,13 @@ def model_users(fleet: Fleet, root: Path, import_paths: Sequence[Path]) -> dict[
     }
 
 
+def libraries_of(functions: Sequence[Any], root: Path, import_paths: Sequence[Path]) -> list[str]:
+    """Give the full names of what the functions import from libraries, such as "sklearn.linear_model.Ridge"."""
+    sources = Sources(import_paths)
+    Fingerprinter(root, sources, SideEffects(sources, None)).value(functions)
+    return sorted(set(sources.libraries().values()))
+
+
 def _digest(file: Path) -> str:
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()[:32]

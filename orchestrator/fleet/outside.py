@@ -22,7 +22,7 @@ def outside_parts(sources: Sources) -> dict[str, str]:
     }
     # A path or an address differs from one machine to the next, and a URL may hold a password.
     parts = {f"${name}": key_of(value) for name, value in sorted(values.items()) if value and "/" not in value}
-    for package in sorted(set(sources.libraries().values()) - {"sweepfleet"}):
+    for package in sorted({each.partition(".")[0] for each in sources.libraries().values()} - {"sweepfleet"}):
         if digest := _built_from_source(package):
             parts[f"the library {package}"] = digest
     return parts

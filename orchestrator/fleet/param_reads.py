@@ -29,7 +29,7 @@ class ParamReads:
 
 def param_reads(prepare: Any, train: Any, sources: Sources, sourceless: Iterable[types.CodeType]) -> ParamReads:
     """`sources` has been shown all the code of training, but for the `sourceless`, such as a notebook's."""
-    flow = _Flow(sources)
+    flow = _DataFlow(sources)
     data = [_data_parameter(prepare, 0, sources)] if prepare else []
     data.append(_data_parameter(train, 1, sources))
     run_date = flow.may_read_date(data) or any(map(_bytecode_may_read_date, sourceless))
@@ -62,7 +62,7 @@ def _data_parameter(function: Any, position: int, sources: Sources) -> tuple[_Fu
     return None
 
 
-class _Flow:
+class _DataFlow:
     """Follows a value through local variables and into the user's own functions."""
 
     def __init__(self, sources: Sources) -> None:
@@ -72,7 +72,9 @@ class _Flow:
         self._functions: dict[str, list[ast.AST]] = defaultdict(list)
         self._loads: dict[tuple[ast.AST, str], list[ast.expr]] = defaultdict(list)
         self._bindings: dict[str, list[ast.AST]] = defaultdict(list)
-        self._libraries = {name for name, package in sources.libraries().items() if package not in _CARRIERS}
+        self._libraries = {
+            name for name, full in sources.libraries().items() if full.partition(".")[0] not in _CARRIERS
+        }
         self._is_dynamic = False
         for node in {*self._parents, *sources.shown}:
             match node:

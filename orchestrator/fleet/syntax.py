@@ -89,13 +89,13 @@ class Sources:
         ]
 
     def libraries(self) -> dict[str, str]:
-        """Give the names that the `shown` code imports from outside the user's files, each with its package."""
+        """Give the names that the `shown` code imports from outside the user's files, each with its full name."""
         found: dict[str, str] = {}
         for node, file in ((node, file) for top, file in self.shown.items() for node in ast.walk(top)):
             if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 for alias in () if self._imports(file, node) else node.names:
-                    package = (getattr(node, "module", None) or alias.name).partition(".")[0]
-                    found |= dict.fromkeys(defined(alias), package)
+                    module = ".".join(filter(None, (getattr(node, "module", None), alias.name)))
+                    found |= dict.fromkeys(defined(alias), module)
         return found
 
     def imported(self, file: Path, nodes: Sequence[ast.AST]) -> frozenset[Path]:

@@ -8,6 +8,9 @@ from sweepfleet.orchestrator.capacity import LaneShape
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
+# The sockets from which a process, and a driver's hosts, are forked. cluster/fork_client.py reads the first.
+FORK_SERVER, HOST_FORK_SERVER = "SWEEPFLEET_FORK_SERVER", "SWEEPFLEET_HOST_FORK_SERVER"
+
 # Ray would record each call for its dashboard, at a cost in every process and in the head's memory.
 WITHOUT_TASK_EVENTS = {"enable_task_events": False}
 
@@ -26,6 +29,8 @@ DRIVER_ENVIRONMENT = {
 
 def host_environment(shape: LaneShape) -> dict[str, str]:
     variables = dict.fromkeys(_THREAD_VARIABLES, str(max(1, math.floor(shape.trial.cpu))))
+    if server := os.environ.get(HOST_FORK_SERVER):
+        variables[FORK_SERVER] = server
     if shape.trial.gpu:
         # Deterministic mode needs this. Torch reads it once in a process, so a trial would set it too late.
         variables[_CUBLAS] = os.environ.get(_CUBLAS, ":4096:8")

@@ -85,6 +85,8 @@ class HostSlot:
     def replace(self) -> None:
         self.kill()
         if not self._closed:
+            # The next host needs its memory, and is forked only if this one has gone.
+            psutil.wait_procs(filter(None, [self._process]), timeout=1)
             self._start()
 
     def close(self) -> None:
@@ -157,7 +159,7 @@ class HostSlot:
         self._failed_starts = 0
         pid, self.watchdog.gpus = answer
         try:
-            self._process = psutil.Process(pid)
+            self._process = self.watchdog.host = psutil.Process(pid)
         except psutil.NoSuchProcess:
             self.replace()
 

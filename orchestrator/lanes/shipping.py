@@ -65,9 +65,8 @@ class Delivered:
 
     def environment(self) -> dict[str, str]:
         """Lets a trial's own actors and Train workers import the project too."""
-        inherited = filter(None, [os.environ.get("PYTHONPATH")])
         return {
-            "PYTHONPATH": os.pathsep.join([*map(str, self.import_paths), *inherited]),
+            "PYTHONPATH": python_path(self.import_paths),
             "PYTHONDONTWRITEBYTECODE": "1",
             "TUNE_ORIG_WORKING_DIR": str(self.root),
         }
@@ -100,6 +99,10 @@ class Delivered:
 
     def _unpickle(self, content: bytes) -> Any:
         return _Unpickler(content, self.origin, self.origin if self.origin.is_dir() else self.root).load()
+
+
+def python_path(import_paths: Sequence[Path]) -> str:
+    return os.pathsep.join(filter(None, [*map(str, import_paths), os.environ.get("PYTHONPATH")]))
 
 
 def _forget_classes() -> None:

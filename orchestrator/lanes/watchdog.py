@@ -12,11 +12,11 @@ import psutil
 from sweepfleet.base.units import format_duration
 
 IDLE_SECONDS = 30 * 60.0
+MARK = "SWEEPFLEET_HOST"
 
 _LOOKS = 10
 # A process of Ray's that only waits uses about 1% of a core.
 _BUSY_SHARE = 0.04
-_MARK = "SWEEPFLEET_HOST"
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Watchdog:
 
     def __init__(self, idle_seconds: float, *, has_gpu: bool) -> None:
         self._idle_seconds, self._has_gpu, self._mark = idle_seconds, has_gpu, uuid.uuid4().hex
+        self.host: psutil.Process | None = None
         self.gpus: Sequence[str] = ()
         """The host's GPUs. Ray Train chooses its own, and then all of the node's count."""
         self.begin("the host", Timeout(""))
@@ -38,7 +39,7 @@ class Watchdog:
     def environment(self) -> dict[str, str]:
         """The host's actors and Ray Train workers are no children of it, but they inherit these variables."""
         # Without SPT_NOENV, Ray writes a process's title over the variables that other processes can read.
-        return {_MARK: self._mark, "SPT_NOENV": "1"}
+        return {MARK: self._mark, "SPT_NOENV": "1"}
 
     def begin(self, call: str, timeout: Timeout) -> None:
         self._call, self._timeout, self._began = call, timeout, time.monotonic()
@@ -64,19 +65,19 @@ class Watchdog:
         return f"{call} used no CPU or GPU and reported nothing for {format_duration(self._idle_seconds)}.{fix}"
 
     def _is_working(self) -> bool:
-        before, self._cpu = self._cpu, _cpu_seconds(self._mark)
+        before, self._cpu = self._cpu, _cpu_seconds(self.host, self._mark)
         enough, self._looked = _BUSY_SHARE * (time.monotonic() - self._looked), time.monotonic()
         if before is not None and any(used - before.get(each, 0) > enough for each, used in self._cpu.items()):
             return True
         return self._has_gpu and _gpu_is_busy(self.gpus)
 
 
-def _cpu_seconds(mark: str) -> dict[psutil.Process, float]:
-    """Give the CPU time of each marked process and each of its descendants, with that of children that have ended."""
+def _cpu_seconds(host: psutil.Process | None, mark: str) -> dict[psutil.Process, float]:
+    """Give the CPU time of the host, the marked processes and all their descendants, with that of ended children."""
     processes, used = set(), {}
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process not in processes and process.environ().get(_MARK) == mark:
+            if process not in processes and (process == host or process.environ().get(MARK) == mark):
                 processes |= {process, *process.children(recursive=True)}
     for process in processes:
         with suppress(psutil.Error):

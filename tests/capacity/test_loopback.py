@@ -11,7 +11,7 @@ def test_ray_takes_the_loopback_address_only_inside_the_block(monkeypatch):
     monkeypatch.setattr(services, "node_ip_address_from_perspective", lambda _: "the network's address")
     monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER")
 
-    with on_loopback():
+    with on_loopback("launcher.py", {}):
         assert ray.util.get_node_ip_address() == "127.0.0.1"
         assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
 
