@@ -31,7 +31,9 @@ def _has_server() -> bool:
     """Importing Prefect takes over a second, so it is asked only if a source of its settings may name a server."""
     home = Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()
     files = (home / "profiles.toml", Path("prefect.toml"), Path("pyproject.toml"), Path(".env"))
-    texts = (file.name.encode() + file.read_bytes().lower() for file in files if os.access(file, os.R_OK) and file.is_file())
+    texts = (
+        file.name.encode() + file.read_bytes().lower() for file in files if os.access(file, os.R_OK) and file.is_file()
+    )
     is_named = any(name.upper().startswith(("PREFECT_API", "PREFECT_PROFILE", "PREFECT__")) for name in os.environ)
     if not ("prefect" in sys.modules or is_named or any(b"prefect" in text for text in texts)):
         return False

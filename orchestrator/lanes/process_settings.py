@@ -29,7 +29,7 @@ _Pair = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]
 
 
 @dataclass(frozen=True)
-class _Group:
+class _SettingGroup:
     """Settings by key, which exist once `module` is imported. One that is `read` no more is written as `_ABSENT`."""
 
     module: str
@@ -116,7 +116,7 @@ def reset_libraries() -> None:
         pyplot.close("all")
 
 
-def _read() -> Iterator[tuple[_Group, Values]]:
+def _read() -> Iterator[tuple[_SettingGroup, Values]]:
     for group in _GROUPS:
         if module := sys.modules.get(group.module):
             # An older release lacks some settings, and so does a module that another thread is still importing.
@@ -124,7 +124,7 @@ def _read() -> Iterator[tuple[_Group, Values]]:
                 yield group, group.read(module)
 
 
-def _put_back(group: _Group, first: Values) -> None:
+def _put_back(group: _SettingGroup, first: Values) -> None:
     module = sys.modules[group.module]
     values = group.read(module)
     for key in first | values:
@@ -141,9 +141,9 @@ def _differ(one: Any, other: Any) -> bool:
         return True
 
 
-def _pairs(module: str, **pairs: _Pair) -> _Group:
+def _pairs(module: str, **pairs: _Pair) -> _SettingGroup:
     """Make a group from a getter and a setter for each key. Both are given the module."""
-    return _Group(
+    return _SettingGroup(
         module,
         lambda module: {key: _tried(get, module) for key, (get, _) in pairs.items()},
         lambda module, key, value: pairs[key][1](module, value),
@@ -175,28 +175,28 @@ def _list(name: str) -> _Pair:
     )
 
 
-def _mapping(module: str, name: str, copy: Callable[[Any], Values] = dict) -> _Group:
+def _mapping(module: str, name: str, copy: Callable[[Any], Values] = dict) -> _SettingGroup:
     def write(module: Any, key: Any, value: Any) -> None:
         if value is _ABSENT:
             del getattr(module, name)[key]
         else:
             getattr(module, name)[key] = value
 
-    return _Group(module, lambda module: copy(getattr(module, name)), write)
+    return _SettingGroup(module, lambda module: copy(getattr(module, name)), write)
 
 
-def _attributes(module: str, *paths: str) -> _Group:
+def _attributes(module: str, *paths: str) -> _SettingGroup:
     return _pairs(module, **{path: _attribute(path) for path in paths})
 
 
-def _decimal_context(get: Callable[[], decimal.Context]) -> _Group:
+def _decimal_context(get: Callable[[], decimal.Context]) -> _SettingGroup:
     def read(_: object) -> Values:
         context, names = get(), ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
         return {name: getattr(context, name) for name in names} | {
             name: dict(getattr(context, name)) for name in ("traps", "flags")
         }
 
-    return _Group("decimal", read, lambda _, key, to: setattr(get(), key, to))
+    return _SettingGroup("decimal", read, lambda _, key, to: setattr(get(), key, to))
 
 
 def _umask(_: object) -> int:
@@ -265,7 +265,7 @@ _GROUPS = (
     # First, since all else relies on them.
     _mapping("builtins", "__dict__"),
     _mapping("os", "environ"),
-    _Group(
+    _SettingGroup(
         "resource",
         lambda _: {each: resource.getrlimit(each) for each in _LIMITS},
         lambda _, *to: resource.setrlimit(*to),
@@ -291,7 +291,9 @@ _GROUPS = (
         digits=_called("get_int_max_str_digits", "set_int_max_str_digits"),
         **{name: _attribute(name) for name in ("stdin", "stdout", "stderr", "excepthook")},
     ),
-    _Group("signal", lambda _: {each: signal.getsignal(each) for each in _SIGNALS}, lambda _, *to: signal.signal(*to)),
+    _SettingGroup(
+        "signal", lambda _: {each: signal.getsignal(each) for each in _SIGNALS}, lambda _, *to: signal.signal(*to)
+    ),
     _pairs(
         "gc",
         enabled=(lambda _: gc.isenabled(), lambda _, to: gc.enable() if to else gc.disable()),
@@ -305,16 +307,20 @@ _GROUPS = (
             lambda _, to: multiprocessing.set_start_method(to, force=True),
         ),
     ),
-    _Group("logging", _read_loggers, _write_logger),
+    _SettingGroup("logging", _read_loggers, _write_logger),
     _pairs("logging", disabled=(lambda _: logging.root.manager.disable, lambda _, to: logging.disable(to))),
     _pairs("warnings", filters=(lambda _: list(warnings.filters), _write_filters)),
-    _Group("numpy", lambda numpy: numpy.geterr(), lambda numpy, key, to: numpy.seterr(**{key: to})),
+    _SettingGroup("numpy", lambda numpy: numpy.geterr(), lambda numpy, key, to: numpy.seterr(**{key: to})),
     _pairs("numpy", printing=(lambda np: np.get_printoptions(), lambda np, to: np.set_printoptions(**to))),
     _pairs("pyarrow", threads=_called("cpu_count", "set_cpu_count")),
     # Reading the backend in the usual way would choose one.
     _mapping("matplotlib", "rcParams", lambda params: {**dict(dict.items(params)), "backend": None}),
-    _Group("pandas", lambda pandas: dict(_flat(pandas.options.d)), lambda pandas, *option: pandas.set_option(*option)),
-    _Group("sklearn", lambda sklearn: sklearn.get_config(), lambda sklearn, key, to: sklearn.set_config(**{key: to})),
+    _SettingGroup(
+        "pandas", lambda pandas: dict(_flat(pandas.options.d)), lambda pandas, *option: pandas.set_option(*option)
+    ),
+    _SettingGroup(
+        "sklearn", lambda sklearn: sklearn.get_config(), lambda sklearn, key, to: sklearn.set_config(**{key: to})
+    ),
     # Torch's precision has three levels of settings. Each overwrites, or shows through, the ones below it.
     _attributes("torch.backends", "fp32_precision", "cudnn.fp32_precision", "mkldnn.fp32_precision"),
     _TORCH,
