@@ -22,7 +22,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweepfleet.cache.sources import SnowflakeSource, pull, transfer
+from sweepfleet.cache.rows.parquet import COMPRESSION, pull
+from sweepfleet.cache.sources import SnowflakeSource
 from sweepfleet.cache.sql import Query
 from tests.support.warehouse import Warehouse, column, warehouse
 
@@ -77,7 +78,7 @@ def write_it_bare(sql: str, path: Path) -> None:
         chunks = connection.cursor().execute(sql).get_result_batches()
         tables = (chunk.to_arrow(force_microsecond_precision=True, **exact) for chunk in chunks)
         first = next(tables)
-        with pq.ParquetWriter(path, first.schema, compression=transfer.COMPRESSION) as writer:
+        with pq.ParquetWriter(path, first.schema, compression=COMPRESSION) as writer:
             writer.write_table(first)
             for table in tables:
                 writer.write_table(table)

@@ -1,4 +1,4 @@
-"""Shows the memory and the open files of one scan into many subsets, in any order of rows.
+"""Shows what it costs to pull many subsets together, in any order of rows, and to find them unchanged.
 
     python -m benchmarks.scan [--mb 5000] [--subsets 10000] [--orders shuffled sorted skewed]
 
@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -20,11 +21,12 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweepfleet.cache.scan import Scan
-from sweepfleet.cache.snapshots import RowsRequest, Snapshots
+from sweepfleet.cache.rows.request import RowsRequest
+from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.sources import FilesSource
 from sweepfleet.cache.sql import Query
 from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.fleet.subsets import Subset
 
 ORDERS = ("shuffled", "sorted", "skewed")
 CHUNK_ROWS = 100_000
@@ -56,19 +58,23 @@ def measure(folder: Path, rows: int, subsets: int) -> str:
 
     threading.Thread(target=count_files, daemon=True).start()
     store, sql = Store(str(folder / "store")), "select * exclude (shop) from sales where shop = :shop"
-    snapshots = Snapshots(store, FilesSource(folder / "data"), pulls=4, place=lambda work: work(never), cancel=never)
-    needs = [({"shop": shop}, RowsRequest(Query(sql, {"shop": shop}), max_age=0)) for shop in range(subsets)]
-    wall, cpu = time.perf_counter(), time.process_time()
-    scan = Scan(snapshots, Query("select * from sales", {}), needs)
-    found = sum(scan.obtain(need)[0].rows for _, need in needs)
-    scan.join()
-    wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    shops, source = [Subset({"shop": shop}) for shop in range(subsets)], FilesSource(folder / "data")
+
+    def batch() -> tuple[int, float, float]:
+        wall, cpu = time.perf_counter(), time.process_time()
+        snapshots = Snapshots(store, source, pulls=4, place=lambda work: work(never), cancel=never)
+        found = snapshots.of(RowsRequest(Query(sql, {}), date.today()), shops)
+        total = sum((found.at_hand(shop) or found.obtain(shop)[0]).snapshot.rows for shop in shops)
+        found.close()
+        return total, time.perf_counter() - wall, (time.process_time() - cpu) / subsets * 1000
+
+    (found, wall, cpu), (_, _, unchanged) = batch(), batch()
     done.set()
     if found != rows:
         raise RuntimeError(f"The snapshots have {found:,} of {rows:,} rows.")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return (
-        f"{wall:7.1f} s wall{cpu:7.1f} s CPU{cpu / subsets * 1000:6.1f} ms of CPU a subset"
+        f"{wall:7.1f} s{cpu:6.2f} ms of CPU a subset ({unchanged:.2f} if unchanged){len(store.walk('')):6} objects"
         f"{peak / 1e6:6.0f} MB at peak{max(files):5} open files"
     )
 

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 from sweepfleet.cache.rows.access import SourceAccess
 from sweepfleet.cache.rows.index import Snapshot
@@ -15,8 +14,8 @@ __all__ = ["Snapshot", "Snapshots"]
 class Snapshots(SourceAccess):
     """One batch's view of one source. Training and forecasts that read the same query get the same rows."""
 
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._queries: dict[tuple[str | None, ...], QueryRows] = {}
         self._opening = threading.Lock()
 

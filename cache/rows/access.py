@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import pyarrow as pa
 
@@ -24,25 +25,24 @@ class SourceRunner(Protocol):
     def __call__(self, work: Callable[[threading.Event], T]) -> T: ...
 
 
+@dataclass
 class SourceAccess:
-    """With `read_only`, nothing is written to the store, not even a lease."""
+    """`pulls` is the limit on queries at once. With `read_only`, nothing is written to the store, not even a lease."""
 
-    def __init__(
-        self,
-        store: Store,
-        source: Source,
-        *,
-        pulls: int,
-        place: SourceRunner,
-        cancel: threading.Event,
-        read_only: bool = False,
-    ) -> None:
-        self.store, self.source, self.pulls, self.place, self.cancel = store, source, pulls, place, cancel
-        self.read_only, self.began = read_only, time.time()
-        self.identity, self.declared_zone = place(lambda _: (source.identity(), source.declared_zone()))
-        self._slots, self._asking = Slots(store, "queries", pulls), threading.Lock()
+    store: Store
+    source: Source
+    _: KW_ONLY
+    pulls: int
+    place: SourceRunner
+    cancel: threading.Event
+    read_only: bool = False
+
+    def __post_init__(self) -> None:
+        source, self.began = self.source, time.time()
+        self.identity, self.declared_zone = self.place(lambda _: (source.identity(), source.declared_zone()))
+        self._slots, self._asking = Slots(self.store, "queries", self.pulls), threading.Lock()
         self._zone: str | None = None
-        self._changes: dict[str, tuple[float, str | None]] = {}
+        self._answers: dict[str, dict[str, tuple[float, Any]]] = {}
 
     def slot(self) -> AbstractContextManager[None]:
         return nullcontext() if self.read_only else self._slots.held(self.cancel)
@@ -62,14 +62,20 @@ class SourceAccess:
             self._zone = self._zone or self.place(self.source.time_zone)
             return self._zone
 
-    def last_change(self, query: Query, along_with: Sequence[str]) -> tuple[float, str | None]:
-        """Give the source's token for the data that a query reads, after the time just before it was asked.
+    def ask_once(
+        self,
+        question: Callable[[Sequence[str], Mapping[str, str], threading.Event], Sequence[T]],
+        query: Query,
+        along_with: Sequence[str],
+    ) -> tuple[float, T]:
+        """Give the time just before the source was asked about a query, and its answer.
 
-        It is asked once, and the same question covers the statements `along_with`.
+        The same question covers the statements `along_with`, whose answers are kept for later.
         """
         with self._asking:
-            if query.sql not in self._changes:
-                asked, statements = time.time(), list({query.sql, *along_with} - self._changes.keys())
-                tokens = self.place(partial(self.source.last_changes, statements, query.tag))
-                self._changes |= {sql: (asked, token) for sql, token in zip(statements, tokens, strict=True)}
-            return self._changes[query.sql]
+            known = self._answers.setdefault(question.__name__, {})
+            if query.sql not in known:
+                asked, statements = time.time(), list({query.sql, *along_with} - known.keys())
+                answers = self.place(partial(question, statements, query.tag))
+                known |= {sql: (asked, answer) for sql, answer in zip(statements, answers, strict=True)}
+            return known[query.sql]

@@ -48,13 +48,14 @@ class JoinedQuery:
     dialect: Dialect
     keys: tuple[str, ...]
     number: str
-    ending: str
+    position: str | None
+    """The column with each row's place in its file, if the subset's own query would keep that order."""
     misses_empty: bool
     """An aggregate with no GROUP BY makes a row even of no rows. This query leaves such subsets out."""
 
     def rows(self, query: Query, subsets: Sequence[Mapping[str, Value]]) -> Query:
         """`query` gives the params and the tag."""
-        return self._filled(self.sql + self.ending, query, subsets)
+        return self._filled(self.sql, query, subsets)
 
     def counts(self, query: Query, subsets: Sequence[Mapping[str, Value]]) -> Query:
         sql = f"select {self.number}, count(*) as n from (\n{self.sql}\n) as q group by {self.number}"
@@ -112,8 +113,7 @@ class _Derivation:
         wanted = {use.span for use in uses(statement.sql, statement.dialect) if use.name in self._keys}
         _require(wanted == self._replaced.keys())
         sql = edited(statement.sql[: statement.tokens[-1].end + 1], [*self._edits, *self._replaced.items()])
-        ending = f" order by {position}" if position else ""
-        return JoinedQuery(sql, statement.dialect, tuple(self._keys), number, ending, self._misses_empty)
+        return JoinedQuery(sql, statement.dialect, tuple(self._keys), number, position, self._misses_empty)
 
     def _check_whole(self) -> None:
         statement, tree = self._statement, self._tree
@@ -310,8 +310,9 @@ class _Derivation:
         self._edits.append((self._statement.after(last), f" {text} "))
 
     def _keep_file_order(self, select: Node) -> str | None:
-        """DuckDB gives a filtered file's rows in their order, but a join shuffles them. So number them first.
+        """DuckDB gives a filtered file's rows in their order, but a join in several threads shuffles them.
 
+        Numbering the rows first keeps them in one thread. An ORDER BY would hold the whole result in memory.
         Gives the column of positions, if the query passes its first table's rows on one by one.
         """
         statement = self._statement

@@ -13,7 +13,7 @@ import pyarrow as pa
 from sweepfleet.base.values import key_of, kind_of, spell
 from sweepfleet.cache.rows.access import SourceAccess
 from sweepfleet.cache.rows.derive import PREFIX
-from sweepfleet.cache.rows.grouping import Group, bound_keys, grouped
+from sweepfleet.cache.rows.grouping import KeyGroup, bound_keys, grouped
 from sweepfleet.cache.rows.request import Keyed, RowsRequest
 from sweepfleet.cache.sources import SourceError, blaming
 from sweepfleet.cache.sources.base import is_about_the_query
@@ -34,9 +34,7 @@ def stamps(access: SourceAccess, request: RowsRequest, subsets: Mapping[str, Key
     """Give what can be seen of each subset's rows without a query."""
     found = access.source.stamps(request.query, [subset.values for subset in subsets.values()])
     if reads_clock(request.query.sql, access.source.dialect):
-        # A backfill has its own run date, but the clock shows today.
-        dates = str(request.run_date), str(datetime.fromtimestamp(access.began, UTC).date())
-        found = list(map(cache(lambda stamp: key_of(stamp, dates)), found))
+        found = list(map(cache(lambda stamp: key_of(stamp, _dates(access, request))), found))
     return dict(zip(subsets, found, strict=True))
 
 
@@ -47,11 +45,25 @@ def versions(access: SourceAccess, request: RowsRequest, subsets: Mapping[str, K
         with blaming("The watermark"):
             tokens = _watermarks(access, request, request.watermark, subsets)
     else:
-        asked, token = access.last_change(request.query, request.along_with)
+        asked, token = access.ask_once(access.source.last_changes, request.query, request.along_with)
         tokens = dict.fromkeys(subsets, token)
     # Users who share a role may each have a default time zone, and the same data then gives them other rows.
     in_zone = cache(lambda token: token and key_of(token, access.zone()))
     return Versions(asked, {key: in_zone(token) for key, token in tokens.items()})
+
+
+def views(access: SourceAccess, request: RowsRequest) -> str | None:
+    """Give a digest of what the views behind a query add to its tables. None means that there are no views."""
+    _, found = access.ask_once(access.source.views, request.query, request.along_with)
+    if found is None:
+        return str(access.began)
+    is_dated = any(reads_clock(sql, access.source.dialect) for sql in found)
+    return key_of(found, is_dated and _dates(access, request)) if found else None
+
+
+def _dates(access: SourceAccess, request: RowsRequest) -> tuple[str, str]:
+    """A backfill has its own run date, but the clock shows today."""
+    return str(request.run_date), str(datetime.fromtimestamp(access.began, UTC).date())
 
 
 def _watermarks(access: SourceAccess, request: RowsRequest, sql: str, subsets: Mapping[str, Keyed]) -> dict[str, str]:
@@ -77,7 +89,7 @@ def _watermarks(access: SourceAccess, request: RowsRequest, sql: str, subsets: M
     return {key: tokens[question] for key, question in questions.items()}
 
 
-def _ask_together(access: SourceAccess, group: Group) -> dict[str, list[str]]:
+def _ask_together(access: SourceAccess, group: KeyGroup) -> dict[str, list[str]]:
     """An aggregate has no row here for a subset that has no rows. That changes when it gets some, as it should."""
     assert group.joined
     try:

@@ -14,17 +14,17 @@ MAX_KEYS = 10_000
 
 
 @dataclass(frozen=True)
-class Group:
+class KeyGroup:
     """Subsets whose keys have the same types. `query` binds the keys that are NULL, as well as the params."""
 
     query: Query
     joined: JoinedQuery | None
     subsets: Mapping[str, Keyed]
 
-    def of(self, ids: Sequence[str]) -> "Group":
+    def of(self, ids: Sequence[str]) -> "KeyGroup":
         return replace(self, subsets={each: self.subsets[each] for each in ids})
 
-    def cut(self, size: int = MAX_KEYS) -> Iterator["Group"]:
+    def cut(self, size: int = MAX_KEYS) -> Iterator["KeyGroup"]:
         ids = list(self.subsets)
         return (self.of(ids[start : start + size]) for start in range(0, len(ids), size))
 
@@ -33,7 +33,7 @@ class Group:
         return [subset.values for subset in self.subsets.values()]
 
 
-def grouped(query: Query, dialect: Dialect, subsets: Mapping[str, Keyed]) -> list[Group]:
+def grouped(query: Query, dialect: Dialect, subsets: Mapping[str, Keyed]) -> list[KeyGroup]:
     """A list of mixed types would cast its values to one type, and could then match other rows."""
     names = bound_keys(query.sql, next(iter(subsets.values()))) if subsets else []
     by_types = defaultdict[tuple[object, ...], dict[str, Keyed]](dict)
@@ -45,7 +45,7 @@ def grouped(query: Query, dialect: Dialect, subsets: Mapping[str, Keyed]) -> lis
         first = next(iter(members.values())).values
         keys = tuple((name, kind) for name in names if (kind := kind_of(first[name])))
         groups.append(
-            Group(replace(query, values={**query.values, **first}), derive(query.sql, dialect, keys), members)
+            KeyGroup(replace(query, values={**query.values, **first}), derive(query.sql, dialect, keys), members)
         )
     return groups
 

@@ -38,6 +38,8 @@ class Pull:
     """What the source said before the pull, if it could say."""
     zone: str | None = None
     """What the connection declared as its time zone."""
+    views: str | None = None
+    """A digest of the views behind the query, if there are any."""
     scan: str | None = None
     """The scan that gave the rows, unless the query did."""
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from sweepfleet.cache.packs import Packer
 from sweepfleet.cache.rows.access import SourceAccess
-from sweepfleet.cache.rows.grouping import MAX_KEYS, Group, grouped
+from sweepfleet.cache.rows.grouping import MAX_KEYS, KeyGroup, grouped
 from sweepfleet.cache.rows.index import Pull, Snapshot
 from sweepfleet.cache.rows.request import Keyed, RowsRequest
 from sweepfleet.cache.rows.writing import SnapshotWriter, Unpacked
@@ -29,10 +29,12 @@ _Finished: TypeAlias = tuple[str, float, Snapshot | Unpacked | Exception]
 
 # A larger subset is pulled alone, so that it can train as soon as its own rows are there.
 LARGE_BYTES = 16 << 20
-QUERY_BYTES = 512 << 20
 
-_MIN_KEYS = 1_000
+# Training starts when the first query has been split, so small subsets take several. Each reads the whole table, so
+# their number does not grow with the fleet.
 _QUERIES_A_BATCH = 8
+_MIN_KEYS = 1_000
+_MIN_BYTES = 256 << 20
 _TEXT_BYTES = 24
 _SLOT_SECONDS = 10
 _MAX_FLUSH_SECONDS = 30
@@ -51,12 +53,10 @@ class Puller:
     def together(self, subsets: Mapping[str, Keyed], sizes: Mapping[str, int]) -> Generator[Outcomes, None, None]:
         """Pull in the subsets' order, by as few queries as can be. `sizes` has the bytes that some had last time."""
         ordering = ordering_of(self._request.query_of(next(iter(subsets.values()))), self._access.source.dialect)
-        # Training starts when the first query has been split, so even small subsets take a few queries.
-        most_keys, left = min(max(_MIN_KEYS, len(subsets) // _QUERIES_A_BATCH), MAX_KEYS), dict(subsets)
-        failure = None
+        left, failure = dict(subsets), None
         for group in grouped(ordering.query, self._access.source.dialect, subsets):
             try:
-                for outcomes in self._by_join(group, ordering, sizes, most_keys) if group.joined else ():
+                for outcomes in self._by_join(group, ordering, sizes) if group.joined else ():
                     yield outcomes
                     for key in outcomes:
                         del left[key]
@@ -72,14 +72,12 @@ class Puller:
                 failure = None
             yield outcomes
 
-    def joined(self, group: Group, ordering: Ordering, names: list[str] | None = None) -> dict[str, Pull]:
+    def joined(self, group: KeyGroup, ordering: Ordering, names: list[str] | None = None) -> dict[str, Pull]:
         assert group.joined
         query, count = group.joined.rows(group.query, group.keys), len(group.subsets)
         with self._access.slot():
             checked = time.time()
-            found = self._access.place(
-                partial(self._writer.pull_joined, query, group.joined.number, count, ordering, names)
-            )
+            found = self._access.place(partial(self._writer.pull_joined, query, group.joined, count, ordering, names))
         return {key: Pull(snapshot, checked) for key, snapshot in zip(group.subsets, found, strict=True)}
 
     def one_by_one(self, subsets: Mapping[str, Keyed]) -> Iterator[Outcomes]:
@@ -139,24 +137,15 @@ class Puller:
         raise_if_cancelled(self._access.cancel)
         return time.time(), self._access.place(partial(self._writer.pull, self._request.query_of(subset)))
 
-    def _by_join(
-        self, group: Group, ordering: Ordering, known: Mapping[str, int], most_keys: int
-    ) -> Iterator[Outcomes]:
+    def _by_join(self, group: KeyGroup, ordering: Ordering, known: Mapping[str, int]) -> Iterator[Outcomes]:
         assert group.joined
         sizes = {**known, **self._measure(group.of([key for key in group.subsets if key not in known]))}
         yield {key: None for key in group.subsets if sizes[key] > LARGE_BYTES}
-        parts, size = [list[str]()], 0
-        for key in (key for key in group.subsets if sizes[key] <= LARGE_BYTES):
-            if len(parts[-1]) == most_keys or size > QUERY_BYTES:
-                parts.append([])
-                size = 0
-            parts[-1].append(key)
-            size += sizes[key]
-        for part in filter(None, parts):
+        for part in _parts({key: sizes[key] for key in group.subsets if sizes[key] <= LARGE_BYTES}):
             pulls = self.joined(group.of(part), ordering)
             yield {key: pull for key, pull in pulls.items() if pull.snapshot.rows or not group.joined.misses_empty}
 
-    def _measure(self, group: Group) -> dict[str, int]:
+    def _measure(self, group: KeyGroup) -> dict[str, int]:
         """Have the source count each subset's rows, and guess their bytes from the types of the columns."""
         assert group.joined
         sizes = dict.fromkeys(group.subsets, 0)
@@ -166,6 +155,20 @@ class Puller:
             keys = list(part.subsets)
             sizes |= {keys[n]: rows * width for n, rows in zip(numbers.to_pylist(), counts.to_pylist(), strict=True)}
         return sizes
+
+
+def _parts(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    most_keys = min(max(_MIN_KEYS, len(sizes) / _QUERIES_A_BATCH), MAX_KEYS)
+    most_bytes = max(_MIN_BYTES, sum(sizes.values()) / _QUERIES_A_BATCH)
+    part, total = [], 0
+    for key, size in sizes.items():
+        part.append(key)
+        total += size
+        if len(part) >= most_keys or total >= most_bytes:
+            yield part
+            part, total = [], 0
+    if part:
+        yield part
 
 
 def _next(waiting: deque[str]) -> str | None:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from typing import Literal
 
 from sweepfleet.base.values import Value, key_of, kind_of, spell
@@ -144,10 +145,12 @@ class QueryRows:
         """Give those that the source has said are current."""
         assert self._versions
         asked, tokens = self._versions.asked, self._versions.tokens
+        views = cache(lambda: freshness.views(self._access, self.request))
         return {
             key: replace(pull, checked=asked, zone=self._access.declared_zone)
             for key, pull in pulls.items()
             if pull.version and pull.version == tokens.get(key) and self._may_serve(key, pull)
+            if pull.views is None or pull.views == views()
         }
 
     def _ask(self) -> None:
@@ -157,10 +160,10 @@ class QueryRows:
                 return
             try:
                 self._versions = freshness.versions(self._access, self.request, self._subsets)
+                confirmed = self._confirmed(self._stored)
             except SourceError as error:
                 self.asking_error = error
                 return
-            confirmed = self._confirmed(self._stored)
             with self._changed:
                 self._fresh = confirmed | self._fresh
             if not self._access.read_only:
@@ -181,10 +184,19 @@ class QueryRows:
                     self._coming.discard(key)
             self._changed.notify_all()
 
-    def _recorded(self, pulls: Iterable[tuple[str, Pull]]) -> dict[str, Pull]:
+    def _views(self) -> str | None:
+        """Like the versions, this must be read before the rows."""
+        assert self._versions
+        goes_by_tables = not self.request.watermark and next(iter(self._versions.tokens.values()))
+        return freshness.views(self._access, self.request) if goes_by_tables else None
+
+    def _recorded(self, pulls: Iterable[tuple[str, Pull]], views: str | None) -> dict[str, Pull]:
         assert self._versions
         tokens, zone = self._versions.tokens, self._access.declared_zone
-        whole = {key: Pull(p.snapshot, p.checked, self._stamps[key], tokens[key], zone, p.scan) for key, p in pulls}
+        whole = {
+            key: Pull(pull.snapshot, pull.checked, self._stamps[key], tokens[key], zone, views, pull.scan)
+            for key, pull in pulls
+        }
         if whole:
             self.index.add(whole)
         return whole
@@ -194,7 +206,8 @@ class QueryRows:
             self._take_from_other_batches()
             if pull := self._fresh.get(key):
                 return pull, False
-            pull = self._recorded([(key, self._puller.alone(self._subsets[key]))])[key]
+            views = self._views()
+            pull = self._recorded([(key, self._puller.alone(self._subsets[key]))], views)[key]
             with self._changed:
                 self._fresh[key] = pull
             return pull, True
@@ -220,10 +233,11 @@ class QueryRows:
                 self._take_from_other_batches()
             self._take_from_other_batches()
             if subsets := {key: subset for key, subset in self._subsets.items() if key in self._coming}:
+                views = self._views()
                 pulls = scan.pull(subsets) if scan else self._puller.together(subsets, self._sizes)
                 with closing(pulls):
                     for outcomes in pulls:
-                        self._hand_over(outcomes)
+                        self._hand_over(outcomes, views)
         except BaseException as error:
             with self._changed:
                 self._errors |= dict.fromkeys(self._coming, error)
@@ -233,8 +247,8 @@ class QueryRows:
                 self._coming = set()
                 self._changed.notify_all()
 
-    def _hand_over(self, outcomes: Outcomes) -> None:
-        pulls = self._recorded((key, each) for key, each in outcomes.items() if isinstance(each, Pull))
+    def _hand_over(self, outcomes: Outcomes, views: str | None) -> None:
+        pulls = self._recorded(((key, each) for key, each in outcomes.items() if isinstance(each, Pull)), views)
         with self._changed:
             self._uncounted.update(pulls)
             self._fresh |= pulls

@@ -14,7 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
-from sweepfleet.cache.sources.transfer import row_groups
+from sweepfleet.cache.rows.parquet import row_groups
 from sweepfleet.cache.store import DiskFullError
 
 RUN_BYTES = 48 << 20

@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfleet.cache.packs import MAX_PART_BYTES, Packer
-from sweepfleet.cache.rows.derive import PREFIX
+from sweepfleet.cache.rows.derive import PREFIX, JoinedQuery
 from sweepfleet.cache.rows.digest import RowDigest
 from sweepfleet.cache.rows.index import Snapshot
+from sweepfleet.cache.rows.parquet import Written, pull, require_storable, row_groups, write_rows
 from sweepfleet.cache.rows.spill import Spill, spill_file
 from sweepfleet.cache.sources import Source
 from sweepfleet.cache.sources.base import raise_if_cancelled
-from sweepfleet.cache.sources.transfer import COMPRESSION, Written, pull, require_storable, with_retries, write_rows
+from sweepfleet.cache.sources.transfer import with_retries
 from sweepfleet.cache.sql import Query
 from sweepfleet.cache.sql.ordering import Ordering, ordering_of
 from sweepfleet.cache.store import Blob, BlobWriter, Store
@@ -74,13 +75,13 @@ class SnapshotWriter:
     def pull_joined(
         self,
         query: Query,
-        number: str,
+        joined: JoinedQuery,
         count: int,
         ordering: Ordering,
         names: list[str] | None,
         cancel: threading.Event,
     ) -> list[Snapshot]:
-        """Pull `count` subsets, whose rows the column `number` tells apart. `names` renames the other columns."""
+        """Pull `count` subsets, by `query`, which is `joined` with their keys. `names` renames the columns."""
         with spill_file() as file:
 
             def attempt() -> Spill:
@@ -91,8 +92,8 @@ class SnapshotWriter:
                     require_storable(ordering.stored(schema))
                     numbered = schema.append(pa.field("", pa.int32()))
                     batches = (
-                        pa.record_batch([*batch.select(given).columns, batch[number].cast(pa.int32())], numbered)
-                        for batch in reader
+                        pa.record_batch([*batch.select(given).columns, batch[joined.number].cast(pa.int32())], numbered)
+                        for batch in (_in_order(reader, joined.position) if joined.position else reader)
                     )
                     return Spill(file, batches, schema, count)
 
@@ -128,6 +129,11 @@ class SnapshotWriter:
         return f"{self.folder}/{uuid.uuid4().hex}.parquet"
 
 
+def _in_order(batches: Iterable[pa.RecordBatch], position: str) -> Iterator[pa.RecordBatch]:
+    """In one thread, a join moves only rows that match several keys, and not far."""
+    return (batch for run in row_groups(batches) for batch in run.sort_by(position).to_batches())
+
+
 def _write(
     blob: BlobWriter, rows: Iterable[pa.RecordBatch], schema: pa.Schema, ordering: Ordering, cancel: threading.Event
 ) -> Written:
@@ -137,9 +143,9 @@ def _write(
 
 def _unpacked(rows: pa.Table, ordering: Ordering, digest: str) -> Unpacked:
     kept, sink = rows.select(range(rows.num_columns - ordering.added)), pa.BufferOutputStream()
-    # For so few rows, dictionaries and statistics cost more time than they save space.
+    # For so few rows, dictionaries, statistics and zstd cost more time than they save space.
     with pq.ParquetWriter(
-        sink, kept.schema, compression=COMPRESSION, use_dictionary=False, write_statistics=False
+        sink, kept.schema, compression="snappy", use_dictionary=False, write_statistics=False
     ) as file:
         file.write_table(kept)
     return Unpacked(Written(digest, kept.num_rows, kept.nbytes), sink.getvalue().to_pybytes())

@@ -10,7 +10,7 @@ from sweepfleet.cache.sources.base import (
 )
 from sweepfleet.cache.sources.files.source import FilesSource
 from sweepfleet.cache.sources.snowflake import SnowflakeSource
-from sweepfleet.cache.sources.transfer import Written, columns, fetch, pull
+from sweepfleet.cache.sources.transfer import columns, fetch
 
 __all__ = [
     "BadQueryError",
@@ -20,9 +20,7 @@ __all__ = [
     "Source",
     "SourceError",
     "UnreachableError",
-    "Written",
     "blaming",
     "columns",
     "fetch",
-    "pull",
 ]

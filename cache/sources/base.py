@@ -77,6 +77,11 @@ class Source(Protocol):
     ) -> Sequence[str | None]:
         """Give, for each statement, a token that changes with whatever `stamps` does not see. None means unknown."""
 
+    def views(
+        self, statements: Sequence[str], tag: Mapping[str, str], cancel: threading.Event
+    ) -> Sequence[list[str] | None]:
+        """Give, for each statement, the SQL of the views behind it. None means that one may read anything."""
+
     def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:
         """Run the query once and stream its rows. Setting `cancel` aborts it with CancelledError."""
 

@@ -54,6 +54,13 @@ class SnowflakeSource:
 
         return last_changes(self, statements, tag, cancel)
 
+    def views(
+        self, statements: Sequence[str], tag: Mapping[str, str], cancel: threading.Event
+    ) -> list[list[str] | None]:
+        from sweepfleet.cache.sources.snowflake_changes import views
+
+        return views(self, statements, tag, cancel)
+
     def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:
         from sweepfleet.cache.sources import snowflake_query
 

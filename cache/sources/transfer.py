@@ -1,20 +1,16 @@
-"""Takes a query's rows from a source, into memory or into Parquet, and retries passing faults."""
+"""Takes a small result from a source, and retries passing faults."""
 
 from __future__ import annotations
 
-import io
 import logging
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 import tenacity
 
 from sweepfleet.cache.sources.base import Source, SourceError, TransientError, UnreachableError, raise_if_cancelled
 from sweepfleet.cache.sql import Query
-from sweepfleet.cache.sql.ordering import Ordering, ordering_of
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -24,19 +20,6 @@ T = TypeVar("T")
 
 TRIES = 5
 BACK_OFF = tenacity.wait_exponential(multiplier=2) + tenacity.wait_random(0, 1)
-ROW_GROUP_BYTES = 32 << 20
-COMPRESSION = "zstd"
-
-_BUFFER_BYTES = 256 << 10
-
-
-@dataclass(frozen=True)
-class Written:
-    """What a pull wrote. `memory` is the size of the rows as Arrow, in bytes."""
-
-    digest: str
-    rows: int
-    memory: int
 
 
 def fetch(source: Source, query: Query, cancel: threading.Event, *, max_rows: int) -> pa.Table:
@@ -64,21 +47,6 @@ def columns(source: Source, query: Query, cancel: threading.Event | None = None)
     return fetch(source, query.without_rows(source.dialect), cancel or threading.Event(), max_rows=0).schema
 
 
-def pull(
-    source: Source, query: Query, open_file: Callable[[], AbstractContextManager[BinaryIO]], cancel: threading.Event
-) -> Written:
-    """Stream a result into Parquet. Each try opens a file afresh, and a failed one leaves it by an exception."""
-    ordering = ordering_of(query, source.dialect)
-
-    def attempt() -> Written:
-        with source.read(ordering.query, cancel) as reader:
-            require_storable(ordering.stored(reader.schema))
-            with open_file() as file:
-                return write_rows(reader, reader.schema, ordering, file, cancel)
-
-    return with_retries(attempt, cancel)
-
-
 def with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
     def pause(seconds: float) -> None:
         cancel.wait(seconds)
@@ -101,94 +69,3 @@ def with_retries(attempt: Callable[[], T], cancel: threading.Event) -> T:
         raise UnreachableError(
             f"{error} That was the last of {TRIES} tries. Check the network, and run again."
         ) from error
-
-
-def write_rows(
-    batches: Iterable[pa.RecordBatch], schema: pa.Schema, ordering: Ordering, file: BinaryIO, cancel: threading.Event
-) -> Written:
-    """Write Parquet. The sort columns that `ordering` added count in the digest, and are not written."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    from sweepfleet.cache.rows.digest import RowDigest
-
-    digest = RowDigest(schema, ordering.clause, by_position=ordering.by_position)
-    memory, sink, stored = 0, _Sink(file), ordering.stored(schema)
-    # Parquet makes several small writes for each column, and each call into Python waits for the interpreter.
-    buffered = pa.BufferedOutputStream(pa.PythonFile(sink, "w"), _BUFFER_BYTES)
-    with buffered, pq.ParquetWriter(buffered, stored, compression=COMPRESSION) as writer:
-        try:
-            for group in row_groups(batches):
-                raise_if_cancelled(cancel)
-                for batch in group.to_batches():
-                    digest.update(batch)
-                kept = group.select(stored.names)
-                memory += kept.nbytes
-                writer.write_table(kept)
-                sink.raise_if_failed()
-        except BaseException:
-            # Closing writes a footer, which would make part of a result look like a whole one.
-            sink.abandon()
-            raise
-    sink.raise_if_failed()
-    return Written(digest.hexdigest(), digest.rows, memory)
-
-
-def row_groups(reader: Iterable[pa.RecordBatch], group_bytes: int | None = None) -> Iterator[pa.Table]:
-    """Gather small batches, since each write to Parquet becomes a row group."""
-    import pyarrow as pa
-
-    batches, size = [], 0
-    for batch in reader:
-        batches.append(batch)
-        size += batch.nbytes
-        if size >= (group_bytes or ROW_GROUP_BYTES):
-            yield pa.Table.from_batches(batches)
-            batches, size = [], 0
-    if batches:
-        yield pa.Table.from_batches(batches)
-
-
-def require_storable(schema: pa.Schema) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    def storable(fields: list[pa.Field]) -> bool:
-        try:
-            pq.ParquetWriter(pa.MockOutputStream(), pa.schema(fields)).close()
-        except pa.ArrowNotImplementedError:
-            return False
-        return True
-
-    if not storable(list(schema)):
-        field = next(field for field in schema if not storable([field]))
-        raise SourceError(
-            f'The column "{field.name}" is of type {field.type}, which Parquet cannot hold. '
-            "Cast it in the query, to a number or to text."
-        )
-
-
-class _Sink(io.RawIOBase):
-    """Keeps a file's own errors from passing through Arrow, which would reword them, and leaves it open."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file: BinaryIO | None = file
-        self._error: Exception | None = None
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, data: Any) -> int:
-        if self._file is not None:
-            try:
-                self._file.write(data)
-            except Exception as error:
-                self._file, self._error = None, error
-        return len(data)
-
-    def abandon(self) -> None:
-        self._file = None
-
-    def raise_if_failed(self) -> None:
-        if self._error:
-            raise self._error

@@ -38,7 +38,7 @@ _MARKER = "sweepfleet_select_"
 @lru_cache(maxsize=256)
 def parse(sql: str, dialect: Dialect) -> "Statement | None":
     """Gives None for SQL that only the source understands. The tree is shared, so leave it as it is."""
-    with suppress(sqlglot.ParseError):
+    with suppress(sqlglot.errors.SqlglotError):
         return Statement(sql, dialect)
     return None
 

@@ -6,7 +6,8 @@ from contextlib import nullcontext
 
 import pyarrow.parquet as pq
 
-from sweepfleet.cache.sources import fetch, pull
+from sweepfleet.cache.rows.parquet import pull
+from sweepfleet.cache.sources import fetch
 from sweepfleet.cache.sql import Query
 
 

@@ -100,7 +100,7 @@ def compare(source, sql, folder, subsets=SUBSETS, *, in_order=False):
     for group in (group for group in groups if group.joined):
         many = group.joined.rows(group.query, group.keys)
         pull = SnapshotWriter(store, source, "snapshots").pull_joined
-        found = pull(many, group.joined.number, len(group.keys), ordering, None, threading.Event())
+        found = pull(many, group.joined, len(group.keys), ordering, None, threading.Event())
         for keys, snapshot in zip(group.keys, found, strict=True):
             if snapshot.rows or not group.joined.misses_empty:
                 written, own = pulled(source, sql, **keys, **PARAMS)
@@ -145,6 +145,7 @@ def test_sql_as_people_write_it_is_derived(folder, tmp_path, sql):
     [
         "select * from big where k = :k",
         "with s as (select * from big b where k = :k) select n from s where n > 5",
+        "select * from big where k = :k or n % 7 = 0",
     ],
 )
 def test_a_large_file_s_rows_keep_their_order_without_order_by(tmp_path, sql):

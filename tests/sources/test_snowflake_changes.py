@@ -1,6 +1,7 @@
 """A fleet on Snowflake gets tonight's rows, and an unchanged table is not pulled again."""
 
 import io
+from datetime import date
 
 import pyarrow.parquet as pq
 import pytest
@@ -60,7 +61,7 @@ def test_a_correction_and_a_late_load_reach_the_next_batch(workspace, warehouse,
 
 
 def test_one_query_asks_about_every_table_and_only_what_changed_is_pulled(workspace, warehouse):
-    upcoming = "select units from db.public.upcoming where region = :region"
+    upcoming = "select units from db.public.plans where region = :region"
     write_fleet(workspace, predict_query=upcoming, tables={"prices": "select units from prices"})
     night(workspace)
     warehouse.reset()
@@ -75,7 +76,24 @@ def test_one_query_asks_about_every_table_and_only_what_changed_is_pulled(worksp
     assert not any("from sales" in query.sql for query in warehouse.queries())
 
 
-def test_a_first_night_of_a_thousand_small_subsets_takes_eight_queries(workspace, warehouse):
+def test_a_view_is_pulled_again_if_its_tables_its_sql_or_a_clock_that_it_reads_have_changed(workspace, warehouse):
+    warehouse.execute("create or replace view outer_view as select * from upcoming")
+
+    def pulls(day):
+        sql, how = "select units from db.public.outer_view where region = :region", {"run_date": date(2026, 1, day)}
+        done = Pulls(workspace.store, SnowflakeSource("test"), sql, SUBSETS[1:], **how).run()
+        return done.pulled[0] and done.column("units")[0]
+
+    assert [pulls(1), pulls(2)] == [[9999], False]
+    warehouse.execute("update plans set units = 7")
+    assert [pulls(2), pulls(3)] == [[7], False]
+    warehouse.execute("create or replace view upcoming as select region, -units as units from plans")
+    assert [pulls(3), pulls(4)] == [[-7], False]
+    warehouse.execute("create or replace view upcoming as select * from plans where year(current_date) > 2000")
+    assert [pulls(4), pulls(4), pulls(5)] == [[7], False, [7]]
+
+
+def test_a_first_night_of_a_thousand_small_subsets_takes_nine_queries(workspace, warehouse):
     numbered = "select row_number() over (order by 1) as units from table(generator(rowcount => 1000))"
     warehouse.execute(f"create or replace table sales as select units as region, units from ({numbered})")
     write_fleet(
@@ -85,7 +103,7 @@ def test_a_first_night_of_a_thousand_small_subsets_takes_eight_queries(workspace
     )
 
     assert night(workspace) == [[1000], [-1000]]
-    assert len(warehouse.queries()) == 8
+    assert len(warehouse.queries()) == 9
 
 
 def test_plan_asks_too_and_changes_nothing(workspace, warehouse):

@@ -9,7 +9,9 @@ import pytest
 import tenacity
 
 from sweepfleet.base.errors import CancelledError
-from sweepfleet.cache.sources import FilesSource, SourceError, fetch, pull, transfer
+from sweepfleet.cache.rows import parquet
+from sweepfleet.cache.rows.parquet import pull
+from sweepfleet.cache.sources import FilesSource, SourceError, fetch, transfer
 from sweepfleet.cache.sources.base import TransientError
 from sweepfleet.cache.sql import Query
 from tests.sources.reading import pulled
@@ -52,7 +54,7 @@ class Pipe:
 
 
 def test_a_pull_needs_only_write_and_reports_what_it_wrote(tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "ROW_GROUP_BYTES", 1_000_000)
+    monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 1_000_000)
     pipe = Pipe(10**9)
     written = pull(FilesSource(tmp_path), QUERY, lambda: nullcontext(pipe), threading.Event())
     file = pq.ParquetFile(io.BytesIO(pipe.data))
@@ -79,7 +81,7 @@ def test_a_full_disk_raises_the_files_own_error_and_is_not_retried(tmp_path, sha
 
 
 def test_each_try_opens_a_new_file_and_a_broken_one_is_not_parquet(monkeypatch):
-    monkeypatch.setattr(transfer, "ROW_GROUP_BYTES", 1)
+    monkeypatch.setattr(parquet, "ROW_GROUP_BYTES", 1)
     tried, kept = [], []
 
     @contextmanager

@@ -70,9 +70,10 @@ writer = {"token": None, "idle_since": None}
 ABANDONED_AFTER = 3  # seconds; Snowflake waits five minutes
 ended_tokens = set()
 creating = asyncio.Lock()
-# By a table's or view's last name: when it was last changed, and what a view reads.
+# By a table's or view's last name: when it was last changed, and what a view reads and its SQL.
 last_changes = {}
 view_tables = {}
+definitions = {}
 
 
 def masked_timestamps(column, unmasked=arrow.timestamp_to_sf_struct):
@@ -132,8 +133,9 @@ def bound(binding):
 def note_change(sql):
     if found := CHANGE.match(sql):
         name = bare(found["name"])
-        last_changes[name] = time.time_ns()
+        last_changes[name] = 0 if found["view"] else time.time_ns()
         if found["view"]:
+            definitions[name] = sql
             body = sqlglot.parse_one(sql, read="snowflake").expression
             view_tables[name] = [table.name.upper() for table in body.find_all(exp.Table)]
 
@@ -153,6 +155,13 @@ def answer_last_changes(names):
     number = {"type": "fixed", "nullable": True, "length": None, "precision": 19, "scale": 0}
     columns = [{"name": f"T{place}", **number} for place in range(len(names))]
     return as_json(columns, [[str(last_change(name)) for name in names]])
+
+
+def answer_definitions(names):
+    """fakesnow lacks GET_DDL too."""
+    text = {"type": "text", "nullable": True, "length": 4096, "precision": None, "scale": None}
+    columns = [{"name": f"T{place}", **text} for place in range(len(names))]
+    return as_json(columns, [[definitions.get(name, f"create or replace TABLE {name} ()") for name in names]])
 
 
 def refusal(code, message, sqlstate=None):
@@ -259,6 +268,8 @@ async def query(request):
             return canned(state["canned"][sql], request)
         if names := re.findall(r"system\$last_change_commit_time\('([^']*)'\)", sql, re.IGNORECASE):
             return answer_last_changes(list(map(bare, names)))
+        if names := re.findall(r"get_ddl\('table', '([^']*)'\)", sql, re.IGNORECASE):
+            return answer_definitions(list(map(bare, names)))
         response = await server.query_request(request)
         note_change(sql)
         # Where fakesnow cannot translate a query it answers 500, which the connector would retry for ever.

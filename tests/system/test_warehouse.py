@@ -96,7 +96,7 @@ def test_small_subsets_are_pulled_together_on_the_node_for_pulls(warehouse, make
 
     assert workspace.run().counts() == {"done": 1, "empty": 10}
     assert (pulls(warehouse), workspace.saved("O'Hare")) == ({}, "[3, 10]")
-    assert len(warehouse.queries()) == 4
+    assert len(warehouse.queries()) == 5
 
     assert workspace.run(subsets=subsets[:1], refresh=True).counts() == {"unchanged": 1}
     assert pulls(warehouse) == {"region=O'Hare": 1}

@@ -48,6 +48,9 @@ class FilesSource:
     def last_changes(self, statements: Sequence[str], tag: Mapping[str, str], cancel: threading.Event) -> list[str]:
         return ["see the stamps"] * len(statements)
 
+    def views(self, statements: Sequence[str], tag: Mapping[str, str], cancel: threading.Event) -> list[list[str]]:
+        return [[] for _ in statements]
+
     def stamp(self, query: Query) -> str:
         folder = self._resolved()
         files = [file for table in tables_for(folder, query.sql) for file in table.files]
