@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 MAX_SAVED_BYTES = 10 * 10**6
 
 # A smaller table is read sooner than a copy to map can be written.
-_WORTH_MAPPING = 256_000
+WORTH_MAPPING = 256_000
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class Staged:
     final: Model | None = None
     tables: Mapping[str, tuple[Path, int]] = field(default_factory=dict)
     """The further tables, each with its size in memory."""
-    saved: tuple[Path, Blob] | None = None
-    """What `prepare` gave to `data.save`, here and in the store."""
+    saved: Path | None = None
+    """What `prepare` gave to `data.save`."""
 
 
 class Saving:
@@ -123,7 +123,7 @@ class Data:
             fix = did_you_mean(str(name), tables) or f' Add it to the fleet: tables={{"{name}": "select ..."}}.'
             raise SweepfleetError(f'The fleet has no table "{name}".{fix}')
         parquet, memory = (self.path, self._staged.memory) if name is None else tables[name]
-        if memory < _WORTH_MAPPING:
+        if memory < WORTH_MAPPING:
             with pq.ParquetFile(parquet) as file:
                 return file.read(use_threads=False)
         arrow = self._staged.cache.derived(parquet, ".arrow", memory, partial(_write_arrow, parquet))

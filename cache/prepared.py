@@ -62,18 +62,18 @@ def pinned(
     snapshot: str,
     make: Callable[[], PreparedFiles],
     forced_by: str | None = None,
-) -> Iterator[tuple[Path, tuple[Path, Blob] | None]]:
+) -> Iterator[tuple[Path, Path | None]]:
     """Give local copies of a prepared value and of what was saved. `make` is called only if nobody has sound ones.
 
     `forced_by` names a batch that takes no value but its own.
     """
     with ExitStack() as stack:
 
-        def copy(value: Blob, saved: Blob | None) -> tuple[Path, tuple[Path, Blob] | None]:
+        def copy(value: Blob, saved: Blob | None) -> tuple[Path, Path | None]:
             local = stack.enter_context(cache.pinned(store, value, SUFFIX))
-            return local, (stack.enter_context(cache.pinned(store, saved, SUFFIX)), saved) if saved else None
+            return local, stack.enter_context(cache.pinned(store, saved, SUFFIX)) if saved else None
 
-        def fetch() -> tuple[Path, tuple[Path, Blob] | None] | None:
+        def fetch() -> tuple[Path, Path | None] | None:
             try:
                 if (found := manifest(store, key)) is None or forced_by not in (None, found.forced_by):
                     return None

@@ -11,7 +11,6 @@ from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.forecast_steps import one_host
 from sweepfleet.orchestrator.batch.forecast_writer import ForecastWriter, open_writer
 from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor
@@ -22,7 +21,8 @@ from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.step import begin, step
-from sweepfleet.orchestrator.batch.store_executor import StoreExecutor
+from sweepfleet.orchestrator.batch.finder import Finder
+from sweepfleet.orchestrator.batch.publisher import Publisher
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
@@ -88,7 +88,9 @@ class Batch(RunningBatch):
         spec, batch, settings, tell = self._spec, self._shown.id, self._spec.settings, self._events.put
         cluster = stack.enter_context(Cluster(settings, self.records.batch_path(batch), self._abort))
         config, types = lane_config(spec, batch, same_machine=cluster.is_embedded), cluster.node_types()
-        lane_for(spec.fleet.resources if spec.request.trains else one_host(spec.fleet.resources), types, data_bytes=0)
+        request, predicts = spec.request, spec.target is not None
+        rules = BatchRules(batch, spec.policy, settings.limits, types, request.priority, request.trains, predicts)
+        lane_for(rules.resources, types, data_bytes=0)
         spec.store.initialise()
         stack.enter_context(kept_saved(self.records, self.state))
         self._is_saved = True
@@ -100,20 +102,23 @@ class Batch(RunningBatch):
         self._writer = writer
         spec.describe_fleet(subsets)
         reader = SubsetReader(spec, snapshots, subsets)
-        forecast_rows = RowsFinder(spec, snapshots, subsets, predicts=True)
-        store = stack.enter_context(closing(StoreExecutor(batch, reader, forecast_rows, tell)))
+        finder = stack.enter_context(closing(Finder(reader, snapshots, subsets, tell)))
+        publisher = stack.enter_context(closing(Publisher(self._shown, reader, tell)))
         lanes = LaneExecutor(config, cluster, reader, SweepHistory(spec, reader.winners), tell)
         stack.callback(lanes.close)
         stack.callback(self._abort.set)
 
         def execute(command: m.Command) -> None:
-            if isinstance(command, m.WriteForecast):
-                assert writer is not None
-                writer.execute(command)
-            else:
-                store.execute(command) if isinstance(command, m.StoreCommand) else lanes.execute(command)
+            match command:
+                case m.LookUp() | m.PullRows():
+                    finder.execute(command)
+                case m.Publish():
+                    publisher.execute(command)
+                case m.WriteForecast():
+                    assert writer is not None
+                    writer.execute(command)
+                case _:
+                    lanes.execute(command)
 
-        request = spec.request
-        rules = BatchRules(batch, spec.policy, settings.limits, types, request.priority, request.trains, bool(writer))
         state, commands = begin(rules, subsets, reader.winners, time.time())
         self._loop(state.warn(spec.warnings), commands, execute)

@@ -1,7 +1,11 @@
 """The fleet's earlier sweeps, from which a new one takes its warm starts."""
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from sweepfleet.cache.store import DamagedRecordError
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.models import Trial
 
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch.spec import BatchSpec
@@ -25,17 +29,20 @@ class SweepHistory:
             with self._lock:
                 siblings = self._recent()
                 siblings.pop(subset.id, None)
-                siblings[subset.id] = _past_sweep(conclusion)
+                siblings[subset.id] = _past_sweep(conclusion.trials)
                 if len(siblings) > _SIBLINGS:
                     del siblings[next(iter(siblings))]
 
-    def starts(self, subset: Subset, seed: int) -> list[StoredProposal]:
+    def starts(self, subset: Subset, seed: int, unfinished: str | None) -> list[StoredProposal]:
+        """`unfinished` is an attempt of this subset that was left on other rows. Its trials are the newest advice."""
         spec, fleet = self._spec, self._spec.fleet
         if not fleet.warm_start:
             return []
         own = [_as_swept(winner)] if (winner := self._winners.get(subset.id)) else []
         with self._lock:
             siblings = [sweep for other, sweep in reversed(self._recent().items()) if other != subset.id]
+        earlier = [_past_sweep(each.trials) for each in spec.records.conclusions(own).values()]
+        earlier = [*self._left_behind(unfinished), *earlier]
         proposals = search.warm_starts(
             spec.space,
             search=fleet.search,
@@ -43,10 +50,18 @@ class SweepHistory:
             trials=fleet.trials,
             patience=fleet.patience,
             seed=seed,
-            own=next(map(_past_sweep, spec.records.conclusions(own).values()), None),
-            siblings=siblings,
+            own=earlier[0] if earlier else None,
+            siblings=[*earlier[1:], *siblings],
         )
         return [StoredProposal(point=proposal.point, origin=proposal.origin) for proposal in proposals]
+
+    def _left_behind(self, folder: str | None) -> list[search.PastSweep]:
+        attempt, fleet = Attempt(self._spec.store, folder or ""), self._spec.fleet
+        with suppress(DamagedRecordError):
+            if folder and (began := attempt.opening()) and (began.metric, began.mode) == (fleet.metric, fleet.mode):
+                trials = attempt.trials()
+                return [_past_sweep(trials)] if any(trial.score is not None for trial in trials) else []
+        return []
 
     def _recent(self) -> dict[str, search.PastSweep]:
         """Oldest first. They are read only once a sweep runs, so a batch with nothing to do does not pay for them."""
@@ -55,7 +70,7 @@ class SweepHistory:
             recent = [(subset, _as_swept(winner)) for subset, winner in newest]
             found = self._spec.records.conclusions([winner for _, winner in recent])
             self._siblings = {
-                subset: _past_sweep(found[winner.attempt]) for subset, winner in recent if winner.attempt in found
+                subset: _past_sweep(found[winner.attempt].trials) for subset, winner in recent if winner.attempt in found
             }
         return self._siblings
 
@@ -65,5 +80,5 @@ def _as_swept(winner: WinnerRecord) -> WinnerRecord:
     return winner.model_copy(update=winner.basis.model_dump(include={"attempt", "trials"})) if winner.basis else winner
 
 
-def _past_sweep(conclusion: Conclusion) -> search.PastSweep:
-    return [search.Observation(trial.point, trial.score) for trial in conclusion.trials]
+def _past_sweep(trials: Sequence[Trial]) -> search.PastSweep:
+    return [search.Observation(trial.point, trial.score) for trial in trials]

@@ -6,13 +6,19 @@ from functools import partial
 
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.history import SweepHistory
-from sweepfleet.orchestrator.batch.lane_tasks import evaluation_task, forecast_task, opened_task, stored_rows
+from sweepfleet.orchestrator.batch.lane_tasks import prepared_key, visit_of
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, LocalDispatcher
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
-from sweepfleet.orchestrator.lanes.messages import LaneConfig, TaskResult
+from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit, VisitResult
+from collections.abc import Sequence
+from dataclasses import replace
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.policy.training import Run
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal
 from sweepfleet.orchestrator.lanes.tasks import Task
 
 # A smaller file is copied sooner than the driver can be asked to copy it.
@@ -36,7 +42,7 @@ class LaneExecutor:
             case m.OpenLane(permit):
                 lane = self._lanes[permit.id] = Lane(permit)
                 self._spawn(command, lambda: self._open(permit.id, lane))
-            case m.StartTask(name):
+            case m.RunBlock(name):
                 lane = self._lanes[name]
                 self._spawn(command, lambda: self._run(command, lane))
             case m.ReleaseLane(name):
@@ -71,34 +77,53 @@ class LaneExecutor:
         lane.close()
         return m.LaneReleased(name)
 
-    def _run(self, command: m.StartTask, lane: Lane) -> m.Event:
-        spec, reader, work, rows = self._spec, self._reader, command.work, command.work.rows
-        ended = partial(m.TaskEnded, command.lane, work.position)
-        if work.predicts:
-            return ended(self._result(forecast_task(spec, work, command.can_grow), command, lane))
-        lease, read = reader.lease(work.found), partial(reader.read, work.subset, rows, holding=True)
+    def _run(self, command: m.RunBlock, lane: Lane) -> m.Event:
+        work, reader = command.works[0], self._reader
+        visits = [visit_of(self._spec, each) for each in command.works]
+        if not (work.training and work.run) or work.training.is_packed(work.run):
+            return m.BlockEnded(command.lane, self._result(visits, command, lane))
+        stored = work.training.stored
+        lease = reader.lease(stored)
         try:
             # The decision to run stands only if no other batch has touched the subset since.
-            if not lease.try_acquire() or read(among_worst=work.among_worst) != work.found:
-                return ended(TaskResult(), work.scored)
-            if work.task == "evaluate":
-                return ended(self._result(evaluation_task(spec, work, command.can_grow), command, lane), work.scored)
-            task = opened_task(spec, self._config.batch, self._history, work, command.can_grow)
-            if task.settings.searches and not spec.request.no_promote:
-                reader.unfinished.begin(work.subset.id, task.attempt.folder)
-            if (result := self._result(task, command, lane)).value is None:
-                return ended(result, task.attempt.count_scored())
-            if task.settings.searches:
-                self._history.add(work.subset, result.value)
-            return ended(result, stored=read(among_worst=work.among_worst))
+            if not lease.try_acquire() or reader.read_again(work, holding=True) != stored:
+                return m.BlockEnded(command.lane, BlockResult({work.position: VisitResult()}))
+            if work.task == "sweep":
+                visits = [replace(visits[0], starts=self._begin_sweep(work.subset, work.run, visits[0].seed))]
+            result = self._result(visits, command, lane)
         finally:
             lease.release()
+        if visit := result.visits.get(work.position):
+            if result.driver_spent and visit.faults:
+                visit.scored = Attempt(self._spec.store, work.run.attempt).count_scored()
+            for run, value in visit.tasks:
+                if run.task == "sweep" and isinstance(value, Conclusion):
+                    self._history.add(work.subset, value)
+        return m.BlockEnded(command.lane, result)
 
-    def _result(self, task: Task, command: m.StartTask, lane: Lane) -> TaskResult:
-        if command.prefetch and command.prefetch.rows.snapshot.file.size > _WORTH_PREFETCHING:
-            lane.prefetch(stored_rows(self._spec, command.prefetch))
+    def _begin_sweep(self, subset: Subset, run: Run, seed: int) -> list[StoredProposal]:
+        """Give its warm starts."""
+        opening, unfinished = Attempt(self._spec.store, run.attempt).opening(), self._reader.unfinished
+        starts = opening.starts if opening else self._history.starts(subset, seed, unfinished.attempts.get(subset.id))
+        if not self._spec.request.no_promote:
+            unfinished.begin(subset.id, run.attempt)
+        return starts
+
+    def _result(self, visits: Sequence[Visit], command: m.RunBlock, lane: Lane) -> BlockResult:
+        left = [visit.position for visit in visits]
+
+        def tell_trials(trials: int) -> None:
+            if len(left) == 1:
+                self._tell(m.TrialsFinished(left[0], trials))
+
+        def tell_cut(result: BlockResult) -> None:
+            left[:] = [position for position in left if position == result.going_on]
+            self._tell(m.BlockEnded(command.lane, result))
+
+        if (following := command.prefetch) and following.rows.snapshot.file.size > _WORTH_PREFETCHING:
+            lane.prefetch(following.rows.snapshot, prepared_key(self._spec, following))
         try:
-            return lane.run(task, lambda trials: self._tell(m.TaskProgressed(command.work.position, trials)))
+            return lane.run(visits, command.can_grow, tell_trials, tell_cut)
         except LaneLostError as error:
             fault = InfrastructureFault.of("Lane lost", "its driver or its node died", str(error))
-            return TaskResult(faults=[fault], driver_spent=True)
+            return BlockResult({position: VisitResult(faults=[fault]) for position in left}, driver_spent=True)

@@ -1,14 +1,14 @@
-"""The way of one lane: claim it from the dispatcher, give it one task after another, and release it."""
+"""The way of one lane: claim it from the dispatcher, give it one block after another, and release it."""
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.units import format_duration
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.forecast_steps import is_backed_up
 from sweepfleet.orchestrator.batch.state import BatchLane, LoopState
-from sweepfleet.orchestrator.batch.subset_steps import room_to_grow
+from sweepfleet.orchestrator.batch.queues import room_to_grow
+from sweepfleet.orchestrator.batch.waiting import Waiter, WaitingLine
 from sweepfleet.orchestrator.capacity import Grant, HeldLane, LaneRequest
-from sweepfleet.orchestrator.lanes.messages import TaskResult
+from sweepfleet.orchestrator.lanes.messages import BlockResult
 from sweepfleet.orchestrator.records.batches import LaneState, Span
 
 MAX_FAILED_STARTS = 5
@@ -18,7 +18,7 @@ _LINGER_SECONDS = 10
 # A lane meant for a node that exists is placed at once, unless an outside job got there first.
 _OVERDUE_SECONDS = 2
 _PLACEMENT_SECONDS = 15
-# Asking the dispatcher costs as much as a small task, so its word holds for this long.
+# Asking the dispatcher costs as much as a short trial, so its answer holds for this long.
 _KEPT_SECONDS = 1
 _STARTING = "a lane is starting"
 
@@ -27,7 +27,7 @@ def claim(state: LoopState) -> LoopState:
     """Tell the dispatcher what has changed. A batch with nothing to train never does, and so starts no Ray."""
     if state.offered is not None or not state.claim_due or not (state.waiting or state.lanes or state.past_lanes):
         return state
-    wanted = state.waiting.counts() if state.starts_work else {}
+    wanted = state.waiting.counts()
     for lane in state.lanes_that_are("placing", "starting"):
         if shape := next((shape for shape, count in wanted.items() if count and lane.permit.shape.holds(shape)), None):
             wanted[shape] -= 1
@@ -46,8 +46,8 @@ def claim(state: LoopState) -> LoopState:
 def granted(state: LoopState, grant: Grant) -> LoopState:
     """A lane that became idle since the claim waits for the next one, which may hand its room to another batch."""
     offered, state = state.offered or (), replace(state, offered=None)
-    if not state.starts_work:
-        return release(state, *state.lanes_that_are("idle"))
+    if state.stopping:
+        return state
     unwanted = (
         lane for lane in state.lanes_that_are("placing", "starting", "idle") if lane.permit.id in grant.give_back
     )
@@ -63,8 +63,8 @@ def granted(state: LoopState, grant: Grant) -> LoopState:
 
 
 def go_on(state: LoopState) -> LoopState:
-    """Give a lane its next task unasked, if the dispatcher has only just let the batch keep that lane."""
-    for lane in state.lanes_that_are("idle") if state.starts_work and state.waiting else ():
+    """Start a lane's next block without asking the dispatcher, if that has only just let the batch keep the lane."""
+    for lane in state.lanes_that_are("idle") if state.waiting else ():
         if lane.since == state.now and state.now - lane.kept_at < _KEPT_SECONDS:
             others_wait, state = state.claim_due, _put_to_work(state, lane)
             state = replace(state, claim_due=others_wait and not _are_all_busy(state))
@@ -92,12 +92,19 @@ def failed_to_start(state: LoopState, lane: str, error: BaseException) -> LoopSt
     return state
 
 
-def task_ended(state: LoopState, lane: str, result: TaskResult) -> LoopState:
-    before = state.lanes[lane]
+def block_ended(state: LoopState, lane: str, result: BlockResult) -> LoopState:
+    """If one subset's visit is `going_on`, the lane stays busy with that."""
+    before, visits = state.lanes[lane], result.visits.values()
     *earlier, span = before.shown.spans
-    times = {"ended": state.now, "staging_seconds": result.staging_seconds, "trial_seconds": result.trial_seconds}
-    spans = (*earlier, span.model_copy(update=times))
-    state = replace(state.with_lane(lane, {"spans": spans}, cached=result.cached or before.cached), claim_due=True)
+    if len(before.block) > 1 or span.task == "forecast":
+        state = replace(state, pace=(state.now - before.since) / max(len(visits), 1) or None)
+    times = {name: sum(getattr(visit, name) for visit in visits) for name in ("staging_seconds", "trial_seconds")}
+    spans = (*earlier, span.model_copy(update={"ended": state.now, "subsets": len(visits), **times}))
+    state = replace(state, claim_due=True)
+    if (position := result.going_on) is not None:
+        rest = Span(subset=position, started=state.now, task=state.subsets[position].task)
+        return state.with_lane(lane, {"spans": (*spans, rest) if visits else before.shown.spans}, block=(position,))
+    state = state.with_lane(lane, {"spans": spans}, cached=result.cached or before.cached, block=())
     if before.stage == "releasing":
         return _forget_if_gone(state, lane)
     return release(state, before) if result.driver_spent else state.with_lane(lane, stage="idle")
@@ -129,23 +136,29 @@ def _forget_if_gone(state: LoopState, lane: str) -> LoopState:
 
 
 def _put_to_work(state: LoopState, lane: BatchLane) -> LoopState:
-    if is_backed_up(state):
+    if state.is_backed_up:
         return state
     name, shape, all_lanes = lane.permit.id, lane.permit.shape, state.lanes_that_are("idle", "busy")
     promised = {each.promised for each in all_lanes if each.permit.id != name and each.promised}
     on_node = (each.cached for each in all_lanes if each.shown.node == lane.shown.node)
     here = frozenset(filter(None, [lane.promised])).union(*on_node) - promised
-    if (waiter := state.waiting.next_for(shape, here=here, elsewhere=promised)) is None:
+
+    def next_large(line: WaitingLine) -> Waiter | None:
+        return line.last_for(shape) if state.failed_trainings else line.next_for(shape, here=here, elsewhere=promised)
+
+    lanes = len(state.lanes_that_are("placing", "starting", "idle", "busy"))
+    block = state.waiting.block_for(shape, lanes=lanes, pace=state.pace) or [*filter(None, [next_large(state.waiting)])]
+    if not block:
         return state if _more_to_come(state) and state.now - lane.since < _LINGER_SECONDS else release(state, lane)
-    state = replace(state, waiting=state.waiting.minus(waiter)).with_work(
-        waiter.position, stage="running", staging=True
-    )
-    following = state.waiting.next_for(shape, here=here, elsewhere=promised)
-    span = Span(subset=waiter.position, started=state.now, task=state.subsets[waiter.position].task)
-    spans = (*lane.shown.spans, span)
-    state = state.with_lane(name, {"spans": spans}, stage="busy", promised=following and following.checksum)
-    can_grow, prefetch = frozenset(room_to_grow(state.rules, shape)), following and state.subsets[following.position]
-    return state.give(m.StartTask(name, state.subsets[waiter.position], can_grow, prefetch))
+    state, positions = replace(state, waiting=state.waiting.minus(*block)), tuple(each.position for each in block)
+    for position in positions:
+        state = state.with_work(position, stage="running", staging=block[0].seconds is None)
+    following = next_large(state.waiting)
+    span = Span(subset=positions[0], subsets=len(block), started=state.now, task=state.subsets[positions[0]].task)
+    shown = {"spans": (*lane.shown.spans, span)}
+    state = state.with_lane(name, shown, stage="busy", block=positions, promised=following and following.checksum)
+    works, prefetch = tuple(state.subsets[each] for each in positions), following and state.subsets[following.position]
+    return state.give(m.RunBlock(name, works, frozenset(room_to_grow(state.rules, shape)), prefetch))
 
 
 def _explain(state: LoopState, grant: Grant) -> LoopState:
@@ -172,9 +185,11 @@ def _explain(state: LoopState, grant: Grant) -> LoopState:
 
 
 def _more_to_come(state: LoopState) -> bool:
-    will_predict = state.rules.predicts and not state.predicting
-    awaited = state.count("reading", "awaiting pull", "pulling", "held", "comparing")
-    return state.starts_work and (will_predict or awaited > 0)
+    """A block of many may come back unfinished, and a subset that is being published may still need its forecast."""
+    if any(len(lane.block) > 1 for lane in state.lanes.values()):
+        return True
+    unpredicted = state.count("publishing") if state.rules.predicts else 0
+    return unpredicted + state.count("reading", "awaiting pull", "pulling", "held", "comparing") > 0
 
 
 def _are_all_busy(state: LoopState) -> bool:

@@ -1,4 +1,4 @@
-"""Turns a fleet into what its lanes are started with, and a decision into the task that a lane is sent."""
+"""Turns a fleet into what its lanes are started with, and a subset into the visit that a lane is sent."""
 
 import time
 from dataclasses import replace
@@ -13,7 +13,7 @@ from sweepfleet.orchestrator.lanes import shipping
 from sweepfleet.orchestrator.lanes.evaluation import EvaluationTask, Rule
 from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.forecast import ForecastTask
-from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, SweepSettings
+from sweepfleet.orchestrator.lanes.messages import LaneConfig, SweepSettings, Visit
 from sweepfleet.orchestrator.lanes.sweep import SweepTask
 from sweepfleet.orchestrator.policy.stored import NIGHTLY_PARTS
 from sweepfleet.orchestrator.records.attempts import Attempt
@@ -27,9 +27,24 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
     names = ["train", "prepare", "evaluate", "promote"] if spec.request.trains else []
     names += ["predict", "fallback"] if spec.target else []
     functions = {name: getattr(fleet, name) for name in names if callable(getattr(fleet, name))}
+    sweep = SweepSettings(
+        fleet.name,
+        fleet.metric,
+        fleet.mode,
+        fleet.trials,
+        fleet.patience,
+        trial_timeout=None if fleet.trial_timeout is None else parse_duration(fleet.trial_timeout, "trial_timeout"),
+        checkpoint_every=parse_duration(fleet.checkpoint_every, "checkpoint_every"),
+        run_date=spec.date.day,
+    )
     return LaneConfig(
         batch=batch,
         store=spec.store,
+        models_folder=f"{spec.records.folder}/models",
+        logs_folder=f"{spec.records.folder}/logs/{batch}",
+        policy=spec.policy,
+        sweep=sweep,
+        space=spec.space.describe(),
         node_dir=spec.settings.cluster.node_dir,
         node_cache=spec.settings.limits.node_cache,
         runtime_env=spec.settings.cluster.runtime_env,
@@ -41,64 +56,17 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
     )
 
 
-def stored_rows(spec: BatchSpec, work: Work) -> StoredRows:
-    subset, rows, parts = work.subset, work.rows, spec.identity.parts
-    key = spec.identity.prepared_key(subset.id, rows.digest)
-    if params := [parts[name] for name in ("params", NIGHTLY_PARTS[1]) if name in parts]:
-        key = key_of(key, params)
-    is_prepared = spec.fleet.prepare and not work.predicts
-    return StoredRows(subset.values, rows.snapshot, key if is_prepared else None, spec.params_of(subset), rows.tables)
+def visit_of(spec: BatchSpec, work: Work) -> Visit:
+    subset, found = work.subset, None if work.forecast else work.to_forecast
+    visit = Visit(work.position, subset, spec.params_of(subset), work.training, to_forecast=found, own=work.own)
+    if work.training is None:
+        return visit
+    return replace(visit, prepared=prepared_key(spec, work), seed=spec.seed(subset, work.rows.snapshot))
 
 
-def evaluation_task(spec: BatchSpec, work: Work, can_grow: frozenset[Shortage]) -> EvaluationTask:
-    fleet, run, serving = spec.fleet, work.run, work.found.serving
-    assert run is not None
-    assert run.model is not None
-    assert serving is not None
-    rule = Rule(fleet.mode, fleet.tolerance, evaluates=fleet.evaluate is not None, asks=callable(fleet.promote))
-    return EvaluationTask(stored_rows(spec, work), Attempt(spec.store, run.attempt), can_grow, run.model, serving, rule)
-
-
-def forecast_task(spec: BatchSpec, work: Work, can_grow: frozenset[Shortage]) -> ForecastTask:
-    """The model is looked up again, since the subset may have waited through a rollback."""
-    assert work.to_forecast is not None
-    records, subset = spec.records, work.subset.id
-    model = records.serving_model(subset) or work.to_forecast.model
-    return ForecastTask(stored_rows(spec, work), Attempt(spec.store, records.forecast_folder(subset)), can_grow, model)
-
-
-def opened_task(
-    spec: BatchSpec, batch: str, history: SweepHistory, work: Work, can_grow: frozenset[Shortage]
-) -> SweepTask:
-    """Open the attempt. A refit and a final fit are sweeps of one given trial, so they resume in the same way."""
-    fleet, subset, run, stored = spec.fleet, work.subset, work.run, work.found
-    assert run is not None
-    attempt, basis = Attempt(spec.store, run.attempt), run.model.basis if run.model else stored.basis
-    given = [StoredProposal(point=basis.point, origin=run.task)] if basis and run.task != "sweep" else None
-    opening = attempt.opening() or attempt.open(
-        Opening(
-            subset=subset.json,
-            metric=fleet.metric,
-            mode=fleet.mode,
-            parts=dict(stored.parts),
-            space=spec.space.describe(),
-            starts=given or history.starts(subset, seed=spec.seed(subset, stored.rows.snapshot)),
-            batch=batch,
-            time=time.time(),
-        )
-    )
-    settings = SweepSettings(
-        fleet.name,
-        fleet.metric,
-        fleet.mode,
-        fleet.trials,
-        fleet.patience,
-        trial_timeout=None if fleet.trial_timeout is None else parse_duration(fleet.trial_timeout, "trial_timeout"),
-        checkpoint_every=parse_duration(fleet.checkpoint_every, "checkpoint_every"),
-        params={name: to_json(value) for name, value in spec.params_of(subset).items()},
-        run_date=spec.params.run_date,
-    )
-    if given:
-        settings = replace(settings, trials=1, patience=None, searches=False, held_out=run.model)
-    seed = spec.seed(subset, stored.rows.snapshot)
-    return SweepTask(stored_rows(spec, work), attempt, can_grow, subset.label, settings, opening.starts, seed)
+def prepared_key(spec: BatchSpec, work: Work) -> str | None:
+    if not (spec.fleet.prepare and work.training):
+        return None
+    key, parts = spec.identity.prepared_key(work.subset.id, work.rows.digest), spec.identity.parts
+    params = [parts[name] for name in ("params", NIGHTLY_PARTS[1]) if name in parts]
+    return key_of(key, params) if params else key

@@ -6,28 +6,29 @@ Every command ends in exactly one of the events that its docstring names, or in 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from sweepfleet.orchestrator.batch.work import ToForecast, Work
+from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.policy.forecasting import ToForecast
 from sweepfleet.orchestrator.capacity import Grant, LanePermit, LaneRequest
 from sweepfleet.orchestrator.lanes.faults import Shortage
-from sweepfleet.orchestrator.lanes.messages import ForecastRows, TaskResult
+from sweepfleet.orchestrator.lanes.messages import BlockResult, ForecastRows
 from sweepfleet.orchestrator.policy.stored import StoredSubset
-from sweepfleet.orchestrator.records.models import SubsetOutcome
+from sweepfleet.orchestrator.records.models import Failure, SubsetOutcome
 
 
 class LookUp(NamedTuple):
-    """Read what the store holds of a subset, without asking the source: Found."""
+    """Read what the store holds of a subset, without pulling: Found, or NotAtHand."""
 
     work: Work
 
 
 class PullRows(NamedTuple):
-    """Get a fresh snapshot: Found."""
+    """Get tonight's rows, for training and for the forecast: Found."""
 
     work: Work
 
 
 class Publish(NamedTuple):
-    """Add a subset's result to its history: Published, or Overtaken."""
+    """Add a subset's result to its history, if it has one, and say what serves now: Published, or Overtaken."""
 
     work: Work
 
@@ -51,11 +52,11 @@ class OpenLane(NamedTuple):
     permit: LanePermit
 
 
-class StartTask(NamedTuple):
-    """Run a subset's task on a lane, and meanwhile copy the next subset's data there: TaskEnded."""
+class RunBlock(NamedTuple):
+    """Visit these subsets on a lane, and meanwhile copy the next large subset's data there: BlockEnded."""
 
     lane: str
-    work: Work
+    works: tuple[Work, ...]
     can_grow: frozenset[Shortage]
     prefetch: Work | None
 
@@ -66,17 +67,25 @@ class ReleaseLane(NamedTuple):
     lane: str
 
 
-StoreCommand: TypeAlias = LookUp | PullRows | Publish
-LaneCommand: TypeAlias = ClaimLanes | OpenLane | StartTask | ReleaseLane
-Command: TypeAlias = StoreCommand | LaneCommand | WriteForecast
+LaneCommand: TypeAlias = ClaimLanes | OpenLane | RunBlock | ReleaseLane
+Command: TypeAlias = LookUp | PullRows | Publish | LaneCommand | WriteForecast
 
 
 class Found(NamedTuple):
-    """`stored` is None if the subset must be pulled."""
+    """It has `stored` if the subset is still to be trained, and `to_forecast` if it is still to be predicted."""
 
     position: int
-    stored: StoredSubset | ToForecast | None
+    stored: StoredSubset | None
+    to_forecast: ToForecast | None = None
     pull_seconds: float | None = None
+    forecast_error: Failure | None = None
+    """Why only the rows for the forecast could not be had."""
+    unlisted: Failure | None = None
+    """Set if someone asked for a subset that has no rows and that the fleet does not list."""
+
+
+class NotAtHand(NamedTuple):
+    position: int
 
 
 class Published(NamedTuple):
@@ -115,19 +124,16 @@ class LaneReady(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-class TaskProgressed(NamedTuple):
+class TrialsFinished(NamedTuple):
     position: int
     trials: int
 
 
-class TaskEnded(NamedTuple):
-    """`scored` counts the attempt's trials with a score. `stored` is read afresh if the task gave a value."""
+class BlockEnded(NamedTuple):
+    """If the result has a visit that is `going_on`, another BlockEnded follows for that one."""
 
     lane: str
-    position: int
-    result: TaskResult
-    scored: int = 0
-    stored: StoredSubset | None = None
+    result: BlockResult
 
 
 class LaneReleased(NamedTuple):
@@ -147,8 +153,8 @@ class Interrupted:
     """The batch has been cancelled."""
 
 
-StoreEvent: TypeAlias = Found | Published | Overtaken | ForecastWritten
-LaneEvent: TypeAlias = Granted | LanePlaced | LaneReady | TaskProgressed | TaskEnded | LaneReleased
+StoreEvent: TypeAlias = Found | NotAtHand | Published | Overtaken | ForecastWritten
+LaneEvent: TypeAlias = Granted | LanePlaced | LaneReady | TrialsFinished | BlockEnded | LaneReleased
 Event: TypeAlias = StoreEvent | LaneEvent | CommandFailed | Tick | Interrupted
 Listener: TypeAlias = Callable[[Event], None]
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterable, Mapping
+from functools import cached_property
+from sweepfleet.orchestrator.fleet.resources import Resources
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -21,8 +24,10 @@ from sweepfleet.orchestrator.records.batches import LaneState
 from sweepfleet.orchestrator.records.failures import FailedSubset
 
 LaneStage = Literal["placing", "starting", "idle", "busy", "releasing"]
-# Where a subset can fail.
-Hurdle = Literal["pull", "sweep"]
+
+# Past either of these, lanes wait for the target, so that memory does not grow with the number of subsets.
+MAX_UNWRITTEN = 5_000
+MAX_UNWRITTEN_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,12 @@ class BatchRules:
     trains: bool = True
     predicts: bool = False
 
+    @cached_property
+    def resources(self) -> Resources:
+        """A forecast is one call, so a batch that only predicts needs no room for parallel trials."""
+        wanted = self.policy.resources
+        return wanted if self.trains else dataclasses.replace(wanted, parallel_trials=1)
+
 
 @dataclass(frozen=True)
 class BatchLane:
@@ -44,6 +55,8 @@ class BatchLane:
     shown: LaneState
     stage: LaneStage
     since: float
+    block: tuple[int, ...] = ()
+    """The positions of the subsets that it is busy with."""
     cached: frozenset[str] = frozenset()
     """The checksums of the snapshots on its node."""
     kept_at: float = -math.inf
@@ -59,20 +72,26 @@ class LoopState:
     costs: Costs = field(default_factory=Costs)
     subsets: HashTrieMap[int, Work] = field(default_factory=HashTrieMap)
     counts: Mapping[Stage, int] = field(default_factory=dict)
-    predicting: bool = False
-    """Whether the training is over, and `subsets` are at their forecasts."""
-    unwritten: Mapping[int, int] = field(default_factory=dict)
-    """The bytes of each forecast that is on its way to the target."""
+    unwritten: int = 0
+    """How many forecasts have been made and are not in the target yet."""
+    unwritten_bytes: int = 0
 
     to_pull: Queue[int] = field(default_factory=Queue)
     waiting: WaitingLine = field(default_factory=WaitingLine)
     held: tuple[int, ...] = ()
     worse: HashTrieMap[int, float] = field(default_factory=HashTrieMap)
     """The subsets that are being compared, with the fraction by which their refits are worse."""
+    swept_when_worse: int = 0
     sized_for_peak: int = 0
     """The largest peak of memory that had been seen when the waiting subsets were last sized."""
-    first_failures: Mapping[Hurdle, tuple[FailedSubset, ...]] = field(default_factory=lambda: {"pull": (), "sweep": ()})
-    """Only for the hurdles that no subset has passed yet."""
+    pace: float | None = None
+    """The seconds that a small subset took in the latest block."""
+
+    # Each of these two becomes None once it is clear that not every subset would fail.
+    failed_pulls: int | None = 0
+    failed_trainings: tuple[tuple[tuple[int, int], FailedSubset], ...] | None = ()
+    """The first and the last in line of the `alike_failures`, each with its place there."""
+    alike_failures: int = 0
 
     lanes: Mapping[str, BatchLane] = field(default_factory=dict)
     past_lanes: tuple[LaneState, ...] = ()
@@ -85,7 +104,7 @@ class LoopState:
 
     warnings: tuple[str, ...] = ()
     stopped_early: str | None = None
-    """Why the batch starts no more training, although what is running may finish."""
+    """Why the batch left subsets untried."""
     stopping: bool = False
     cancelled: bool = False
     error: BaseException | None = None
@@ -96,11 +115,11 @@ class LoopState:
     @property
     def has_ended(self) -> bool:
         """Reads and pulls may still be under way, but nothing waits for their answers."""
-        return self.stopping and not self.lanes and not self.count("running", "publishing")
+        return self.stopping and not self.lanes and not self.count("running", "publishing", "writing")
 
     @property
-    def starts_work(self) -> bool:
-        return not (self.stopping or (self.stopped_early and not self.predicting))
+    def is_backed_up(self) -> bool:
+        return self.unwritten >= MAX_UNWRITTEN or self.unwritten_bytes >= MAX_UNWRITTEN_BYTES
 
     def count(self, *stages: Stage) -> int:
         return sum(self.counts.get(stage, 0) for stage in stages)
@@ -109,11 +128,17 @@ class LoopState:
         return [lane for lane in self.lanes.values() if lane.stage in stages]
 
     def with_work(self, position: int, **changes: Any) -> LoopState:
-        before, counts = self.subsets[position], dict(self.counts)
+        before = self.subsets[position]
         after = replace(before, **changes)
-        counts[before.stage] -= 1
-        counts[after.stage] = counts.get(after.stage, 0) + 1
-        return replace(self, subsets=self.subsets.insert(position, after), counts=counts)
+        totals: dict[str, Any] = {}
+        if after.stage != before.stage:
+            moved = {before.stage: self.counts[before.stage] - 1, after.stage: self.counts.get(after.stage, 0) + 1}
+            totals["counts"] = {**self.counts, **moved}
+        if after.made is not before.made:
+            totals["unwritten"] = self.unwritten + bool(after.made) - bool(before.made)
+            added, gone = (work.made.size if work.made else 0 for work in (after, before))
+            totals["unwritten_bytes"] = self.unwritten_bytes + added - gone
+        return replace(self, subsets=self.subsets.insert(position, after), **totals)
 
     def with_lane(self, lane: str, shown: Mapping[str, Any] | None = None, **changes: Any) -> LoopState:
         before = self.lanes[lane]
@@ -126,8 +151,8 @@ class LoopState:
     def give(self, *commands: Command) -> LoopState:
         return replace(self, commands=self.commands + commands)
 
-    def warn(self, warnings: Iterable[str]) -> LoopState:
-        return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings))))
+    def warn(self, warnings: Sequence[str]) -> LoopState:
+        return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings)))) if warnings else self
 
     def broken(self, error: BaseException) -> LoopState:
         """Stop the batch as a whole. What goes wrong after that is only a consequence."""

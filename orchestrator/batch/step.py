@@ -1,33 +1,32 @@
 """Every decision of a running batch: one pure function of its state and an event."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from rpds import HashTrieMap
 
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.frozen import replace
 from sweepfleet.cache.store import DiskFullError
-from sweepfleet.orchestrator.batch import forecast_steps, lane_steps, subset_steps
+from sweepfleet.orchestrator.batch import forecast_steps, lane_steps, queues, subset_steps, training_steps
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.costs import Costs, largest_first
 from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
-from sweepfleet.orchestrator.lanes.messages import TaskResult
+from sweepfleet.orchestrator.lanes.messages import BlockResult
 from sweepfleet.orchestrator.records.models import WinnerRecord
+from collections.abc import Mapping
 
 
 def begin(
     rules: BatchRules, subsets: Sequence[Subset], winners: Mapping[str, WinnerRecord], now: float
 ) -> tuple[LoopState, tuple[m.Command, ...]]:
     """`winners` are the fleet's current ones, by subset id."""
-    works = {position: Work(position, subset) for position, subset in enumerate(subsets)}
-    state = LoopState(rules, now, Costs.of(winners.values()), HashTrieMap(works), {"reading": len(works)})
-    if not rules.trains:
-        state = forecast_steps.begin(state)
-        return replace(state, commands=()), state.commands
-    turn = largest_first(winners)
+    works = {position: Work(position, subset, rules.trains) for position, subset in enumerate(subsets)}
+    costs, turn = Costs.of(winners.values()), largest_first(winners)
+    peak = max((cost.peak_memory for cost in costs.by_size), default=0)
+    state = LoopState(rules, now, costs, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak)
     return state, tuple(map(m.LookUp, sorted(works.values(), key=lambda work: turn(work.subset))))
 
 
@@ -40,31 +39,43 @@ def _take_in(state: LoopState, event: m.Event) -> LoopState:
     match event:
         case m.Found():
             return subset_steps.found(state, event)
+        case m.NotAtHand(position):
+            return queues.await_pull(state, position)
+        case m.Published():
+            return subset_steps.published(state, event)
+        case m.Overtaken(position):
+            return queues.look_again(state.with_work(position, made=None), position)
+        case m.ForecastWritten():
+            return forecast_steps.written(state, event)
         case m.Granted(grant):
             return lane_steps.granted(state, grant)
         case m.LanePlaced(lane, node):
             return lane_steps.placed(state, lane, node)
         case m.LaneReady(lane, warnings):
             return lane_steps.ready(state.warn(warnings), lane)
-        case m.TaskProgressed(position, trials):
+        case m.TrialsFinished(position, trials):
             return state.with_work(position, trials=trials, staging=False)
-        case m.TaskEnded(lane, _, result):
-            shape = state.lanes[lane].permit.shape
-            return subset_steps.task_ended(lane_steps.task_ended(state, lane, result), event, shape)
-        case m.Published():
-            return subset_steps.published(state, event)
-        case m.Overtaken(position):
-            return subset_steps.look_again(state.with_work(position, finish=None), position)
-        case m.ForecastWritten():
-            return forecast_steps.written(state, event)
+        case m.BlockEnded(lane, result):
+            return _block_ended(state, lane, result)
         case m.LaneReleased(lane):
             return lane_steps.released(state, lane)
         case m.CommandFailed(command, error):
             return _command_failed(state, command, error)
         case m.Tick():
-            return lane_steps.tick(subset_steps.look_at_held(state))
+            return lane_steps.tick(training_steps.sweep_the_worst(queues.look_at_held(state)))
         case m.Interrupted():
             return replace(state, stopping=True, cancelled=True)
+
+
+def _block_ended(state: LoopState, lane: str, result: BlockResult) -> LoopState:
+    before = state.lanes[lane]
+    state = lane_steps.block_ended(state, lane, result)
+    for position in before.block:
+        if visit := result.visits.get(position):
+            state = subset_steps.visited(state, position, visit, before.permit.shape)
+        elif position != result.going_on:
+            state = queues.await_lane(state, position)
+    return state
 
 
 def _command_failed(state: LoopState, command: m.Command, error: BaseException) -> LoopState:
@@ -74,9 +85,12 @@ def _command_failed(state: LoopState, command: m.Command, error: BaseException) 
         case m.LookUp(work) | m.PullRows(work) | m.Publish(work):
             return subset_steps.command_failed(state, work.position, error)
         case m.WriteForecast(work):
-            return forecast_steps.ended(state, work.position, None).broken(error)
-        case m.StartTask(lane, work):
-            return subset_steps.command_failed(lane_steps.task_ended(state, lane, TaskResult()), work.position, error)
+            state = queues.abandon(state, work.position)
+        case m.RunBlock(lane):
+            block, state = state.lanes[lane].block, lane_steps.block_ended(state, lane, BlockResult())
+            for position in block:
+                state = subset_steps.command_failed(state, position, error)
+            return state
         case m.ReleaseLane(lane):
             state = lane_steps.released(state, lane)
     return state.broken(error)
@@ -84,15 +98,7 @@ def _command_failed(state: LoopState, command: m.Command, error: BaseException) 
 
 def _advance(state: LoopState) -> LoopState:
     """Start whatever can start now."""
-    if not state.stopping and _has_done_what_it_will(state):
-        if state.predicting or not state.rules.predicts:
-            state = replace(state, stopping=True)
-        elif not state.count("reading", "pulling", "publishing"):
-            state = forecast_steps.begin(state)
-    if state.stopping:
-        return lane_steps.release(state, *state.lanes_that_are("placing", "starting", "idle", "busy"))
-    return lane_steps.claim(lane_steps.go_on(subset_steps.start_pulls(subset_steps.sweep_the_worst(state))))
-
-
-def _has_done_what_it_will(state: LoopState) -> bool:
-    return state.count("ended") == len(state.subsets) or not (state.starts_work or state.count("running"))
+    if state.stopping or state.count("ended") == len(state.subsets):
+        lanes = state.lanes_that_are("placing", "starting", "idle", "busy")
+        return lane_steps.release(replace(state, stopping=True), *lanes)
+    return lane_steps.claim(lane_steps.go_on(queues.start_pulls(state)))

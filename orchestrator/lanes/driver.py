@@ -1,4 +1,4 @@
-"""The driver: a zero-CPU actor on the lane's node that stages each task's data and runs the task."""
+"""The driver: a zero-CPU actor on the lane's node that makes the visits of one block after another."""
 
 import fcntl
 import logging
@@ -32,9 +32,14 @@ from sweepfleet.orchestrator.lanes.faults import (
 from sweepfleet.orchestrator.lanes.health import Health
 from sweepfleet.orchestrator.lanes.host import LOG, Host
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot, UnloadableError
-from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
+from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit, VisitResult
+from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.orchestrator.lanes.block import Block
+from sweepfleet.orchestrator.lanes.faults import Shortage
+from sweepfleet.orchestrator.lanes.packed import BlockFiles
+from sweepfleet.orchestrator.lanes.visit import visit
 from sweepfleet.orchestrator.lanes.output import captured, read_log
-from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
+from sweepfleet.orchestrator.lanes.tasks import TaskContext
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in
 from sweepfleet.orchestrator.lanes.watchdog import Watchdog
@@ -56,6 +61,7 @@ class Driver:
         self._held, self._closed = ExitStack(), threading.Event()
         self._slots: list[HostSlot] = []
         self._context: TaskContext | None = None
+        self._block: Block | None = None
 
     def start(self) -> list[str]:
         """Return, with any warnings, once the lane is warm."""
@@ -91,47 +97,22 @@ class Driver:
             slot.wait()
         return warnings
 
-    def run(self, task: Task) -> TaskResult:
-        self._context = context = TaskContext(
-            task,
-            self._config,
-            self._shape,
-            self._node,
-            self._slots,
-            self._tuning,
-            self._work,
-            self._closed,
-            self._drain,
-        )
-        result, began, log = context.result, time.monotonic(), self._work / LOG
-        try:
-            self._work.mkdir()
-            with captured(log), staging.staged(context, self._cache) as staged:
-                result.staging_seconds = time.monotonic() - began
-                result.value = task.run(context, staged)
-        except MissingFileError:
-            result.snapshot_missing = True
-        except Exception as error:
-            failure = self._failure(task, controller.original(error))
-            if isinstance(failure, InfrastructureFault) and failure.shortage in (None, "disk", *task.can_grow):
-                result.faults.append(failure)
-            else:
-                result.failure = failure
-        finally:
-            self._context = None
-            shutil.rmtree(self._work, ignore_errors=True)
-        # A lane on a disk that stays full would take one subset after another, and fail them all.
-        is_stuck = any(fault.shortage == "disk" for fault in result.faults) and not self._make_room()
-        result.cached, result.driver_spent = self._cache.checksums(), is_stuck or not self._health.is_sound()
-        return result
+    def run(self, visits: Sequence[Visit], can_grow: frozenset[Shortage]) -> BlockResult:
+        config, is_spent = self._config, False
+        self._block = block = Block(visits, BlockFiles(config.store, config.models_folder, config.logs_folder))
+        while not (is_spent or self._closed.is_set()) and (wanted := block.next()):
+            block.add(wanted.position, result := self._visit(wanted, can_grow, block.files))
+            # A lane on a disk that stays full would take one subset after another, and fail them all.
+            is_spent = any(fault.shortage == "disk" for fault in result.faults) and not self._make_room()
+        return BlockResult(block.end(), None, self._cache.checksums(), is_spent or not self._health.is_sound())
 
-    def trials_finished(self) -> int | None:
-        """None while the data is being staged."""
-        return context.trials if (context := self._context) else None
+    def progress(self) -> tuple[int | None, BlockResult | None]:
+        """Give the current visit's finished trials, once its data is staged, and what an overdue block gives up."""
+        return context.trials if (context := self._context) else None, self._block.cut() if self._block else None
 
-    def prefetch(self, rows: StoredRows) -> None:
+    def prefetch(self, snapshot: Snapshot, prepared: str | None) -> None:
         """Copy another subset's data to this node, while a task runs."""
-        staging.prefetch(self._config.store, self._cache, rows)
+        staging.prefetch(self._config.store, self._cache, snapshot, prepared)
 
     def close(self) -> None:
         """Stop the hosts and remove the scratch files. The lane's group is removed next."""
@@ -141,6 +122,16 @@ class Driver:
         if hasattr(self, "_scratch"):
             shutil.rmtree(self._scratch, ignore_errors=True)
 
+    def _visit(self, wanted: Visit, can_grow: frozenset[Shortage], files: BlockFiles) -> VisitResult:
+        lane = (self._config, self._shape, self._node, self._slots, self._tuning, self._work, self._closed, self._drain)
+        self._context = context = TaskContext(wanted, can_grow, files, self._cache, *lane)
+        try:
+            visit(context)
+        finally:
+            self._context = None
+            shutil.rmtree(self._work, ignore_errors=True)
+        return context.result
+
     def _make_room(self) -> bool:
         """Empty the node cache and, if that is not enough, wait a while for whoever filled the disk."""
         self._cache.evict_unused()
@@ -149,18 +140,3 @@ class Driver:
             if self._closed.wait(0.2) or time.monotonic() > deadline:
                 return False
         return True
-
-    def _failure(self, task: Task, error: BaseException) -> Failure:
-        """Say how an exception ends its task, or raise it if it would end every other task too."""
-        if isinstance(error, DamagedRecordError):
-            return damage(error)
-        if isinstance(error, StoreError | UnloadableError | RayError):
-            raise error from None
-        if isinstance(error, DiskFullError):
-            return InfrastructureFault.of("Disk full", str(error), shortage="disk")
-        if isinstance(error, SweepfleetError):
-            failure = Failure.of("", str(error))
-        else:
-            failure = error.args[0] if isinstance(error, FailureError) else classify(error)
-        output = read_log(self._work / LOG) + (failure.traceback or "").encode()
-        return failure if failure.log else failure.with_log(task.attempt.save_log("sweep", output))

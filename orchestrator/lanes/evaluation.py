@@ -13,68 +13,57 @@ from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.model import Model
 from sweepfleet.orchestrator.lanes.faults import FailureError, InfrastructureFault
 from sweepfleet.orchestrator.lanes.host import UserCode
-from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
+from sweepfleet.orchestrator.lanes.tasks import DAMAGED_MODEL, TaskContext
+from sweepfleet.orchestrator.policy.stored import StoredSubset
+from sweepfleet.orchestrator.policy.training import Run
 from sweepfleet.orchestrator.records.models import Failure, Mode, Serving, Verdict, WinnerRecord, badness
 from sweepfleet.orchestrator.records.outcomes import verdict_on
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Rule:
-    mode: Mode
-    tolerance: float
-    evaluates: bool
-    asks: bool
-    """Whether the fleet's `promote` is a function."""
+def evaluate(context: TaskContext, staged: Staged, stored: StoredSubset, run: Run) -> Verdict:
+    policy, candidate, serving = context.config.policy, run.model, stored.serving
+    assert candidate is not None
+    assert serving is not None
+    new = _or_failure(lambda: _scored(context, staged, candidate, "candidate"))
+    old = _or_failure(lambda: _scored(context, staged, serving.model, "serving"))
 
-    def allows(self, score: float, rival: float) -> bool:
-        return badness(score, self.mode) - badness(rival, self.mode) <= self.tolerance * abs(rival)
+    def verdict(serves: bool, why: str, error: Failure | None = None) -> Verdict:
+        score, rival = (each.score if isinstance(each, Model) else None for each in (new, old))
+        facts = {"score": score, "rival_score": rival, "evaluated": "evaluate" in policy.functions, "error": error}
+        return verdict_on(candidate, serving, serves, why).model_copy(update=facts)
+
+    if isinstance(new, Failure):
+        return verdict(False, "it could not be evaluated", new)
+    if isinstance(old, Failure):
+        # The same code has just scored its like, so the fault may pass. Other code or lost files would fail for ever.
+        is_lasting = serving.model.code != candidate.code or old.kind == DAMAGED_MODEL
+        return verdict(is_lasting, "the serving model could not be evaluated", old)
+    if policy.promote != "function":
+        worse_by = badness(new.score, policy.mode) - badness(old.score, policy.mode)
+        serves = worse_by <= policy.tolerance * abs(old.score)
+        how = f"{'at most' if serves else 'over'} {policy.tolerance * 100:g}% worse" if worse_by >= 0 else "better"
+        return verdict(serves, f"it is {how} on the same rows")
+    answer = _or_failure(lambda: context.call("promote", partial(_ask, new, old), context.config.prepare_timeout))
+    if isinstance(answer, Failure):
+        return verdict(False, "promote failed", answer)
+    return verdict(answer, f"promote returned {answer}")
 
 
-@dataclass(frozen=True)
-class EvaluationTask(Task):
-    candidate: WinnerRecord
-    serving: Serving
-    rule: Rule
+def _scored(context: TaskContext, staged: Staged, record: WinnerRecord, role: str) -> Model:
+    # Last night's final fit has seen most of the rows that tonight holds out, and would never lose.
+    model = context.fetch(record.before_final_fit, role)
+    if "evaluate" not in context.config.policy.functions:
+        return model
+    score = partial(score_with, model=model, data=Data(staged))
+    return replace(model, score=context.call(f"evaluate-{role}", score, context.config.prepare_timeout))
 
-    def run(self, context: TaskContext, staged: Staged) -> Verdict:
-        def verdict(serves: bool, why: str, *scored: Model | Failure, error: Failure | None = None) -> Verdict:
-            new, old = (each.score if isinstance(each, Model) else None for each in scored)
-            facts = {"score": new, "rival_score": old, "evaluated": self.rule.evaluates, "error": error}
-            return verdict_on(self.candidate, self.serving, serves, why).model_copy(update=facts)
 
-        new = _or_failure(lambda: self._scored(context, staged, self.candidate, "candidate"))
-        old = _or_failure(lambda: self._scored(context, staged, self.serving.model, "serving"))
-        if isinstance(new, Failure):
-            return verdict(False, "it could not be evaluated", new, old, error=new)
-        if isinstance(old, Failure):
-            return verdict(True, "the serving model could not be evaluated", new, old, error=old)
-        if not self.rule.asks:
-            serves = self.rule.allows(new.score, old.score)
-            why = f"it is {'at most' if serves else 'over'} {self.rule.tolerance * 100:g}% worse on the same rows"
-            return verdict(serves, why, new, old)
-        answer = _or_failure(lambda: self._ask(context, new, old))
-        if isinstance(answer, Failure):
-            return verdict(False, "promote failed", new, old, error=answer)
-        return verdict(answer, f"promote returned {answer}", new, old)
-
-    def _scored(self, context: TaskContext, staged: Staged, record: WinnerRecord, role: str) -> Model:
-        # Last night's final fit has seen most of the rows that tonight holds out, and would never lose.
-        model = context.fetch(record.before_final_fit, role)
-
-        if not self.rule.evaluates:
-            return model
-        evaluate = partial(score_with, model=model, data=Data(staged))
-        return replace(model, score=context.call(f"evaluate-{role}", evaluate, context.config.prepare_timeout))
-
-    def _ask(self, context: TaskContext, new: Model, old: Model) -> bool:
-        def promote(code: UserCode) -> bool:
-            if not isinstance(answer := code["promote"](new, old), bool | np.bool_):
-                raise SweepfleetError(f"promote returned {answer!r:.40}. Return True or False.")
-            return bool(answer)
-
-        return context.call("promote", promote, context.config.prepare_timeout)
+def _ask(new: Model, old: Model, code: UserCode) -> bool:
+    if not isinstance(answer := code["promote"](new, old), bool | np.bool_):
+        raise SweepfleetError(f"promote returned {answer!r:.40}. Return True or False.")
+    return bool(answer)
 
 
 def score_with(code: UserCode, model: Model, data: Data) -> float:

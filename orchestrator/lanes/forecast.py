@@ -10,18 +10,14 @@ from sweepfleet.cache.model import Model
 from sweepfleet.orchestrator.lanes.forecast_table import as_table
 from sweepfleet.orchestrator.lanes.host import UserCode
 from sweepfleet.orchestrator.lanes.messages import ForecastRows
-from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
+from sweepfleet.orchestrator.lanes.tasks import TaskContext
 from sweepfleet.orchestrator.records.models import WinnerRecord
 
 
-@dataclass(frozen=True)
-class ForecastTask(Task):
-    model: WinnerRecord | None
-
-    def run(self, context: TaskContext, staged: Staged) -> ForecastRows:
-        model = context.fetch(self.model, "model") if self.model else None
-        forecast = partial(_forecast, model, Data(staged))
-        return context.call("predict" if model else "fallback", forecast, context.config.prepare_timeout)
+def predict(context: TaskContext, staged: Staged, record: WinnerRecord | None) -> ForecastRows:
+    model = context.fetch(record, "model") if record else None
+    forecast = partial(_forecast, model, Data(staged))
+    return context.call("predict" if model else "fallback", forecast, context.config.prepare_timeout)
 
 
 def _forecast(model: Model | None, data: Data, code: UserCode) -> ForecastRows:

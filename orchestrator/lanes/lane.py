@@ -12,8 +12,10 @@ from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.orchestrator.capacity import LanePermit, Reservation
 from sweepfleet.orchestrator.lanes.driver import Driver
 from sweepfleet.orchestrator.lanes.environment import DRIVER_ENVIRONMENT, WITHOUT_TASK_EVENTS
-from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
-from sweepfleet.orchestrator.lanes.tasks import Task
+from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit
+from sweepfleet.orchestrator.lanes.faults import Shortage
+from sweepfleet.cache.snapshots import Snapshot
+from collections.abc import Sequence
 
 _PLACEMENT_POLL_SECONDS = 0.05
 _POLL_SECONDS = 1
@@ -53,18 +55,36 @@ class Lane:
             self._driver = driver.remote(config, shape, hosts)
         return list(self._await(self._driver.start.remote()))
 
-    def run(self, task: Task, on_progress: Callable[[int], None] = lambda _: None) -> TaskResult:
-        def poll() -> None:
-            with suppress(RayError):
-                finished = ray.get(self._driver.trials_finished.remote(), timeout=_POLL_SECONDS)
-                if finished is not None:
-                    on_progress(finished)
+    def run(
+        self,
+        visits: Sequence[Visit],
+        can_grow: frozenset[Shortage],
+        on_trials: Callable[[int], None],
+        on_cut: Callable[[BlockResult], None],
+    ) -> BlockResult:
+        """Run a block. If it becomes overdue, `on_cut` gets all of it but the visit that is going on."""
+        asked: ray.ObjectRef[Any] | None = None
 
-        result: TaskResult = self._await(self._driver.run.remote(task), poll)
+        def poll(timeout: float | None = _POLL_SECONDS) -> None:
+            nonlocal asked
+            asked = asked or self._driver.progress.remote()
+            # An answer that is late is not dropped, since it may hold results.
+            if ray.wait([asked], timeout=timeout)[0]:
+                answer, asked = asked, None
+                with suppress(RayError):
+                    trials, cut = ray.get(answer)
+                    if trials is not None:
+                        on_trials(trials)
+                    if cut:
+                        on_cut(cut)
+
+        result: BlockResult = self._await(self._driver.run.remote(visits, can_grow), poll)
+        if asked:
+            poll(None)
         return result
 
-    def prefetch(self, rows: StoredRows) -> None:
-        self._driver.prefetch.remote(rows)
+    def prefetch(self, snapshot: Snapshot, prepared: str | None) -> None:
+        self._driver.prefetch.remote(snapshot, prepared)
 
     def close(self) -> None:
         self._closed.set()

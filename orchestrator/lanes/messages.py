@@ -12,7 +12,16 @@ from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.lanes import watchdog
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.shipping import Code
-from sweepfleet.orchestrator.records.models import Checkpoint, Failure, Mode, WinnerRecord
+from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Failure, Mode, StoredProposal, Verdict, WinnerRecord
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.policy.forecasting import ToForecast
+from sweepfleet.orchestrator.policy.rules import Policy
+from sweepfleet.orchestrator.policy.training import Run, Training
+from collections.abc import Sequence
+
+# A lane begins no further visit of a block after this time. After the second, the batch takes back what it can.
+BLOCK_SECONDS = 10
+OVERDUE_SECONDS = 12
 
 
 @dataclass(frozen=True)
@@ -33,7 +42,7 @@ class SweepSettings:
     held_out: WinnerRecord | None = None
     """For a final fit, the winner whose config and score it takes."""
     saved: Checkpoint | None = None
-    """What `prepare` gave to `data.save`. The lane fills it in."""
+    """What `prepare` gave to `data.save`."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,12 @@ class LaneConfig:
 
     batch: str
     store: Store
+    models_folder: str
+    logs_folder: str
+    policy: Policy
+    sweep: SweepSettings
+    space: dict[str, Any]
+    """The description of the search space."""
     node_dir: Path | None
     node_cache: int | None
     runtime_env: Mapping[str, Any]
@@ -56,14 +71,21 @@ class LaneConfig:
 
 
 @dataclass(frozen=True)
-class StoredRows:
-    """A subset's data in the store. `prepared` is the key of its prepared value, if the fleet has `prepare`."""
+class Visit:
+    """What a lane is to do for one subset: go on with its `training`, if it has any, and then make its forecast."""
 
-    subset: Mapping[str, Value]
-    snapshot: Snapshot
-    prepared: str | None
-    params: Mapping[str, Value] = field(default_factory=dict)
-    tables: Mapping[str, Snapshot] = field(default_factory=dict)
+    position: int
+    subset: Subset
+    params: Mapping[str, Value]
+    training: Training | None = None
+    prepared: str | None = None
+    """The key of its prepared value, if the fleet has `prepare`."""
+    seed: int = 0
+    starts: Sequence[StoredProposal] = ()
+    """The warm starts, if it begins with a sweep."""
+    to_forecast: ToForecast | None = None
+    own: WinnerRecord | None = None
+    """The model that the batch has trained for it in an earlier visit."""
 
 
 @dataclass(frozen=True)
@@ -75,17 +97,42 @@ class ForecastRows:
     content: bytes = field(repr=False)
 
 
-@dataclass
-class TaskResult:
-    """With neither `value` nor `failure`, the task was cut short and can be run again."""
+@dataclass(frozen=True)
+class Forecasted:
+    """What came of a forecast, with the id and the training code of its model."""
 
-    value: Any = None
+    model: str | None
+    code: str | None
+    rows: ForecastRows | Failure
+
+    @property
+    def size(self) -> int:
+        return len(self.rows.content) if isinstance(self.rows, ForecastRows) else 0
+
+
+@dataclass
+class VisitResult:
+    """Whatever is neither among the `tasks` nor a `failure` was cut short or not begun, and can be run again."""
+
+    tasks: list[tuple[Run, Conclusion | Verdict]] = field(default_factory=list)
     failure: Failure | None = None
+    """What ended the training, if no trial is to blame."""
+    forecast: Forecasted | None = None
     faults: list[InfrastructureFault] = field(default_factory=list)
+    scored: int = 0
+    """After a fault, how many trials of the attempt have a score."""
     warnings: list[str] = field(default_factory=list)
     snapshot_missing: bool = False
     staging_seconds: float = 0
     trial_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class BlockResult:
+    """`visits` are by position. The block's other subsets were not begun, but for one that is `going_on`."""
+
+    visits: Mapping[int, VisitResult] = field(default_factory=dict)
+    going_on: int | None = None
     cached: frozenset[str] = frozenset()
     """The checksums of the snapshots that are now on the lane's node."""
     driver_spent: bool = False

@@ -17,7 +17,7 @@ NO_FINAL_MODEL = Failure.of("No model", "it saved no checkpoint. Send one: tune.
 class Recorder:
     def __init__(self, attempt: Attempt, settings: SweepSettings, *, batch: str, node: str) -> None:
         self._attempt, self._settings, self._batch, self._node = attempt, settings, batch, node
-        self.writer = AttemptWriter(attempt)
+        self.writer = attempt.writer()
         self.finished = attempt.trials()
         taken = {trial.number for trial in self.finished}
         self.remaining = max(0, settings.trials - len(taken))

@@ -1,56 +1,85 @@
-"""Copies a task's data from the store to the lane's node, and runs `prepare` if nobody has."""
+"""Copies a subset's data from the store to the lane's node, and runs `prepare` if nobody has."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache import prepared
-from sweepfleet.cache.data import Data, Saving, Staged
+from sweepfleet.base.values import Value
+from sweepfleet.cache import mapped, prepared
+from sweepfleet.cache.data import WORTH_MAPPING, Data, Saving, Staged
 from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.host import UserCode
-from sweepfleet.orchestrator.lanes.messages import StoredRows
+from sweepfleet.orchestrator.lanes.packed import PackedAttempt
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
+from sweepfleet.orchestrator.policy.stored import SMALL_BYTES, ChosenRows
 
 
 @contextmanager
-def staged(context: TaskContext, cache: NodeCache) -> Iterator[Staged]:
-    config, store, rows = context.config, context.config.store, context.task.rows
+def for_training(context: TaskContext, rows: ChosenRows, *, is_packed: bool) -> Iterator[Staged]:
+    config, store, key = context.config, context.config.store, context.visit.prepared
     with ExitStack() as pins:
-        files = pins.enter_context(on_this_node(store, cache, rows))
-        if key := rows.prepared:
+        files = pins.enter_context(for_forecast(context, rows))
+        if key and is_packed:
+            # Nothing will ask for a small refit's value again.
+            files = context.call("prepare", partial(prepare_here, files, context.scratch), config.prepare_timeout)
+        elif key:
             make = partial(context.call, "prepare", partial(_prepare, files, store, key), config.prepare_timeout)
-            copies = prepared.pinned(store, cache, key, rows.snapshot.digest, make, config.forced_by)
+            copies = prepared.pinned(store, context.cache, key, rows.snapshot.digest, make, config.forced_by)
             value, saved = pins.enter_context(copies)
             files = replace(files, prepared=value, saved=saved)
         yield files
 
 
-def _prepare(files: Staged, store: Store, key: str, code: UserCode) -> prepared.PreparedFiles:
-    value = code["prepare"](Data(files, saving=(saving := Saving())))
-    return prepared.write(store, key, value, saving.content())
+def for_forecast(context: TaskContext, rows: ChosenRows) -> AbstractContextManager[Staged]:
+    visit = context.visit
+    return on_this_node(context.config.store, context.cache, context.scratch, visit.subset, visit.params, rows)
 
 
 @contextmanager
-def on_this_node(store: Store, cache: NodeCache, rows: StoredRows) -> Iterator[Staged]:
-    """Give the snapshots alone."""
+def on_this_node(
+    store: Store, cache: NodeCache, scratch: Path, subset: Subset, params: Mapping[str, Value], rows: ChosenRows
+) -> Iterator[Staged]:
+    """Give the snapshots alone. A tiny one goes to `scratch`, since the node cache would cost more than it saves."""
     with ExitStack() as pins:
 
         def copy(snapshot: Snapshot) -> tuple[Path, int]:
-            return pins.enter_context(cache.pinned(store, snapshot.file, ".parquet")), snapshot.memory
+            if snapshot.memory >= WORTH_MAPPING:
+                return pins.enter_context(cache.pinned(store, snapshot.file, ".parquet")), snapshot.memory
+            if not (file := scratch / f"{snapshot.file.checksum}.parquet").exists():
+                store.download(snapshot.file, file)
+                file.chmod(0o444)
+            return file, snapshot.memory
 
         tables = {name: copy(table) for name, table in rows.tables.items()}
-        yield Staged(rows.subset, cache, *copy(rows.snapshot), params=rows.params, tables=tables)
+        yield Staged(subset.values, cache, *copy(rows.snapshot), params=params, tables=tables)
 
 
-def prefetch(store: Store, cache: NodeCache, rows: StoredRows) -> None:
+def prepare_here(files: Staged, folder: Path, code: UserCode) -> Staged:
+    """Keep what `prepare` gives in a folder, and not in the store."""
+    value = code["prepare"](Data(files, saving=(saving := Saving())))
+    with (folder / "prepared.pickle").open("wb") as file:
+        mapped.dump(value, file)
+    if content := saving.content():
+        (folder / "saved.pickle").write_bytes(content)
+    return replace(files, prepared=folder / "prepared.pickle", saved=folder / "saved.pickle" if content else None)
+
+
+def prefetch(store: Store, cache: NodeCache, snapshot: Snapshot, key: str | None) -> None:
+    """`key` is that of a prepared value."""
     with suppress(SweepfleetError):
-        value = prepared.find(store, rows.prepared) if rows.prepared else None
-        for blob, suffix in ((rows.snapshot.file, ".parquet"), (value, prepared.SUFFIX)):
+        value = prepared.find(store, key) if key else None
+        for blob, suffix in ((snapshot.file, ".parquet"), (value, prepared.SUFFIX)):
             if blob and cache.make_room(blob.size):
                 with cache.pinned(store, blob, suffix):
                     pass
+
+
+def _prepare(files: Staged, store: Store, key: str, code: UserCode) -> prepared.PreparedFiles:
+    value = code["prepare"](Data(files, saving=(saving := Saving())))
+    return prepared.write(store, key, value, saving.content())

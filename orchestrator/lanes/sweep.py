@@ -26,7 +26,11 @@ from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.recorder import Recorder
 from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, is_last, limit_is_reached
-from sweepfleet.orchestrator.lanes.tasks import Task, TaskContext
+from sweepfleet.orchestrator.lanes.tasks import TaskContext
+from sweepfleet.base.values import to_json
+from sweepfleet.orchestrator.policy.stored import StoredSubset
+from sweepfleet.orchestrator.policy.training import Run
+from sweepfleet.orchestrator.records.models import Opening
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.lanes.tune_adapter.lone_trial import LoneTrial, new_trial_id
@@ -40,21 +44,25 @@ MAX_HOST_DEATHS = 3
 _TICK_SECONDS = 0.1
 
 
-@dataclass(frozen=True)
-class SweepTask(Task):
-    label: str
-    settings: SweepSettings
-    starts: Sequence[StoredProposal]
-    seed: int
-
-    def run(self, context: TaskContext, staged: Staged) -> Conclusion | None:
-        if self.settings.searches:
-            # A sweep's first trials need no model, so they run while the searcher's library is imported.
-            threading.Thread(target=preload, args=(context.tuning.search,), daemon=True).start()
-        if held_out := self.settings.held_out:
-            staged = replace(staged, final=context.fetch(held_out, "held-out"))
-        settings = replace(self.settings, saved=keep_saved(self.attempt, *staged.saved) if staged.saved else None)
-        return SweepRunner(replace(self, settings=settings), context, staged).run()
+def train(context: TaskContext, staged: Staged, stored: StoredSubset, run: Run) -> Conclusion | None:
+    """Open the attempt, or go on with it. None means that it was cut short."""
+    config, visit, attempt, starts = context.config, context.visit, context.attempt, context.visit.starts
+    params = {name: to_json(value) for name, value in visit.params.items()}
+    settings = replace(config.sweep, params=params, saved=attempt.keep_saved(staged.saved) if staged.saved else None)
+    if run.task == "sweep":
+        # A sweep's first trials need no model, so they run while the searcher's library is imported.
+        threading.Thread(target=preload, args=(context.tuning.search,), daemon=True).start()
+    else:
+        basis = run.model.basis if run.model else stored.basis
+        assert basis is not None
+        starts = [StoredProposal(point=basis.point, origin=run.task)]
+        settings = replace(settings, trials=1, patience=None, searches=False, held_out=run.model)
+    if run.model:
+        staged = replace(staged, final=context.fetch(run.model, "held-out"))
+    goal = {"subset": visit.subset.json, "metric": settings.metric, "mode": settings.mode, "space": config.space}
+    begun = {"parts": stored.parts, "starts": starts, "batch": config.batch, "time": time.time()}
+    opening = attempt.open(Opening.model_validate(goal | begun))
+    return SweepRunner(context, staged, settings, opening.starts).run()
 
 
 @dataclass(frozen=True)
@@ -67,11 +75,11 @@ class _ProposedTrial:
 class SweepRunner(Searcher):
     """Tune's searcher and its `controller.HostProvider`. It decides what becomes of each trial that ends."""
 
-    def __init__(self, task: SweepTask, context: TaskContext, staged: Staged) -> None:
+    def __init__(self, context: TaskContext, staged: Staged, settings: SweepSettings, starts: Sequence[StoredProposal]) -> None:
         super().__init__()
-        self._task, self._settings, self._context, self._staged = task, task.settings, context, staged
+        self._settings, self._context, self._staged = settings, context, staged
         self._tuning = context.tuning
-        self._recorder = recorder = Recorder(task.attempt, task.settings, batch=context.config.batch, node=context.node)
+        self._recorder = recorder = Recorder(context.attempt, settings, batch=context.config.batch, node=context.node)
         context.trials = len(recorder.finished)
         self._proposed: dict[str, _ProposedTrial] = {}
         self._live: dict[str, LiveTrial] = {}
@@ -81,13 +89,13 @@ class SweepRunner(Searcher):
         self._limits = None if self._needs_a_tuner() else dict(self._tuning.stop or {})
         self._searcher = SweepSearcher(
             self._tuning.space,
-            search=self._tuning.search if task.settings.searches else "random",
-            metric=task.settings.metric,
-            mode=task.settings.mode,
-            seed=task.seed,
-            trials=task.settings.trials,
-            patience=task.settings.patience,
-            starts=[Proposal(start.point, start.origin) for start in task.starts],
+            search=self._tuning.search if settings.searches else "random",
+            metric=settings.metric,
+            mode=settings.mode,
+            seed=context.visit.seed,
+            trials=settings.trials,
+            patience=settings.patience,
+            starts=[Proposal(start.point, start.origin) for start in starts],
             finished=[Observation(trial.point, trial.score) for trial in recorder.finished],
             unfinished=[Proposal(trial.point, trial.origin) for trial in recorder.unfinished],
         )
@@ -172,12 +180,12 @@ class SweepRunner(Searcher):
 
     def _settle(self, trial_id: str, live: LiveTrial, proposed: _ProposedTrial) -> None:
         if isinstance(fault := live.failure, InfrastructureFault):
-            log = self._task.attempt.save_log(f"trial-{proposed.begun.number}", live.output())
+            log = self._context.attempt.save_log(f"trial-{proposed.begun.number}", live.output())
             self._context.result.faults.append(fault.with_log(log))
             self._interrupted = True
             # A full disk is no fault of this configuration, which therefore never counts as tried.
             may_die_again = not fault.shortage and live.checkpoints.progress.losses + 1 < MAX_HOST_DEATHS
-            if may_die_again or fault.shortage in ("disk", *self._task.can_grow):
+            if may_die_again or fault.shortage in ("disk", *self._context.can_grow):
                 live.checkpoints.save_progress(lost=not fault.shortage)
                 return
         if (trial := self._recorder.record(live, proposed.config)) is None:
@@ -205,7 +213,7 @@ class SweepRunner(Searcher):
             trial.run(self, partial(is_last, limits=self._limits or {}))
 
     def _name(self) -> str:
-        return re.sub(r"[^\w.=,-]+", "_", f"{self._settings.fleet}-{self._task.label}", flags=re.ASCII)[:80]
+        return re.sub(r"[^\w.=,-]+", "_", f"{self._settings.fleet}-{self._context.visit.subset.label}", flags=re.ASCII)[:80]
 
     def _resources(self) -> tune.PlacementGroupFactory:
         """The lane holds these already. They are what a trial reads from `get_trial_resources`."""
@@ -215,7 +223,7 @@ class SweepRunner(Searcher):
     def _tuner(self) -> tune.Tuner:
         # Tune pickles the name creator, so that must not hold this object.
         settings, tuning, numbers, name = self._settings, self._tuning, self._numbers, self._name()
-        sweep = Sweep(settings.fleet, dict(self._task.rows.subset), self._context.config.batch)
+        sweep = Sweep(settings.fleet, dict(self._context.visit.subset.values), self._context.config.batch)
         return tune.Tuner(
             tune.with_resources(controller.LaneTrial, self._resources()),
             tune_config=tune.TuneConfig(

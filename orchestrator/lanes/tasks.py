@@ -1,4 +1,4 @@
-"""Tasks: what a lane runs, one after another, on one subset's data. A sweep is one kind."""
+"""A lane as the tasks of one visit see it: a sweep, a refit, a final fit, an evaluation or a forecast."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -9,13 +9,15 @@ from typing import Any, TypeVar
 
 from sweepfleet.cache.data import Staged
 from sweepfleet.cache.model import Model
+from sweepfleet.cache.node_cache import NodeCache
+from sweepfleet.orchestrator.lanes.packed import BlockFiles
 from sweepfleet.cache.store import MissingFileError
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes.drain import DrainWatch
 from sweepfleet.orchestrator.lanes.faults import FailureError, Shortage
 from sweepfleet.orchestrator.lanes.host import LOG, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
-from sweepfleet.orchestrator.lanes.messages import LaneConfig, StoredRows, TaskResult
+from sweepfleet.orchestrator.lanes.messages import LaneConfig, Visit, VisitResult
 from sweepfleet.orchestrator.lanes.output import read_log
 from sweepfleet.orchestrator.lanes.watchdog import Timeout
 from sweepfleet.orchestrator.records.attempts import Attempt
@@ -25,25 +27,18 @@ from sweepfleet.orchestrator.records.stored_models import fetch_model
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Task(ABC):
-    rows: StoredRows
-    """The driver copies these to its node, and runs `prepare` if need be, before it calls `run`."""
-    attempt: Attempt
-    """Where the task's logs go."""
-    can_grow: frozenset[Shortage]
-    """What some node has more of, should the task run out."""
-
-    @abstractmethod
-    def run(self, context: "TaskContext", staged: Staged) -> Any:
-        """Do the work, in the lane's driver. Return None if it was cut short."""
+DAMAGED_MODEL = "Damaged model"
 
 
 @dataclass
 class TaskContext:
-    """A lane as one task sees it. `scratch` is emptied afterwards, and `trials` tells the batch how far it has got."""
+    """`scratch` is emptied after the visit, and `trials` tells the batch how far it has got."""
 
-    task: Task
+    visit: Visit
+    can_grow: frozenset[Shortage]
+    """What some node has more of, should a task run out."""
+    files: BlockFiles
+    cache: NodeCache
     config: LaneConfig
     shape: LaneShape
     node: str
@@ -53,7 +48,9 @@ class TaskContext:
     scratch: Path
     closed: threading.Event
     drain: DrainWatch
-    result: TaskResult = field(default_factory=TaskResult)
+    attempt: Attempt = field(init=False)
+    """Where the current task's records and logs go."""
+    result: VisitResult = field(default_factory=VisitResult)
     trials: int | None = None
 
     def call(self, name: str, function: Callable[[UserCode], T], timeout: float | None = None) -> T:
@@ -65,15 +62,15 @@ class TaskContext:
         value = self.slots[0].call(name, function, folder, Timeout("prepare_timeout", timeout))
         output = read_log(folder / LOG)
         if isinstance(value, Failure):
-            log = self.task.attempt.save_log(name, output + (value.traceback or "").encode())
+            log = self.attempt.save_log(name, output + (value.traceback or "").encode())
             raise FailureError(value.with_log(log))
-        self.task.attempt.save_log(name, output)
+        self.attempt.save_log(name, output)
         return value
 
     def fetch(self, model: WinnerRecord, name: str) -> Model:
-        """Copy a model to this node, for the length of the task."""
+        """Copy a model to this node, for the length of the visit."""
         try:
-            return fetch_model(self.config.store, model, self.scratch / "models" / name)
+            return fetch_model(self.files, model, self.scratch / "models" / name)
         except MissingFileError as error:
-            fix = "Train the subset with --force, or promote another model."
-            raise FailureError(Failure.of("Damaged model", f"{model.id} cannot be read. {error} {fix}")) from None
+            fix = "Train the subset with --force, or promote another model. If `gc` has removed it, raise `keep`."
+            raise FailureError(Failure.of(DAMAGED_MODEL, f"{model.id} cannot be read. {error} {fix}")) from None

@@ -1,9 +1,9 @@
 """Which model makes a subset's forecast: none that has seen the future, and none that `predict` was not written for."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from sweepfleet.orchestrator.policy.rules import Policy
+from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.records.models import Failure, SubsetOutcome, WinnerRecord
 from sweepfleet.orchestrator.records.nights import BatchDate
 from sweepfleet.orchestrator.records.outcomes import ROLLED_BACK
@@ -11,39 +11,44 @@ from sweepfleet.orchestrator.records.outcomes import ROLLED_BACK
 NO_MODEL = "No model"
 
 
-@dataclass(frozen=True)
 class Past:
-    """What a subset's history says about an earlier run date."""
+    """What a subset's history says about an earlier run date. It is given the entries newest first."""
 
-    served: WinnerRecord | None
-    rejected: frozenset[str]
-    """The models that were held back or rolled back, and have not served since."""
+    def __init__(self, date: BatchDate) -> None:
+        self._date = date
+        self.served: WinnerRecord | None = None
+        self.is_rejected: dict[str | None, bool] = {}
+        """By model: whether the last word on it was to hold it back, or to roll it back."""
 
-    @classmethod
-    def of(cls, history: Sequence[SubsetOutcome], date: BatchDate) -> "Past":
-        rejected: set[str | None] = set()
-        served = []
-        for entry in history:
-            if serving := entry.serving:
-                if serving.verdict.why == ROLLED_BACK:
-                    rejected.add(serving.verdict.rival)
-                rejected.add(entry.held_back.model if entry.held_back else None)
-                rejected.discard(serving.model.id)
-                if serving.model.day <= date.day and not date.is_backfill(entry):
-                    served.append(serving.model)
-        then = next((model for model in reversed(served) if model.id not in rejected), None)
-        return cls(then, frozenset(filter(None, rejected)))
-
-
-def needs_the_past(policy: Policy, outcome: SubsetOutcome | None) -> bool:
-    return bool(outcome and outcome.serving and outcome.serving.model.day > policy.date.day)
+    def take(self, entry: SubsetOutcome) -> bool:
+        """Say whether the model that served on that date has been found, so that no older entry is needed."""
+        if self.served or (serving := entry.serving) is None:
+            return self.served is not None
+        model, withdrawn = serving.model, serving.verdict.rival if serving.verdict.why == ROLLED_BACK else None
+        self.is_rejected.setdefault(model.id, False)
+        for rejected in (withdrawn, entry.held_back.model if entry.held_back else None):
+            self.is_rejected.setdefault(rejected, True)
+        if model.day <= self._date.day and not (self._date.is_backfill(entry) or self.is_rejected[model.id]):
+            self.served = model
+        return self.served is not None
 
 
-def model_for(
-    policy: Policy, serving: WinnerRecord | None, own: WinnerRecord | None, past: Past | None
-) -> WinnerRecord | Failure | None:
+@dataclass(frozen=True)
+class ToForecast:
+    """The rows that a subset's forecast is made from, and the models that there are to choose from."""
+
+    rows: ChosenRows
+    serving: WinnerRecord | None
+    past: Past | None = None
+
+
+def needs_the_past(policy: Policy, serving: WinnerRecord | None) -> bool:
+    return serving is not None and serving.day > policy.date.day
+
+
+def model_for(policy: Policy, found: ToForecast, own: WinnerRecord | None) -> WinnerRecord | Failure | None:
     """`own` is what this batch's training gave. None means that `fallback` makes the forecast."""
-    model = _of_its_time(policy, serving, own, past)
+    model = _of_its_time(policy, found.serving, own, found.past)
     if isinstance(model, Failure):
         return None if model.kind == NO_MODEL and "fallback" in policy.functions else model
     if "predict" in policy.unpaired(model) and not policy.accept:
@@ -74,7 +79,7 @@ def _of_its_time(
             "with `sweepfleet run`, or go back with `sweepfleet rollback`. If the subset is pinned or promoted by "
             "hand, use `sweepfleet promote`.",
         )
-    if own and past and own.id in past.rejected and not policy.no_promote:
+    if own and past and past.is_rejected.get(own.id) and not policy.no_promote:
         own = None
     if own and own.day <= day:
         return own

@@ -9,6 +9,9 @@ from sweepfleet.orchestrator.records.models import Conclusion, RefitBasis, Servi
 
 # The parts of a sweep's key whose change calls only for a refit.
 NIGHTLY_PARTS = ("rows", "the query's params")
+# A subset within both of these is small, and shares a block with others.
+SMALL_BYTES = 32 * 2**20
+SMALL_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Attempts:
 
     @property
     def has_failed(self) -> bool:
-        return self.conclusion is not None and all(trial.score is None for trial in self.conclusion.trials)
+        return self.conclusion is not None and not self.conclusion.is_scored
 
     def to_run(self, first: int = 1) -> str:
         """Give the attempt that goes on, or a new one if the last has failed."""

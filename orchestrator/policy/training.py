@@ -55,6 +55,29 @@ class Finish:
     verdict: Verdict | None = None
 
 
+@dataclass(frozen=True)
+class Training:
+    """Where one subset's training stands in a batch. The loop and the lane each play it forward, and so agree."""
+
+    stored: StoredSubset
+    first_attempt: int = 1
+    among_worst: bool | None = None
+    judged: Verdict | None = None
+
+    def next(self, policy: Policy) -> Run | Compare | Finish:
+        return decide(policy, self.stored, self.first_attempt, self.among_worst, self.judged)
+
+    def after(self, run: Run, value: Conclusion | Verdict) -> "Training":
+        if isinstance(value, Verdict):
+            return replace(self, judged=value)
+        attempts = Attempts(run.folder, int(run.attempt.rpartition("/")[2]), value)
+        return replace(self, stored=with_attempts(self.stored, run, attempts))
+
+    def is_packed(self, run: Run) -> bool:
+        """Say whether a task is part of a small subset's refit, which leaves its files in its block's packs."""
+        return self.stored.is_small and (run.model.work if run.model else run.task) == "refit"
+
+
 def first_attempt(policy: Policy, stored: StoredSubset) -> int:
     """The lowest attempt at a sweep that a batch accepts. Ask once, so that --force opens only one new attempt."""
     return stored.sweep.count + 1 if policy.force else 1
@@ -94,10 +117,6 @@ def decide(
 def with_attempts(stored: StoredSubset, run: Run, attempts: Attempts) -> StoredSubset:
     """Put in what has been read of a task's folder, or what the task has just left there."""
     return replace(stored, **{"final" if run.task == "final fit" else run.task: attempts})
-
-
-def concluded(stored: StoredSubset, run: Run, conclusion: Conclusion) -> StoredSubset:
-    return with_attempts(stored, run, Attempts(run.folder, int(run.attempt.rpartition("/")[2]), conclusion))
 
 
 def _why_sweep(policy: Policy, stored: StoredSubset, among_worst: bool) -> str | None:

@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.store import Store, StoreError
+from sweepfleet.cache.store import Blob, Store, StoreError
+import xxhash
+from typing import Protocol
+from collections.abc import Callable
+from sweepfleet.cache.model import SAVED_FILE
 from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
 
 
@@ -21,6 +25,9 @@ class Attempt:
     def open(self, opening: Opening) -> Opening:
         """Commit an opening, or give the one that was committed first."""
         return opening if self.store.create(f"{self.folder}/opening.json", opening) else self.opening() or opening
+
+    def writer(self) -> "AttemptWriter":
+        return AttemptWriter(self)
 
     def trials(self) -> list[Trial]:
         return sorted(self.store.read_folder(f"{self.folder}/trials", Trial), key=lambda trial: trial.number)
@@ -62,18 +69,26 @@ class Attempt:
         return path
 
     def save_checkpoint(self, local: Path) -> Checkpoint:
-        folder = f"{self.folder}/checkpoints/{uuid.uuid4().hex}"
-        tree = [
-            (Path(top).relative_to(local), folders, files) for top, folders, files in os.walk(local, followlinks=True)
-        ]
-        names = sorted((parent / name).as_posix() for parent, _, files in tree for name in files)
-        return Checkpoint(
-            folder=folder,
-            files={
-                name: self.store.upload(local / name, f"{folder}/{name}") for name in names if (local / name).is_file()
-            },
-            empty_folders=tuple(parent.as_posix() for parent, folders, files in tree[1:] if not folders + files),
-        )
+        return checkpoint_of(local, f"{self.folder}/checkpoints/{uuid.uuid4().hex}", self.store.upload)
+
+    def keep_saved(self, local: Path) -> Checkpoint:
+        """Keep what `data.save` was given among the checkpoints, since `gc` soon takes the prepared value."""
+        content = local.read_bytes()
+        folder = f"{self.folder}/checkpoints/saved-{(checksum := xxhash.xxh3_128_hexdigest(content))}"
+        blob = Blob(path=f"{folder}/{SAVED_FILE}", size=len(content), checksum=checksum)
+        if not self.store.exists(blob.path):
+            self.store.replace(blob.path, content)
+        return Checkpoint(folder=folder, files={SAVED_FILE: blob})
+
+
+def checkpoint_of(local: Path, folder: str, upload: Callable[[Path, str], Blob]) -> Checkpoint:
+    tree = [(Path(top).relative_to(local), folders, files) for top, folders, files in os.walk(local, followlinks=True)]
+    names = sorted((parent / name).as_posix() for parent, _, files in tree for name in files)
+    return Checkpoint(
+        folder=folder,
+        files={name: upload(local / name, f"{folder}/{name}") for name in names if (local / name).is_file()},
+        empty_folders=tuple(parent.as_posix() for parent, folders, files in tree[1:] if not folders + files),
+    )
 
 
 class _Turn(Record, frozen=True):
@@ -115,12 +130,16 @@ class AttemptWriter:
         return f"{self.attempt.folder}/{kind}/{number}.json"
 
 
-def download_checkpoint(store: Store, checkpoint: Checkpoint, folder: Path) -> None:
+class Files(Protocol):
+    def download(self, blob: Blob, local: Path) -> None: ...
+
+
+def download_checkpoint(store: Files, checkpoint: Checkpoint, folder: Path) -> None:
     """Copy a checkpoint into a folder. A file there is replaced only by a whole, checked copy."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in (*checkpoint.files, *checkpoint.empty_folders):
         if Path(name).is_absolute() or ".." in Path(name).parts:
-            raise StoreError(f"The record of {store.locate(checkpoint.folder)} is damaged: it names the file {name}.")
+            raise StoreError(f"The record of {checkpoint.folder} is damaged: it names the file {name}.")
     for name in checkpoint.empty_folders:
         (folder / name).mkdir(parents=True, exist_ok=True)
     for name, blob in checkpoint.files.items():

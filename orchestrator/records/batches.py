@@ -52,7 +52,7 @@ class ForecastState(Record, frozen=True):
 
     @property
     def has_failed(self) -> bool:
-        return self.state in ("no_model", "failed")
+        return self.error is not None
 
 
 class SubsetState(Record, frozen=True):
@@ -88,15 +88,16 @@ class SubsetState(Record, frozen=True):
 
 
 class Span(Record, frozen=True):
-    """One task on a lane. `subset` is a position in the batch's list."""
+    """One block on a lane. `subset` is the position of its first subset in the batch's list."""
 
     subset: int
+    subsets: int = 1
     started: float
     ended: float | None = None
     staging_seconds: float = 0
     trial_seconds: float = 0
     task: str | None = None
-    """A "sweep", "refit", "final fit", "evaluate" or "forecast". Format 1 has only sweeps, and does not say so."""
+    """What the first visit began with: a "sweep", "refit", "final fit", "evaluate" or "forecast". None is a sweep."""
 
 
 class LaneState(Record, frozen=True):
@@ -131,7 +132,7 @@ class BatchState(Record, frozen=True):
     lanes: tuple[LaneState, ...] = ()
     trains: bool = True
     to: str | None = None
-    """The target, if the batch predicts. It does so once its training is over."""
+    """The target, if the batch predicts."""
     params: dict[str, Scalar] = Field(default_factory=dict)
     no_promote: bool = False
     accepted: bool = False
@@ -166,7 +167,7 @@ class BatchState(Record, frozen=True):
 
     @property
     def has_failures(self) -> bool:
-        return any(each.state == "failed" or (each.forecast and each.forecast.has_failed) for each in self.subsets)
+        return any(each.error or (each.forecast and each.forecast.has_failed) for each in self.subsets)
 
     def counts(self) -> dict[State, int]:
         found = Counter(subset.state for subset in self.subsets)
@@ -181,12 +182,12 @@ class BatchState(Record, frozen=True):
     def seconds_left(self) -> float | None:
         """Estimate from the pace of the sweeps so far, on as many lanes as are open."""
         spans = [span for lane in self.lanes for span in lane.spans if span.ended and span.task != "forecast"]
-        finished = {span.subset for span in spans if self.subsets[span.subset].state == "done"}
+        finished = {span.subset: span.subsets for span in spans if self.subsets[span.subset].state == "done"}
         lanes = sum(lane.closed is None for lane in self.lanes)
         if not finished or not lanes:
             return None
         spent = sum((span.ended or 0) - span.started for span in spans if span.subset in finished)
-        per_trial = spent / sum(self.subsets[position].trials for position in finished)
+        per_trial = spent / max(1, sum(self.subsets[position].trials * count for position, count in finished.items()))
         left = sum(
             max(0, self.trials_wanted(each) - each.trials) for each in self.subsets if each.state not in FINAL_STATES
         )

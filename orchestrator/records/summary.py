@@ -135,5 +135,5 @@ def _forecast(subset: SubsetState) -> SubsetForecast:
 def _failures(result: Result) -> list[SubsetResult | SubsetForecast]:
     """Of a subset whose training and forecast have both failed, give the first."""
     steps = ([each, getattr(each, "forecast", None)] for each in result.subsets)
-    failed = ([step for step in each if step and step.status in ("failed", "no_model")] for each in steps)
+    failed = ([step for step in each if step and step.error] for each in steps)
     return [each[0] for each in failed if each]

@@ -1,0 +1,3 @@
+from sweepfleet.orchestrator.policy.stored import ChosenRows
+
+__all__ = ["ChosenRows"]

@@ -1,0 +1,125 @@
+"""Moves a subset to its next stage: into line for a pull or a lane, to the store, or out of the batch."""
+
+import dataclasses
+from functools import lru_cache
+
+from sweepfleet.base.frozen import replace
+from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.costs import Cost
+from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
+from sweepfleet.orchestrator.batch.waiting import Waiter, WaitingLine
+from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.capacity import LaneShape, NeverFitsError, lane_for
+from sweepfleet.orchestrator.lanes.faults import Shortage
+from sweepfleet.orchestrator.policy.stored import SMALL_BYTES
+from sweepfleet.orchestrator.policy.training import Finish
+from sweepfleet.orchestrator.records.batches import ForecastState, SubsetState
+from sweepfleet.orchestrator.records.models import Failure, WinnerRecord
+
+_RESIZE_AT = 1.2
+
+
+def look_again(state: LoopState, position: int) -> LoopState:
+    state = state.with_work(position, stage="reading", finish=None, staging=False)
+    return state.give(m.LookUp(state.subsets[position]))
+
+
+def look_at_held(state: LoopState) -> LoopState:
+    for position in state.held:
+        state = look_again(state, position)
+    return replace(state, held=())
+
+
+def await_pull(state: LoopState, position: int) -> LoopState:
+    return replace(state.with_work(position, stage="awaiting pull"), to_pull=state.to_pull.enqueue(position))
+
+
+def start_pulls(state: LoopState) -> LoopState:
+    while state.to_pull and state.count("pulling") < state.rules.limits.pulls:
+        position, rest = next(iter(state.to_pull)), state.to_pull.dequeue()  # type: ignore[call-arg]
+        state = replace(state.with_work(position, stage="pulling"), to_pull=rest)
+        state = state.give(m.PullRows(state.subsets[position]))
+    return state
+
+
+def await_lane(state: LoopState, position: int) -> LoopState:
+    work, rules = state.subsets[position], state.rules
+    resources, size = rules.resources, max(work.rows.memory, work.to_forecast.rows.memory if work.to_forecast else 0)
+    try:
+        shape = lane_for(
+            dataclasses.replace(resources, gpu=work.least_gpu) if work.least_gpu else resources,
+            rules.types,
+            data_bytes=size,
+            peak=state.costs.peak_memory(size),
+            at_least=work.least_memory,
+        )
+    except NeverFitsError as error:
+        failure = Failure.of("", str(error))
+        if work.trains:
+            return publish(state, position, Finish("failed", failure=failure))
+        return end(state, position, ForecastState(state="failed", error=failure))
+    waiter = Waiter(-work.rows.memory, position, work.rows.snapshot.file.checksum, shape, _seconds(rules, work, size))
+    state = state.with_work(position, stage="awaiting lane", staging=False)
+    return replace(state, waiting=state.waiting.plus(waiter), claim_due=True)
+
+
+def learn(state: LoopState, winner: WinnerRecord) -> LoopState:
+    """Size the waiting subsets again if this one needed much more memory than any before it."""
+    state = replace(state, costs=state.costs.plus(winner))
+    if winner.peak_memory > _RESIZE_AT * state.sized_for_peak:
+        waiters, state = state.waiting, replace(state, waiting=WaitingLine(), sized_for_peak=winner.peak_memory)
+        for waiter in waiters:
+            state = await_lane(state, waiter.position)
+    return state
+
+
+def publish(state: LoopState, position: int, finish: Finish | None) -> LoopState:
+    """Without a `finish`, only ask what serves now."""
+    state = state.with_work(position, stage="publishing", finish=finish, staging=False)
+    return state.give(m.Publish(state.subsets[position]))
+
+
+def end_training(state: LoopState, position: int, trained: SubsetState, own: WinnerRecord | None) -> LoopState:
+    return state.with_work(
+        position, trains=False, trained=trained, own=own, training=None, run=None, finish=None, faults=0, scored=0
+    )
+
+
+def end(state: LoopState, position: int, forecast: ForecastState | None) -> LoopState:
+    if state.rules.predicts and forecast is None:
+        forecast = ForecastState(state="not_run")
+    return state.with_work(position, stage="ended", forecast=forecast, own=None, to_forecast=None, made=None)
+
+
+def abandon(state: LoopState, position: int) -> LoopState:
+    if (work := state.subsets[position]).trains:
+        state = end_training(state, position, work.after_training(None), None)
+    return end(state, position, None)
+
+
+def room_to_grow(rules: BatchRules, lane: LaneShape) -> dict[Shortage, float]:
+    """Give the next larger amount of memory, and of GPU, for which some node has room."""
+    candidates: list[tuple[Shortage, float]] = [("memory", int(lane.trial.memory * step)) for step in (2, 1.5, 1.2)]
+    if 0 < lane.trial.gpu < 1:
+        candidates.append(("gpu", 1 / max(1, int(0.5 / lane.trial.gpu))))
+    room: dict[Shortage, float] = {}
+    for shortage, amount in candidates:
+        resources = dataclasses.replace(rules.resources, gpu=amount) if shortage == "gpu" else rules.resources
+        try:
+            lane_for(resources, rules.types, data_bytes=0, at_least=int(amount) if shortage == "memory" else 0)
+        except NeverFitsError:
+            continue
+        room.setdefault(shortage, amount)
+    return room
+
+
+def _seconds(rules: BatchRules, work: Work, size: int) -> float | None:
+    """Say how long a small subset's training will take. None means that it needs a block of its own."""
+    if size > SMALL_BYTES:
+        return None
+    if work.training is None:
+        return 0
+    stored = work.training.stored
+    if not (work.run and stored.winner and work.training.is_packed(work.run)):
+        return None
+    return Cost.of(stored.winner).seconds_per_trial * (1 + rules.policy.final_fit)

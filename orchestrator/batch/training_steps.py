@@ -1,0 +1,122 @@
+"""A subset's training, from the first decision to its published result."""
+
+from rpds import HashTrieMap
+
+from sweepfleet.base.frozen import replace
+from sweepfleet.base.units import counted
+from sweepfleet.orchestrator.batch import giving_up, queues
+from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.state import LoopState
+from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.lanes.messages import OVERDUE_SECONDS, VisitResult
+from sweepfleet.orchestrator.lanes.scoring import NO_MODEL
+from sweepfleet.orchestrator.policy.training import Compare, Finish, Run
+from sweepfleet.orchestrator.records.models import Conclusion, Failure, commonest_error
+from sweepfleet.orchestrator.records.nights import sweeps_when_worse
+
+
+def decide(state: LoopState, position: int, *, is_read: bool = False) -> LoopState:
+    """A task goes to a lane only if `is_read`: the store may hold some of its work, or another batch its lease."""
+    work = state.subsets[position]
+    assert work.training is not None
+    match decision := work.training.next(state.rules.policy):
+        case Finish(winner=winner):
+            state = queues.publish(giving_up.training_worked(state) if winner else state, position, decision)
+            if not (winner and work.has_run):
+                return state
+            state = state.warn([] if winner.checkpoint else [NO_MODEL])
+            return state if winner.work == "refit" and work.training.stored.is_small else queues.learn(state, winner)
+        case Compare(worse_by):
+            state = giving_up.training_worked(state).with_work(position, stage="comparing")
+            return replace(state, worse=state.worse.insert(position, worse_by))
+        case Run(task, _, reason, model):
+            kind = model.work if model else task
+            reason = (work.reason or reason) if kind == work.kind else reason
+            state = state.with_work(position, run=decision, kind=kind, reason=reason, made=None)
+    if not is_read:
+        return queues.look_again(state, position)
+    if work.training.stored.held_elsewhere:
+        return replace(state.with_work(position, stage="held"), held=(*state.held, position))
+    return queues.await_lane(state, position)
+
+
+def take_in(state: LoopState, position: int, result: VisitResult) -> LoopState:
+    work = state.subsets[position]
+    changes: dict[str, object] = {"staging": False, "made": result.forecast}
+    if training := work.training:
+        for run, value in result.tasks:
+            training = training.after(run, value)
+            changes |= {"training": training, "faults": 0}
+            if isinstance(value, Conclusion):
+                changes |= {"has_run": True, "trials": len(value.trials)}
+    return state.with_work(position, **changes)
+
+
+def after_visit(state: LoopState, position: int, result: VisitResult, fault: Failure | None) -> LoopState:
+    """`fault` is one that the subset has met too often."""
+    run, value = result.tasks[-1] if result.tasks else (None, None)
+    if run and isinstance(value, Conclusion) and not value.is_scored:
+        failure = commonest_error(value.trials) or Failure.of("No score", "no trial ran")
+        if run.task == "refit":
+            warning = f"A refit failed, so its subset is swept, and keeps its earlier model meanwhile. {failure.cause}"
+            return decide(state.warn([warning]), position)
+        kind = f"The final fit failed, so any earlier model stays. {failure.kind}" if run.model else failure.kind
+        return failed(state, position, failure.model_copy(update={"attempt": run.attempt, "kind": kind}))
+    return queues.publish(state, position, Finish("failed", failure=fault)) if fault else decide(state, position)
+
+
+def failed(state: LoopState, position: int, failure: Failure) -> LoopState:
+    """The user's code has failed on this subset."""
+    state = queues.publish(state, position, Finish("failed", failure=failure))
+    return giving_up.training_failed(state, position, failure)
+
+
+def published(state: LoopState, event: m.Published) -> LoopState:
+    work, outcome, rules = state.subsets[event.position], event.outcome, state.rules
+    assert work.finish is not None
+    serving, model, judged = outcome.serving if outcome else None, work.finish.winner, work.finish.verdict
+    serves = bool(model and serving and serving.model.id == model.id)
+    verdicts = (serving and serving.verdict, outcome and outcome.held_back)
+    verdict = next((each for each in verdicts if each and model and each.model == model.id), None)
+    if event.superseded:
+        state = state.warn(["Another batch has meanwhile trained some subsets on newer rows. Its results stay."])
+    if judged and judged.error:
+        what = "serves" if judged.serves else "was held back"
+        state = state.warn([f"A new model {what}, since {judged.why}. {judged.error.cause}"])
+    if model and not serves and not rules.policy.no_promote and rules.policy.is_aside(outcome):
+        why = f"run_date, {rules.policy.date.day}, is before a subset's latest night"
+        state = state.warn([f"{why}, so its new model does not serve. `sweepfleet promote` makes it serve."])
+    trained = work.after_training(
+        work.finish,
+        serving=serving.model.id if serving else None,
+        promoted=serves and serving is not None and serving.batch == rules.batch,
+        verdict=verdict,
+    )
+    return queues.end_training(state, event.position, trained, model)
+
+
+def sweep_the_worst(state: LoopState) -> LoopState:
+    """Once the refits have their scores, say which of those that got worse are followed by a sweep.
+
+    A block that is overdue is not waited for, so that a subset which hangs holds up no other. If its refit turns out
+    worse later, it gets a sweep if the batch has one left.
+    """
+    if not state.worse or state.stopping:
+        return state
+    late = {each for lane in state.lanes.values() if state.now - lane.since > OVERDUE_SECONDS for each in lane.block}
+    if any(_may_get_worse(work) for position, work in state.subsets.items() if position not in late):
+        return state
+    worse = sorted(state.worse, key=lambda position: (-state.worse[position], position))
+    worst = set(worse[: sweeps_when_worse(len(state.subsets)) - state.swept_when_worse])
+    state = replace(state, worse=HashTrieMap(), swept_when_worse=state.swept_when_worse + len(worst))
+    if spared := len(worse) - len(worst):
+        more = counted(spared, "more subset")
+        state = state.warn([f"{more} got worse, but a batch sweeps at most a tenth of its subsets for that."])
+    for position in sorted(worse):
+        training = replace(state.subsets[position].training, among_worst=position in worst)
+        state = decide(state.with_work(position, training=training), position)
+    return state
+
+
+def _may_get_worse(work: Work) -> bool:
+    return work.trains and work.stage not in ("comparing", "held") and (work.run is None or work.run.task == "refit")
