@@ -42,7 +42,7 @@ def command(capfd):
     def run(*arguments, status=0):
         ended = main([str(each) for each in arguments])
         printed = Printed(*capfd.readouterr())
-        assert ended == status, f"{printed.out}\n{printed.err}"
+        assert status in (ended, None), f"{printed.out}\n{printed.err}"
         return printed
 
     handler = signal.getsignal(signal.SIGTERM)
