@@ -14,9 +14,9 @@ from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
-from sweepfleet.orchestrator.policy.training import Compare, Run, concluded, decide
+from sweepfleet.orchestrator.policy.training import Compare, Run, Training, decide
 from sweepfleet.orchestrator.records.models import Conclusion, SubsetOutcome, Trial, WinnerRecord
-from sweepfleet.orchestrator.records.nights import BatchDate, nights_after, worst_refits
+from sweepfleet.orchestrator.records.nights import BatchDate, nights_after, sweeps_when_worse
 from sweepfleet.orchestrator.search.points import Array
 
 # A batch takes 64, but their cost grows with the cube.
@@ -60,7 +60,7 @@ class _Batches:
         stored = {at: self._work(policy, at, self._read(at, night)) for at in range(len(self._subsets))}
         decisions = {at: decide(policy, each, 1) for at, each in stored.items()}
         worse = {at: each.worse_by for at, each in decisions.items() if isinstance(each, Compare)}
-        worst = worst_refits(worse, len(stored))
+        worst = sorted(worse, key=lambda at: -worse[at])[: sweeps_when_worse(len(stored))]
         for at in worse:
             stored[at] = self._work(policy, at, stored[at], at in worst)
             decisions[at] = decide(policy, stored[at], 1, at in worst)
@@ -107,7 +107,7 @@ class _Batches:
             ending = Conclusion(
                 trials=trials, ending="trials", patience=None, batch="", time=0, run_date=policy.date.day
             )
-            stored = concluded(stored, run, ending)
+            stored = Training(stored).after(run, ending).stored
         return stored
 
     def _sweep(self, at: int, night: int) -> list[Trial]:

@@ -126,28 +126,21 @@ class BatchSpec:
 
     def list_subsets(self, ask: Ask) -> list[Subset]:
         """Give the batch's subsets. `ask(query, max_rows)` runs a query on the source."""
-        request, own = self.request, self.fleet.subsets
-        chosen = request.subsets is not None or bool(request.subsets_file)
-        rows: Sequence[Mapping[str, Any]]
-        kinds: Kinds
-        if isinstance(own, str):
-            queried = self._query_subsets(own, ask, keys_only=chosen)
-            rows, kinds = queried.rows, queried.kinds
-        else:
-            rows, kinds = own, kinds_of(own)
-        if chosen:
-            kinds = kinds or kinds_of(request.subsets or []) or self._keys_in_query()
-            listed = read_subsets_file(request.subsets_file, kinds) if request.subsets_file else []
-            rows = [*(request.subsets or ()), *listed]
-            if isinstance(own, str):
-                rows = list(map(queried.as_queried, make_subsets(rows, kinds)))
-        subsets = make_subsets(rows, kinds)
+        is_chosen = self.request.subsets is not None or bool(self.request.subsets_file)
+        subsets = self._chosen_subsets(ask) if is_chosen else self.listed_subsets(ask)
         if not subsets:
             raise SweepfleetError(
                 f'There are no subsets of "{self.fleet.name}" to run. Check its `subsets`, or give one with --subset.'
             )
         self.warnings += self.queries.check(self.source, subsets[0], predicts=self.target is not None)
         return subsets
+
+    def listed_subsets(self, ask: Ask) -> list[Subset]:
+        """Give the subsets that the fleet lists."""
+        if not isinstance(own := self.fleet.subsets, str):
+            return make_subsets(own, kinds_of(own))
+        queried = self._query_subsets(own, ask, keys_only=False)
+        return make_subsets(queried.rows, queried.kinds)
 
     def snapshots_here(self, *, read_only: bool = False) -> Snapshots:
         """Give snapshots whose queries run in this process, for commands that start no batch."""
@@ -180,7 +173,16 @@ class BatchSpec:
         """Record that today's `predict` and `evaluate` suit the models of this training code."""
         pairs = {pair for code in codes for pair in self.policy.pairs_with(code).values()}
         if not pairs <= self.policy.pairs and not self.request.no_promote:
-            self.records.update_summary(pairs=tuple(sorted({*self.records.summary().pairs, *pairs})))
+            self.records.update_summary(pairs=pairs)
+
+    def _chosen_subsets(self, ask: Ask) -> list[Subset]:
+        request, own = self.request, self.fleet.subsets
+        queried = self._query_subsets(own, ask, keys_only=True) if isinstance(own, str) else None
+        kinds = queried.kinds if queried else kinds_of(own)  # type: ignore[arg-type]
+        kinds = kinds or kinds_of(request.subsets or []) or self._keys_in_query()
+        in_file = read_subsets_file(request.subsets_file, kinds) if request.subsets_file else []
+        subsets = make_subsets([*(request.subsets or ()), *in_file], kinds)
+        return make_subsets(map(queried.as_queried, subsets), kinds) if queried else subsets
 
     def _query_subsets(self, sql: str, ask: Ask, *, keys_only: bool) -> QueriedSubsets:
         query, dialect = Query(sql, self.params.values, {"fleet": self.fleet.name}), self.source.dialect

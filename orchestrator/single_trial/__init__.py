@@ -24,7 +24,7 @@ from sweepfleet.orchestrator.lanes.forecast import forecast_with
 from sweepfleet.orchestrator.lanes.messages import StoredRows
 from sweepfleet.orchestrator.lanes.recorder import NO_FINAL_MODEL
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL, BestScores
-from sweepfleet.orchestrator.lanes.staging import on_this_node
+from sweepfleet.orchestrator.lanes.staging import on_this_node, prepare_here
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.records.models import WinnerRecord
 from sweepfleet.orchestrator.records.stored_models import fetch_model
@@ -55,12 +55,17 @@ def try_once(
     config = _config(spec, call, serving)
     tried = TriedTrial(subset, rows.snapshot.rows, search.plain(config), warnings=list(spec.warnings))
     tried.model = serving.id if serving else None
+    if serving and call.kind in spec.policy.unpaired(serving):
+        tried.warnings.append(
+            f"Both the training code and {call.kind} have changed since the model {serving.id} last ran, "
+            f"so {call.kind} may misread it. A batch would not pair them."
+        )
     on_start(tried)
     cache = NodeCache(node_folder(None) / "cache", spec.settings.limits.node_cache)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stored = StoredRows(subset.values, rows.snapshot, None, spec.params_of(subset), rows.tables)
-        staged, model = stack.enter_context(on_this_node(store, cache, stored)), None
+        files = on_this_node(store, cache, folder, subset, spec.params_of(subset), rows)
+        staged, model = stack.enter_context(files), None
         if serving and call.kind != "trial":
             model = fetch_model(
                 store, serving if call.kind == "predict" else serving.before_final_fit, folder / "model"
@@ -128,13 +133,7 @@ def _overridden(config: dict[str, Any], given: Mapping[str, Any]) -> dict[str, A
 
 
 def _prepare(fleet: Fleet, staged: Staged, folder: Path) -> Staged:
-    if fleet.prepare is None:
-        return staged
-    value = fleet.prepare(Data(staged, saving=(saving := Saving())))
-    saving.content()
-    with (folder / "prepared").open("wb") as file:
-        mapped.dump(value, file)
-    return replace(staged, prepared=folder / "prepared")
+    return prepare_here(staged, folder, vars(fleet)) if fleet.prepare else staged
 
 
 def _judge(fleet: Fleet, tried: TriedTrial, held_out: Model | None) -> None:

@@ -14,7 +14,7 @@ import sweepfleet as sf
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.snapshots import Snapshot
-from sweepfleet.cache.sources import SourceError
+from sweepfleet.cache.sources import SourceError, UnreachableError
 from sweepfleet.cache.store import Blob, DamagedRecordError, StoreError
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.progress import progress_of
@@ -27,10 +27,10 @@ from sweepfleet.orchestrator.fleet.settings import Limits
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.faults import SKIP, InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
-from sweepfleet.orchestrator.lanes.messages import TaskResult
+from sweepfleet.orchestrator.lanes.messages import BlockResult, VisitResult
 from sweepfleet.orchestrator.policy.rules import Policy
-from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
-from sweepfleet.orchestrator.policy.training import Run, with_attempts
+from sweepfleet.orchestrator.policy.stored import SMALL_BYTES, Attempts, ChosenRows, StoredSubset
+from sweepfleet.orchestrator.policy.training import Finish, Run, with_attempts
 from sweepfleet.orchestrator.policy.training import decide as decide_subset
 from sweepfleet.orchestrator.records.batches import BatchState
 from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Failure, SubsetOutcome, Trial
@@ -43,6 +43,7 @@ TODAY = date(2026, 3, 1)
 HEADING = BatchState.new(FLEET, "batch")
 TICK_SECONDS = 4
 LONGEST_BATCH_SECONDS = 20_000
+UNDER_WAY = ("queued", "pulling", "waiting", "running")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ class Odds:
     displaced: float = 0
     code_fails: float = 0
     interrupted: float = 0
+    is_small: float = 0
+    overdue: float = 0
 
 
 @dataclass
@@ -76,8 +79,11 @@ class InStore:
     outcome: SubsetOutcome | None = None
     attempts: dict = field(default_factory=dict)
     """By folder: how many there are, and the last one's conclusion."""
+    packed: dict = field(default_factory=dict)
+    """The same for small refits, of which only their batch knows."""
     tasks: list = field(default_factory=list)
     held_until: float = 0
+    is_small: bool = False
     published: list = field(default_factory=list)
 
 
@@ -103,7 +109,7 @@ def earlier_night(position, days_ago, outcome):
 
 
 class World:
-    trains, predicts = True, False
+    trains, predicts, pull_error = True, False, UnreachableError
 
     def __init__(
         self, seed, subsets, odds=None, *, nodes=1, autoscaled=False, force=False, fleet=None, max_nodes=None, **limits
@@ -117,7 +123,7 @@ class World:
             self._add_node()
         # What the executors are doing: the commands that they have yet to answer, and each lane's stage.
         self.unanswered, self.lanes, self.seen = {}, {}, Counter()
-        self._final = {}
+        self._final, self.blocks = {}, {}
         self.store = [self._stored_subset(position) for position in range(subsets)]
         policy = policy_of(fleet, force=force)
         rules = BatchRules(
@@ -163,16 +169,21 @@ class World:
         assert {lane.id for lane in progress.lanes if lane.closed is None} == self.lanes.keys()
 
         attended = Counter(command.work.position for command in self.unanswered.values() if hasattr(command, "work"))
+        attended.update(position for block in self.blocks.values() for position in block)
         for position, subset in enumerate(progress.subsets):
             assert attended[position] <= 1
-            part = subset.forecast if state.predicting else subset
-            if part.state not in ("queued", "pulling", "waiting", "running"):
-                assert self._final.setdefault((position, state.predicting), part) == part
+            parts = [each for each in (subset if self.trains else None, subset.forecast) if each]
+            for step_, part in enumerate(parts):
+                if part.state not in UNDER_WAY:
+                    fixed = part.model_copy(update={"forecast": None})
+                    assert self._final.setdefault((position, step_), fixed) == fixed
+                else:
+                    assert (position, step_) not in self._final
+            if (part := parts[-1]).state not in UNDER_WAY:
                 assert not attended[position]
                 continue
-            assert (position, state.predicting) not in self._final
             assert part.state in ("pulling", "running") or progress.why_waiting(part)
-            if state.starts_work and not attended[position]:
+            if not state.stopping and not attended[position]:
                 self._check_its_reason_holds(position, part.reason, doing)
 
     def _check_its_reason_holds(self, position, reason, doing):
@@ -181,14 +192,14 @@ class World:
         elif reason == "another batch is running this sweep":
             assert self.store[position].held_until > self.now - 2 * TICK_SECONDS
         elif reason and "got worse" in reason:
-            assert any(each.stage not in ("comparing", "publishing", "ended") for each in self.state.subsets.values())
+            assert position in self.state.worse
         else:
             assert reason is None
             assert doing[m.ClaimLanes] or self.state.waiting_for
 
     def _check_end(self):
         assert not self.lanes
-        assert not any(isinstance(each, m.StartTask | m.Publish | m.WriteForecast) for each in self.unanswered.values())
+        assert not any(isinstance(each, m.RunBlock | m.Publish | m.WriteForecast) for each in self.unanswered.values())
         if self.trains:
             self._check_training()
 
@@ -220,10 +231,12 @@ class World:
                 self.unanswered[id(command)] = command
                 if not self._happens("never_placed"):
                     self._later(self.draw.uniform(0, 0.5 if permit.node else 20), lambda: self._place(command))
-            case m.StartTask(lane):
+            case m.RunBlock(lane, works):
                 assert self.lanes[lane]["stage"] == "idle"
-                self.lanes[lane]["stage"] = "busy"
-                self._answer(command, 8, lambda: self._run_task(command))
+                assert len(works) == 1 or all(each.task != "sweep" for each in works)
+                self.lanes[lane]["stage"], self.blocks[lane] = "busy", {each.position: each for each in works}
+                self.seen["a block of many"] += len(works) > 1
+                self._answer(command, 8, lambda: self._run_block(command))
             case m.ReleaseLane(lane):
                 assert self.lanes[lane]["stage"] != "releasing"
                 assert self.lanes[lane]["stage"] != "busy" or self.state.stopping
@@ -248,18 +261,25 @@ class World:
         self._use_store()
         if self._happens("damaged"):
             raise DamagedRecordError("it is damaged", "a/record.json")
-        return m.Found(work.position, self._read(work.position) if at_hand else None, pull_seconds)
+        if not at_hand:
+            return m.NotAtHand(work.position)
+        return m.Found(work.position, self._read(work) if work.trains else None, None, pull_seconds)
 
-    def _read(self, position):
+    def _read(self, work):
+        position, earlier = work.position, work.training and work.training.stored
         stored, policy = self.store[position], self.state.rules.policy
 
         def attempts(folder):
+            for each in (earlier.refit, earlier.final) if earlier and stored.is_small else ():
+                if each and each.folder == folder and each.conclusion and folder not in stored.attempts:
+                    return each
             return Attempts(folder, *stored.attempts.get(folder, ()))
 
         rows = ChosenRows(stored.snapshot, 1)
         found = StoredSubset(key_of(position), rows, {}, attempts(f"{position}/sweep"), stored.outcome)
         if found.winner and policy.refits and not found.sweep.count:
             found = replace(found, basis=stored.outcome.winner.basis, refit=attempts(f"{position}/refit"))
+            found = replace(found, is_small=stored.is_small)
         if isinstance(run := decide_subset(policy, found, 1, False), Run) and run.task == "final fit":
             found = with_attempts(found, run, attempts(run.folder))
         return replace(found, held_elsewhere=stored.held_until > self.now)
@@ -268,22 +288,22 @@ class World:
         if self.state.stopping:
             raise CancelledError
         if self._happens("pull_fails"):
-            raise SourceError("the warehouse is away")
+            raise self.pull_error("the warehouse is away")
         self.store[work.position].at_hand = True
         return self._found(work, at_hand=True, pull_seconds=1)
 
     def _publish(self, work):
         self._use_store()
         stored = self.store[work.position]
-        if winner := work.finish.winner:
+        if work.finish and (winner := work.finish.winner):
             for attempt in filter(None, (winner.attempt, winner.final_attempt)):
                 folder, _, number = attempt.rpartition("/")
-                assert stored.attempts[folder][0] == int(number)
-                assert stored.attempts[folder][1].trials[0].score is not None
+                count, ending = stored.attempts.get(folder) or stored.packed[folder]
+                assert (count, ending.is_scored) == (int(number), True)
             assert bool(winner.final_attempt) == self.state.rules.policy.final_fit
         event = self._add_to_history(work)
-        if isinstance(event, m.Published):
-            stored.published.append(work.status)
+        if isinstance(event, m.Published) and work.finish:
+            stored.published.append(work.after_training(work.finish).state)
         return event
 
     def _add_to_history(self, work):
@@ -313,51 +333,78 @@ class World:
         self.lanes[name]["stage"] = "idle"
         return m.LaneReady(name)
 
-    def _run_task(self, command):
-        lane = self.lanes.get(command.lane, {})
+    def _run_block(self, command):
+        lane, works = self.lanes.get(command.lane, {}), list(self.blocks.pop(command.lane).values())
         if lane.get("stage") != "busy":
             raise CancelledError
         lane["stage"] = "idle"
         self._use_store()
-        assert lane["shape"].trial.memory >= command.work.least_memory
-        result = self._result(command.work, self.store[command.work.position])
-        if result.driver_spent:
-            lane["stage"] = "dead"
-        position = command.work.position
-        stored = self._read(position) if isinstance(result.value, Conclusion) else None
-        return m.TaskEnded(command.lane, position, result, stored=stored)
+        assert all(lane["shape"].trial.memory >= work.least_memory for work in works)
+        if self._happens("lane_lost"):
+            lane["stage"], fault = "dead", InfrastructureFault.of("Lane lost", "it died")
+            visits = {work.position: VisitResult(faults=[fault]) for work in works}
+            return m.BlockEnded(command.lane, BlockResult(visits, driver_spent=True))
+        going_on = None
+        if len(works) > 1 and self._happens("overdue"):
+            *works, slow = works[: self.draw.randint(1, len(works))]
+            lane["stage"], self.blocks[command.lane], going_on = "busy", {slow.position: slow}, slow.position
+            self._answer(command, 30, lambda: self._run_block(command))
+        visits = {work.position: self._visit(work, self.store[work.position]) for work in works}
+        cached = frozenset(self.store[position].snapshot.file.checksum for position in visits)
+        return m.BlockEnded(command.lane, BlockResult(visits, going_on, cached))
 
-    def _result(self, work, stored):
-        if self._read(work.position) != work.found:
-            return TaskResult()
-        folder, _, number = work.run.attempt.rpartition("/")
-        count, concluded = stored.attempts.get(folder, (0, None))
-        assert int(number) > count or not concluded, "A finished attempt is run again."
+    def _visit(self, work, stored):
+        result, training, policy = VisitResult(), work.training, self.state.rules.policy
+        if training and not training.is_packed(work.run) and self._read(work) != training.stored:
+            return result
+        ending = Finish("done", work.own)
+        while training and isinstance(ending := training.next(policy), Run):
+            if (ending.task == "sweep" and result.tasks) or not (value := self._task(work, training, ending, result)):
+                return result
+            result.tasks.append((ending, value))
+            training = training.after(ending, value)
+            if isinstance(value, Conclusion) and not value.is_scored:
+                return result
+        return self._with_forecast(work, ending, result) if isinstance(ending, Finish) else result
+
+    def _with_forecast(self, work, finish, result):
+        return result
+
+    def _task(self, work, training, run, result):
+        stored, number = self.store[work.position], int(run.attempt.rpartition("/")[2])
+        attempts = stored.packed if training.is_packed(run) else stored.attempts
+        count, concluded = stored.attempts.get(run.folder, (0, None))
+        if number <= count and concluded:
+            assert run.task == "final fit", "A finished attempt is run again."
+            return concluded
 
         def leave(ending):
-            stored.attempts[folder] = (int(number), ending)
+            attempts[run.folder] = (number, ending)
             return ending
 
         leave(None)
-        if self._happens("displaced"):
+        if attempts is stored.attempts and self._happens("displaced"):
             stored.held_until = self.now + self.draw.uniform(0, 30)
-            leave(self.draw.choice([conclusion(1, attempt=work.run.attempt), None]))
-            return TaskResult()
-        if fault := self._fault_of_the_machine():
-            return fault
+            leave(self.draw.choice([conclusion(1, attempt=run.attempt), None]))
+            return None
+        if self._meets_a_fault(result):
+            return None
         if self._happens("too_few_rows"):
-            return TaskResult(failure=Failure.of(SKIP, "too few rows"))
-        stored.tasks.append(work.run.task)
-        score = None if self._happens("code_fails") else 2 + work.position if self._happens("got_worse") else 1
-        ending = leave(conclusion(score, self.draw.choice([1, 1, 3]) * GB // 2, attempt=work.run.attempt))
-        return TaskResult(ending, cached=frozenset({stored.snapshot.file.checksum}))
+            result.failure = Failure.of(SKIP, "too few rows")
+            return None
+        stored.tasks.append(run.task)
+        score = None if self._fails(work) else 2 + work.position if self._happens("got_worse") else 1
+        return leave(conclusion(score, self.draw.choice([1, 1, 3]) * GB // 2, attempt=run.attempt))
 
-    def _fault_of_the_machine(self):
-        if self._happens("lane_lost"):
-            return TaskResult(faults=[InfrastructureFault.of("Lane lost", "it died")], driver_spent=True)
+    def _fails(self, work):
+        return self._happens("code_fails")
+
+    def _meets_a_fault(self, result):
         if self._happens("out_of_memory"):
-            return TaskResult(faults=[InfrastructureFault.of("Out of memory", "raise it", shortage="memory")])
-        return TaskResult(snapshot_missing=True) if self._happens("snapshot_missing") else None
+            result.faults.append(InfrastructureFault.of("Out of memory", "raise it", shortage="memory"))
+        else:
+            result.snapshot_missing = self._happens("snapshot_missing")
+        return result.faults or result.snapshot_missing
 
     # The rest of the world
 
@@ -365,6 +412,7 @@ class World:
         size, rows = self.draw.choice([1, 10, 400]) * 10**6, 0 if self._happens("empty") else 1
         file = Blob(path="", size=size, checksum=str(position))
         stored = InStore(Snapshot(digest=str(position), rows=rows, memory=size, file=file), self._happens("at_hand"))
+        stored.is_small = size <= SMALL_BYTES and self._happens("is_small")
         if self._happens("swept_before"):
             score = self.draw.choice([2, 2, None])
             stored.attempts[f"{position}/sweep"] = (1, conclusion(score, attempt=f"{position}/sweep/1"))

@@ -6,6 +6,7 @@ from dataclasses import fields
 
 import pytest
 
+from sweepfleet.cache.sources import SourceError
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.step import step
 from sweepfleet.orchestrator.capacity import Grant
@@ -18,6 +19,8 @@ PARTS = 4
 def any_world(seed):
     draw = random.Random(seed)
     odds = {each.name: draw.choice([0, 0, 0.1, 0.4]) for each in fields(Odds)} | {"store_fails": draw.choice([0, 0.01])}
+    if draw.random() < 0.3:
+        odds |= {"has_a_model": 0.9, "is_small": 0.9, "at_hand": 0.9}
     return World(
         seed,
         draw.choice([1, 2, 3, 4, 7]),
@@ -43,12 +46,13 @@ def test_whatever_goes_wrong_each_subset_ends_once_no_lane_leaks_and_no_limit_is
             error.add_note(f"seed {seed}")
             raise
 
+    assert seen["a block of many"] > 20
     assert seen.keys() >= {each.name for each in fields(Odds)} | {"done", "unchanged", "skipped", "failed", "not_run"}
 
 
 def test_a_step_changes_nothing_and_gives_the_same_answer_again():
     world = World(0, 3)
-    before, event = world.progress.subsets, m.Found(0, None)
+    before, event = world.progress.subsets, m.NotAtHand(0)
 
     assert step(world.state, event, 2) == step(world.state, event, 2)
     assert world.progress.subsets == before
@@ -80,7 +84,7 @@ def test_300_subsets_fill_the_limit_of_lanes():
     assert max(sum(other.started <= span.started < other.ended for other in spans) for span in spans) == 4
 
 
-def test_the_first_subsets_failing_alike_stop_the_batch():
+def test_the_largest_and_the_smallest_subsets_failing_alike_stop_the_batch():
     world = World(0, 10, Odds(at_hand=1, code_fails=1), sweeps=1).run()
 
     assert world.progress.at_end(None, cancelled=False).counts() == {"failed": 5, "not_run": 5}
@@ -88,10 +92,37 @@ def test_the_first_subsets_failing_alike_stop_the_batch():
     assert world.state.error is None
 
 
-def test_the_first_pulls_failing_alike_break_the_batch():
-    assert "failed alike, so the rest were not started. the warehouse" in str(
-        World(0, 10, Odds(pull_fails=1)).run().state.error
-    )
+@pytest.mark.parametrize(("lanes", "at_hand"), [(1, 1), (6, 1), (1, 0), (6, 0)])
+def test_the_largest_subsets_failing_alike_do_not_stop_the_rest(lanes, at_hand):
+    class LargeOnesFail(World):
+        def _fails(self, work):
+            return work.rows.memory > 10**8
+
+    world = LargeOnesFail(0, 30, Odds(at_hand=at_hand), nodes=3, sweeps=lanes).run()
+
+    large = sum(each.snapshot.memory > 10**8 for each in world.store)
+    assert large > 5
+    assert world.progress.counts() == {"failed": large, "done": 30 - large}
+
+
+def test_a_source_that_is_away_breaks_the_batch_but_pulls_that_time_out_do_not():
+    class TimingOut(World):
+        pull_error = SourceError
+
+    away, slow = (kind(0, 10, Odds(pull_fails=1)).run() for kind in (World, TimingOut))
+
+    assert "could not be pulled, so the rest were not started. the warehouse" in str(away.state.error)
+    assert (slow.state.error, slow.progress.counts()) == (None, {"failed": 10})
+
+
+def test_small_refits_share_blocks_and_the_lanes_share_the_blocks():
+    world = World(0, 300, Odds(at_hand=1, has_a_model=1, is_small=1), fleet={"retune": "never"}).run()
+
+    small = {position for position, each in enumerate(world.store) if each.is_small}
+    blocks = [[span.subsets for span in lane.spans if span.subset in small] for lane in world.progress.lanes]
+    assert sum(map(sum, blocks)) == len(small) > 150
+    assert sum(map(len, blocks)) < len(small) / 4
+    assert sum(map(bool, blocks)) > 1
 
 
 def test_lanes_that_keep_dying_as_they_start_break_the_batch():
