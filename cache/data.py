@@ -16,7 +16,6 @@ from sweepfleet.base.values import Value
 from sweepfleet.cache import mapped
 from sweepfleet.cache.model import Model
 from sweepfleet.cache.node_cache import NodeCache
-from sweepfleet.cache.store import Blob
 
 if TYPE_CHECKING:
     from ray.train import RunConfig, ScalingConfig

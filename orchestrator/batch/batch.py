@@ -11,18 +11,17 @@ from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.finder import Finder
 from sweepfleet.orchestrator.batch.forecast_writer import ForecastWriter, open_writer
 from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor
 from sweepfleet.orchestrator.batch.lane_tasks import lane_config
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
-from sweepfleet.orchestrator.batch.rows import RowsFinder
+from sweepfleet.orchestrator.batch.publisher import Publisher
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.step import begin, step
-from sweepfleet.orchestrator.batch.finder import Finder
-from sweepfleet.orchestrator.batch.publisher import Publisher
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster

@@ -92,7 +92,8 @@ class Finder:
         )
 
     def _to_forecast(self, subset: Subset, rows: ChosenRows) -> ToForecast:
-        serving = self._spec.records.serving_model(subset.id)
+        outcome = self._spec.records.latest(subset.id)
+        serving = outcome.serving.model if outcome and outcome.serving else None
         return ToForecast(rows, serving, self._past(subset) if needs_the_past(self._spec.policy, serving) else None)
 
     def _past(self, subset: Subset) -> Past:

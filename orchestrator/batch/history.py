@@ -3,14 +3,13 @@
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from sweepfleet.cache.store import DamagedRecordError
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Trial
 
+from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, WinnerRecord
+from sweepfleet.orchestrator.records.attempts import Attempt
+from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, Trial, WinnerRecord
 
 _SIBLINGS = 64
 
@@ -38,7 +37,7 @@ class SweepHistory:
         spec, fleet = self._spec, self._spec.fleet
         if not fleet.warm_start:
             return []
-        own = [_as_swept(winner)] if (winner := self._winners.get(subset.id)) else []
+        own = [winner.sweep] if (winner := self._winners.get(subset.id)) else []
         with self._lock:
             siblings = [sweep for other, sweep in reversed(self._recent().items()) if other != subset.id]
         earlier = [_past_sweep(each.trials) for each in spec.records.conclusions(own).values()]
@@ -67,17 +66,14 @@ class SweepHistory:
         """Oldest first. They are read only once a sweep runs, so a batch with nothing to do does not pay for them."""
         if self._siblings is None:
             newest = sorted(self._winners.items(), key=lambda entry: entry[1].time)[-_SIBLINGS:]
-            recent = [(subset, _as_swept(winner)) for subset, winner in newest]
+            recent = [(subset, winner.sweep) for subset, winner in newest]
             found = self._spec.records.conclusions([winner for _, winner in recent])
             self._siblings = {
-                subset: _past_sweep(found[winner.attempt].trials) for subset, winner in recent if winner.attempt in found
+                subset: _past_sweep(found[winner.attempt].trials)
+                for subset, winner in recent
+                if winner.attempt in found
             }
         return self._siblings
-
-
-def _as_swept(winner: WinnerRecord) -> WinnerRecord:
-    """A refit's one trial teaches nothing, so point at the sweep behind it."""
-    return winner.model_copy(update=winner.basis.model_dump(include={"attempt", "trials"})) if winner.basis else winner
 
 
 def _past_sweep(trials: Sequence[Trial]) -> search.PastSweep:

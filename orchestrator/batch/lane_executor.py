@@ -1,8 +1,8 @@
 """Carries out the commands that need Ray, each on a thread of its own."""
 
 import threading
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.history import SweepHistory
@@ -10,16 +10,13 @@ from sweepfleet.orchestrator.batch.lane_tasks import prepared_key, visit_of
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, LocalDispatcher
 from sweepfleet.orchestrator.cluster.connection import Cluster
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit, VisitResult
-from collections.abc import Sequence
-from dataclasses import replace
-from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.policy.training import Run
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal
-from sweepfleet.orchestrator.lanes.tasks import Task
 
 # A smaller file is copied sooner than the driver can be asked to copy it.
 _WORTH_PREFETCHING = 256 * 2**10
@@ -86,7 +83,7 @@ class LaneExecutor:
         lease = reader.lease(stored)
         try:
             # The decision to run stands only if no other batch has touched the subset since.
-            if not lease.try_acquire() or reader.read_again(work, holding=True) != stored:
+            if not lease.try_acquire() or reader.read_again(work, work.rows, holding=True) != stored:
                 return m.BlockEnded(command.lane, BlockResult({work.position: VisitResult()}))
             if work.task == "sweep":
                 visits = [replace(visits[0], starts=self._begin_sweep(work.subset, work.run, visits[0].seed))]

@@ -1,23 +1,15 @@
 """Turns a fleet into what its lanes are started with, and a subset into the visit that a lane is sent."""
 
-import time
 from dataclasses import replace
 
 from sweepfleet.base.units import parse_duration
-from sweepfleet.base.values import key_of, to_json
-from sweepfleet.orchestrator.batch.history import SweepHistory
+from sweepfleet.base.values import key_of
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.fleet.definition import prepare_limit
 from sweepfleet.orchestrator.lanes import shipping
-from sweepfleet.orchestrator.lanes.evaluation import EvaluationTask, Rule
-from sweepfleet.orchestrator.lanes.faults import Shortage
-from sweepfleet.orchestrator.lanes.forecast import ForecastTask
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, SweepSettings, Visit
-from sweepfleet.orchestrator.lanes.sweep import SweepTask
 from sweepfleet.orchestrator.policy.stored import NIGHTLY_PARTS
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Opening, StoredProposal
 
 
 def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfig:
@@ -40,8 +32,8 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
     return LaneConfig(
         batch=batch,
         store=spec.store,
-        models_folder=f"{spec.records.folder}/models",
-        logs_folder=f"{spec.records.folder}/logs/{batch}",
+        models_folder=spec.records.models_folder,
+        logs_folder=f"{spec.records.logs_folder}/{batch}",
         policy=spec.policy,
         sweep=sweep,
         space=spec.space.describe(),

@@ -49,8 +49,8 @@ class Publisher:
         records, works = self._spec.records, [command.work for command in commands]
         has_rival = any(work.finish for work in works) and records.other_batch_is_training(self._batch.id)
         news = {work.position: each for work in works if (each := self._news(work, has_rival))}
-        records.catch_up()
-        answers = dict(zip(news, records.publish_all(list(news.values())), strict=True)) if news else {}
+        # Publishing also reads what others have committed, even if there is no news.
+        answers = dict(zip(news, records.publish_all(list(news.values())), strict=True))
         events: list[m.Event] = []
         for command, work in zip(commands, works, strict=True):
             match answers.get(work.position):

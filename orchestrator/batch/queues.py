@@ -1,7 +1,6 @@
 """Moves a subset to its next stage: into line for a pull or a lane, to the store, or out of the batch."""
 
 import dataclasses
-from functools import lru_cache
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.orchestrator.batch import messages as m

@@ -178,7 +178,7 @@ class BatchSpec:
     def _chosen_subsets(self, ask: Ask) -> list[Subset]:
         request, own = self.request, self.fleet.subsets
         queried = self._query_subsets(own, ask, keys_only=True) if isinstance(own, str) else None
-        kinds = queried.kinds if queried else kinds_of(own)  # type: ignore[arg-type]
+        kinds: Kinds = queried.kinds if queried else kinds_of(own)  # type: ignore[arg-type]
         kinds = kinds or kinds_of(request.subsets or []) or self._keys_in_query()
         in_file = read_subsets_file(request.subsets_file, kinds) if request.subsets_file else []
         subsets = make_subsets([*(request.subsets or ()), *in_file], kinds)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from functools import cached_property
-from sweepfleet.orchestrator.fleet.resources import Resources
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from rpds import HashTrieMap, Queue
@@ -18,6 +17,7 @@ from sweepfleet.orchestrator.batch.messages import Command
 from sweepfleet.orchestrator.batch.waiting import WaitingLine
 from sweepfleet.orchestrator.batch.work import Stage, Work
 from sweepfleet.orchestrator.capacity import LanePermit, NodeType
+from sweepfleet.orchestrator.fleet.resources import Resources
 from sweepfleet.orchestrator.fleet.settings import Limits
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.records.batches import LaneState

@@ -1,6 +1,6 @@
 """Every decision of a running batch: one pure function of its state and an event."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 
 from rpds import HashTrieMap
 
@@ -16,7 +16,6 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult
 from sweepfleet.orchestrator.records.models import WinnerRecord
-from collections.abc import Mapping
 
 
 def begin(

@@ -1,33 +1,44 @@
 """Reads from the store what `decide` needs to know of a subset, and no more."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import uuid
+from collections.abc import Collection, Mapping, Sequence
 
+from sweepfleet.base.frozen import replace
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import DamagedRecordError
-from sweepfleet.orchestrator.batch.costs import largest_first
+from sweepfleet.orchestrator.batch.costs import Cost, largest_first
 from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.batch.spec import BatchSpec
+from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.policy.stored import NIGHTLY_PARTS, Attempts, ChosenRows, StoredSubset, changes
-from sweepfleet.orchestrator.policy.training import Run, decide, first_attempt, with_attempts
+from sweepfleet.orchestrator.policy.stored import (
+    NIGHTLY_PARTS,
+    SMALL_BYTES,
+    SMALL_SECONDS,
+    Attempts,
+    ChosenRows,
+    StoredSubset,
+    changes,
+)
+from sweepfleet.orchestrator.policy.training import Run, Training, first_attempt, with_attempts
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import RefitBasis, Serving, SubsetOutcome, WinnerRecord, best_trial
 from sweepfleet.orchestrator.records.unfinished import UnfinishedSweeps
 
 # A side run's work lies apart, so that no other batch resumes it or takes its result.
 _SIDE = "-side"
+# After so many faults a refit gets a block of its own and an attempt in the store, which counts its host's deaths.
+_FAULTS_IN_BLOCKS = 2
 
 
 class SubsetReader:
-    """Subsets' outcomes are read as it is made, and again only by `refresh`. `subsets` are the batch's."""
+    """`subsets` are the batch's. `winners` are the fleet's as it began, by subset id."""
 
     def __init__(self, spec: BatchSpec, snapshots: Snapshots, subsets: Sequence[Subset] = ()) -> None:
-        self.spec = spec
-        self._outcomes = spec.records.outcomes()
-        self.winners = {subset: outcome.winner for subset, outcome in self._outcomes.items() if outcome.winner}
+        self.spec, self._token = spec, uuid.uuid4().hex[:12]
+        self.winners = {subset: each.winner for subset, each in spec.records.outcomes().items() if each.winner}
         subsets = sorted(subsets, key=largest_first(self.winners))
         sizes = [winner.data_bytes if (winner := self.winners.get(subset.id)) else None for subset in subsets]
         self.rows = RowsFinder(spec, snapshots, subsets, sizes)
@@ -35,29 +46,24 @@ class SubsetReader:
         # A lease remembers how long its holder has been silent, so those that others hold are kept.
         self._watched: dict[str, Lease] = {}
 
-    def refresh(self, subset: Subset) -> None:
-        outcome = self.spec.records.latest(subset.id)
-        self._outcomes.update({subset.id: outcome}) if outcome else self._outcomes.pop(subset.id, None)
+    def read(self, subset: Subset, rows: ChosenRows, *, among_worst: bool | None = None) -> StoredSubset:
+        return self._with_folders(Training(self._from_history(subset, rows, may_be_small=True), 1, among_worst))
 
-    def forget(self, subset: Subset) -> None:
-        """Free the memory of a subset whose result has been published."""
-        self._outcomes.pop(subset.id, None)
-
-    def read(
-        self, subset: Subset, rows: ChosenRows, *, among_worst: bool | None = None, holding: bool = False
-    ) -> StoredSubset:
-        """Look into a folder only if its work would otherwise be run. `holding` says that the caller has the lease."""
-        policy, stored, seen = self.spec.policy, self._from_history(subset, rows), set[str]()
-        if self.unfinished.attempts.get(subset.id, "").rpartition("/")[0] == stored.sweep.folder:
-            stored, seen = replace(stored, sweep=self._attempts(stored.sweep.folder)), {stored.sweep.folder}
-        while isinstance(run := decide(policy, stored, 1, among_worst), Run) and run.task != "evaluate":
-            if run.folder in seen:
-                break
-            seen.add(run.folder)
-            stored = with_attempts(stored, run, self._attempts(run.folder))
-        if holding or not isinstance(decide(policy, stored, first_attempt(policy, stored), among_worst), Run):
-            return stored
-        if (lease := self.lease(stored)).is_free():
+    def read_again(self, work: Work, rows: ChosenRows, *, holding: bool = False) -> StoredSubset:
+        """Keep what the batch knows of a small refit, which is nowhere else. `holding` says that it has the lease."""
+        stored = self._from_history(work.subset, rows, may_be_small=work.faults < _FAULTS_IN_BLOCKS)
+        training, known = replace(work.training, stored=stored) if work.training else Training(stored), set[str]()
+        earlier = work.training.stored if work.training else stored
+        if stored.refit and earlier.refit and earlier.refit.conclusion and earlier.rows == rows:
+            final = earlier.final if earlier.final and earlier.final.conclusion else None
+            training = replace(training, stored=replace(stored, basis=earlier.basis, refit=earlier.refit, final=final))
+            known = {each.folder for each in (earlier.refit, final) if each}
+        stored = self._with_folders(training, known)
+        training = replace(training, stored=stored)
+        if work.training is None:
+            training = replace(training, first_attempt=first_attempt(self.spec.policy, stored))
+        run = training.next(self.spec.policy)
+        if holding or not isinstance(run, Run) or training.is_packed(run) or (lease := self.lease(stored)).is_free():
             return stored
         self._watched[lease.folder] = lease
         return replace(stored, held_elsewhere=True)
@@ -67,8 +73,21 @@ class SubsetReader:
         lease = self.spec.records.sweep_lease(stored.id, stored.sweep.folder.rpartition("/")[2])
         return self._watched.get(lease.folder, lease)
 
-    def _from_history(self, subset: Subset, rows: ChosenRows) -> StoredSubset:
-        spec, policy, outcome = self.spec, self.spec.policy, self._outcomes.get(subset.id)
+    def _with_folders(self, training: Training, known: Collection[str] = ()) -> StoredSubset:
+        """Look into a folder only if a sweep was left there, or if its work would otherwise be run."""
+        stored, seen = training.stored, set(known)
+        if self.unfinished.attempts.get(stored.id, "").rpartition("/")[0] == stored.sweep.folder:
+            stored = replace(stored, sweep=self._attempts(stored.sweep.folder))
+            seen.add(stored.sweep.folder)
+        while isinstance(run := replace(training, stored=stored).next(self.spec.policy), Run):
+            if run.task == "evaluate" or run.folder in seen or training.is_packed(run):
+                break
+            seen.add(run.folder)
+            stored = with_attempts(stored, run, self._attempts(run.folder))
+        return stored
+
+    def _from_history(self, subset: Subset, rows: ChosenRows, *, may_be_small: bool) -> StoredSubset:
+        spec, policy, outcome = self.spec, self.spec.policy, self.spec.records.latest(subset.id)
         parts = spec.identity.parts_for(rows.digest)
         folder = spec.records.sweep_folder(subset.id, key_of(parts)) + _SIDE * policy.no_promote
         stored = StoredSubset(subset.id, rows, parts, Attempts(folder), outcome)
@@ -83,7 +102,11 @@ class SubsetReader:
         if (basis := winner.basis) is None or policy.date.is_void(basis.swept_on):
             return stored
         basis = self._with_serving_config(basis, stored.serving, parts)
-        return replace(stored, basis=basis, refit=Attempts(f"{folder}-refit-{key_of(basis.point)[:8]}"))
+        is_quick = Cost.of(winner).seconds_per_trial <= SMALL_SECONDS and not policy.resources.workers_per_trial
+        is_small = may_be_small and is_quick and rows.memory <= SMALL_BYTES
+        # Two batches may each run a small refit, and their models must not get one id.
+        refit = f"{folder}-refit-{self._token if is_small else key_of(basis.point)[:8]}"
+        return replace(stored, basis=basis, refit=Attempts(refit), is_small=is_small)
 
     def _usable(self, outcome: SubsetOutcome | None) -> list[WinnerRecord]:
         """Give the subset's current models that this batch may take for its own."""

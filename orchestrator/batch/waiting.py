@@ -65,7 +65,7 @@ class WaitingLine:
                 by_checksum = _minus(by_checksum, waiter.checksum, waiter)
             else:
                 line = small[waiter.shape]
-                is_first = line.peek is waiter  # type: ignore[attr-defined]
+                is_first = line.peek is waiter
                 line = line.dequeue() if is_first else Queue(each for each in line if each is not waiter)  # type: ignore[call-arg]
                 small = small.insert(waiter.shape, line) if line else small.remove(waiter.shape)
         return WaitingLine(by_shape, by_checksum, small)

@@ -13,38 +13,30 @@ from types import SimpleNamespace
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
 
-from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_if_unused
-from sweepfleet.cache.store import DamagedRecordError, DiskFullError, MissingFileError, StoreError
+from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes import staging
+from sweepfleet.orchestrator.lanes.block import Block
 from sweepfleet.orchestrator.lanes.drain import DrainWatch
 from sweepfleet.orchestrator.lanes.environment import WITHOUT_TASK_EVENTS, host_environment
 from sweepfleet.orchestrator.lanes.faults import (
-    FailureError,
-    InfrastructureFault,
-    classify,
+    Shortage,
     disk_has_no_room,
     failure_of,
 )
 from sweepfleet.orchestrator.lanes.health import Health
-from sweepfleet.orchestrator.lanes.host import LOG, Host
+from sweepfleet.orchestrator.lanes.host import Host
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot, UnloadableError
 from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit, VisitResult
-from sweepfleet.cache.snapshots import Snapshot
-from sweepfleet.orchestrator.lanes.block import Block
-from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.packed import BlockFiles
-from sweepfleet.orchestrator.lanes.visit import visit
-from sweepfleet.orchestrator.lanes.output import captured, read_log
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in
+from sweepfleet.orchestrator.lanes.visit import visit
 from sweepfleet.orchestrator.lanes.watchdog import Watchdog
-from sweepfleet.orchestrator.records.fleet_records import damage
-from sweepfleet.orchestrator.records.models import Failure
 
 # A user's searcher that imports Ax and torch as it is first used adds half of this.
 _ALLOWED_GROWTH = 1024 * 2**20

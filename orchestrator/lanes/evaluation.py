@@ -1,7 +1,7 @@
 """The task that says whether a new model takes the place of the serving one, by the user's `evaluate` and `promote`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -16,7 +16,7 @@ from sweepfleet.orchestrator.lanes.host import UserCode
 from sweepfleet.orchestrator.lanes.tasks import DAMAGED_MODEL, TaskContext
 from sweepfleet.orchestrator.policy.stored import StoredSubset
 from sweepfleet.orchestrator.policy.training import Run
-from sweepfleet.orchestrator.records.models import Failure, Mode, Serving, Verdict, WinnerRecord, badness
+from sweepfleet.orchestrator.records.models import Failure, Verdict, WinnerRecord, badness
 from sweepfleet.orchestrator.records.outcomes import verdict_on
 
 T = TypeVar("T")

@@ -1,6 +1,5 @@
 """The forecast as a task: one call of `predict`, or of `fallback`, on a warm host."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import pyarrow as pa

@@ -1,7 +1,7 @@
 """A lane, as its batch sees it: a placement group with a driver in it."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,13 +9,12 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
+from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.orchestrator.capacity import LanePermit, Reservation
 from sweepfleet.orchestrator.lanes.driver import Driver
 from sweepfleet.orchestrator.lanes.environment import DRIVER_ENVIRONMENT, WITHOUT_TASK_EVENTS
-from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit
 from sweepfleet.orchestrator.lanes.faults import Shortage
-from sweepfleet.cache.snapshots import Snapshot
-from collections.abc import Sequence
+from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit
 
 _PLACEMENT_POLL_SECONDS = 0.05
 _POLL_SECONDS = 1

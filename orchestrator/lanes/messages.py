@@ -1,23 +1,29 @@
 """What a batch and its lanes tell each other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
 from typing import Any
 
 from sweepfleet.base.values import Scalar, Value
-from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes import watchdog
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.shipping import Code
-from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Failure, Mode, StoredProposal, Verdict, WinnerRecord
-from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.policy.forecasting import ToForecast
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.training import Run, Training
-from collections.abc import Sequence
+from sweepfleet.orchestrator.records.models import (
+    Checkpoint,
+    Conclusion,
+    Failure,
+    Mode,
+    StoredProposal,
+    Verdict,
+    WinnerRecord,
+)
 
 # A lane begins no further visit of a block after this time. After the second, the batch takes back what it can.
 BLOCK_SECONDS = 10

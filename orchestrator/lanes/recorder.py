@@ -7,7 +7,7 @@ from typing import Any
 from sweepfleet.orchestrator.fleet.configs import encode
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
-from sweepfleet.orchestrator.records.attempts import Attempt, AttemptWriter
+from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Conclusion, Failure, StopReason, Trial, TrialProgress, best_trial
 from sweepfleet.orchestrator.search import Proposal, label, plain
 

@@ -15,9 +15,8 @@ from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.host import UserCode
-from sweepfleet.orchestrator.lanes.packed import PackedAttempt
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
-from sweepfleet.orchestrator.policy.stored import SMALL_BYTES, ChosenRows
+from sweepfleet.orchestrator.policy.stored import ChosenRows
 
 
 @contextmanager

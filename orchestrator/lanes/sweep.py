@@ -16,6 +16,7 @@ import ray
 from ray import tune
 from ray.tune.search import Searcher
 
+from sweepfleet.base.values import to_json
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.orchestrator.capacity import train_placement
 from sweepfleet.orchestrator.lanes.callbacks import Sweep, guarded_callbacks
@@ -27,15 +28,12 @@ from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.recorder import Recorder
 from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, is_last, limit_is_reached
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
-from sweepfleet.base.values import to_json
-from sweepfleet.orchestrator.policy.stored import StoredSubset
-from sweepfleet.orchestrator.policy.training import Run
-from sweepfleet.orchestrator.records.models import Opening
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.lanes.tune_adapter.lone_trial import LoneTrial, new_trial_id
-from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, TrialProgress
-from sweepfleet.orchestrator.records.stored_models import keep_saved
+from sweepfleet.orchestrator.policy.stored import StoredSubset
+from sweepfleet.orchestrator.policy.training import Run
+from sweepfleet.orchestrator.records.models import Conclusion, Opening, StoredProposal, TrialProgress
 from sweepfleet.orchestrator.search import Observation, Proposal, SweepSearcher, make_scheduler, preload
 
 # A trial whose host has died this often is taken to be the cause, and fails.
@@ -75,7 +73,9 @@ class _ProposedTrial:
 class SweepRunner(Searcher):
     """Tune's searcher and its `controller.HostProvider`. It decides what becomes of each trial that ends."""
 
-    def __init__(self, context: TaskContext, staged: Staged, settings: SweepSettings, starts: Sequence[StoredProposal]) -> None:
+    def __init__(
+        self, context: TaskContext, staged: Staged, settings: SweepSettings, starts: Sequence[StoredProposal]
+    ) -> None:
         super().__init__()
         self._settings, self._context, self._staged = settings, context, staged
         self._tuning = context.tuning
@@ -213,7 +213,9 @@ class SweepRunner(Searcher):
             trial.run(self, partial(is_last, limits=self._limits or {}))
 
     def _name(self) -> str:
-        return re.sub(r"[^\w.=,-]+", "_", f"{self._settings.fleet}-{self._context.visit.subset.label}", flags=re.ASCII)[:80]
+        return re.sub(r"[^\w.=,-]+", "_", f"{self._settings.fleet}-{self._context.visit.subset.label}", flags=re.ASCII)[
+            :80
+        ]
 
     def _resources(self) -> tune.PlacementGroupFactory:
         """The lane holds these already. They are what a trial reads from `get_trial_resources`."""

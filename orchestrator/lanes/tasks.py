@@ -1,16 +1,13 @@
 """A lane as the tasks of one visit see it: a sweep, a refit, a final fit, an evaluation or a forecast."""
 
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sweepfleet.cache.data import Staged
 from sweepfleet.cache.model import Model
 from sweepfleet.cache.node_cache import NodeCache
-from sweepfleet.orchestrator.lanes.packed import BlockFiles
 from sweepfleet.cache.store import MissingFileError
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes.drain import DrainWatch
@@ -19,6 +16,7 @@ from sweepfleet.orchestrator.lanes.host import LOG, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, Visit, VisitResult
 from sweepfleet.orchestrator.lanes.output import read_log
+from sweepfleet.orchestrator.lanes.packed import BlockFiles
 from sweepfleet.orchestrator.lanes.watchdog import Timeout
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Failure, WinnerRecord

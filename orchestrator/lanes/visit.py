@@ -3,7 +3,11 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
+from typing import TypeVar
+
+from ray.exceptions import RayError
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.store import DamagedRecordError, DiskFullError, MissingFileError, StoreError
@@ -24,11 +28,6 @@ from sweepfleet.orchestrator.policy.training import Finish, Run, Training
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.fleet_records import damage
 from sweepfleet.orchestrator.records.models import Conclusion, Failure, WinnerRecord
-
-from dataclasses import replace
-from typing import TypeVar
-
-from ray.exceptions import RayError
 
 T = TypeVar("T")
 

@@ -154,10 +154,9 @@ def _is_enough(trials: int, sweep: Conclusion | RefitBasis, policy: Policy) -> b
 
 
 def _worse_by(policy: Policy, stored: StoredSubset, refit: WinnerRecord) -> float | None:
-    outcome, earlier = stored.outcome, stored.winner
-    if policy.retune_if_worse is None or not outcome or not earlier:
+    if policy.retune_if_worse is None or not (outcome := stored.outcome):
         return None
-    return worsening(outcome.nights or [earlier.night], refit.score, policy.mode, policy.retune_if_worse)
+    return worsening(outcome.nights, refit.score, policy.mode, policy.retune_if_worse)
 
 
 def _with_its_final_fit(policy: Policy, stored: StoredSubset, winner: WinnerRecord) -> WinnerRecord | Run:

@@ -2,15 +2,16 @@
 
 import os
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
+
+import xxhash
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.store import Blob, Store, StoreError
-import xxhash
-from typing import Protocol
-from collections.abc import Callable
 from sweepfleet.cache.model import SAVED_FILE
+from sweepfleet.cache.store import Blob, Store, StoreError
 from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
 
 

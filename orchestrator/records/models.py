@@ -136,6 +136,10 @@ class Conclusion(Record, frozen=True):
     params: dict[str, Scalar] | None = None
     run_date: date | None = None
 
+    @property
+    def is_scored(self) -> bool:
+        return any(trial.score is not None for trial in self.trials)
+
 
 class RefitBasis(Record, frozen=True):
     """The sweep whose best point a subset's refits take."""

@@ -1,10 +1,9 @@
 """The policy for nights: which are past, when a subset is due for a sweep, and when a bad refit calls for one."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
-from typing import TypeVar
 
 from sweepfleet.orchestrator.records.models import Mode, Night, SubsetOutcome, WinnerRecord, badness
 
@@ -16,8 +15,6 @@ _NIGHTS_TO_SETTLE = 7
 _UPHEAVAL = 3
 # A holiday makes most of a fleet worse at once, and no sweep would mend that.
 _SHARE_SWEPT_WHEN_WORSE = 0.1
-
-K = TypeVar("K")
 
 
 @dataclass(frozen=True)
@@ -70,9 +67,9 @@ def worsening(nights: Sequence[Night], score: float, mode: Mode, limit: float) -
     return worse if (worse := _worse_than_usual(nights, score, mode)) > limit else None
 
 
-def worst_refits(worse: Mapping[K, float], batch_size: int) -> list[K]:
-    """Choose which of a batch's worsened subsets are swept."""
-    return sorted(worse, key=lambda subset: -worse[subset])[: max(1, int(batch_size * _SHARE_SWEPT_WHEN_WORSE))]
+def sweeps_when_worse(batch_size: int) -> int:
+    """Say how many of a batch's subsets may be swept because their refits got worse. The worst go first."""
+    return max(1, int(batch_size * _SHARE_SWEPT_WHEN_WORSE))
 
 
 def nights_after(nights: Sequence[Night], earlier: WinnerRecord | None, winner: WinnerRecord) -> tuple[Night, ...]:

@@ -4,10 +4,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from sweepfleet.cache.model import SAVED_FILE, Model
-from sweepfleet.cache.store import Blob, Store
 from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.records.attempts import Files, download_checkpoint
-from sweepfleet.orchestrator.records.models import Checkpoint, WinnerRecord
+from sweepfleet.orchestrator.records.models import WinnerRecord
 
 
 def fetch_model(store: Files, winner: WinnerRecord, folder: Path) -> Model:

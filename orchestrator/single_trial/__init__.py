@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
-from sweepfleet.cache import mapped
-from sweepfleet.cache.data import Data, Saving, Staged
+from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.model import Model
 from sweepfleet.cache.node_cache import NodeCache, node_folder
 from sweepfleet.orchestrator import search
@@ -21,7 +20,6 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.evaluation import score_with
 from sweepfleet.orchestrator.lanes.faults import classify
 from sweepfleet.orchestrator.lanes.forecast import forecast_with
-from sweepfleet.orchestrator.lanes.messages import StoredRows
 from sweepfleet.orchestrator.lanes.recorder import NO_FINAL_MODEL
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL, BestScores
 from sweepfleet.orchestrator.lanes.staging import on_this_node, prepare_here

@@ -5,16 +5,16 @@ else may happen in between.
 """
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from greenlet import getcurrent, greenlet
 
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.work import ToForecast
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.lanes.messages import ForecastRows, TaskResult
+from sweepfleet.orchestrator.lanes.messages import Forecasted, ForecastRows
+from sweepfleet.orchestrator.policy.forecasting import ToForecast, model_for
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.records import serving
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords, UnchangeableError
@@ -104,13 +104,16 @@ class ServingWorld(World):
 
     def _found(self, work, *, at_hand, pull_seconds=None):
         found = super()._found(work, at_hand=at_hand, pull_seconds=pull_seconds)
-        if not (work.predicts and found.stored):
+        if not (self.predicts and isinstance(found, m.Found)) or work.forecast:
             return found
         rows = ChosenRows(self.store[work.position].snapshot, 1)
-        return found._replace(stored=ToForecast(rows, self.records.serving_model(work.subset.id)))
+        return found._replace(to_forecast=ToForecast(rows, self.records.serving_model(work.subset.id)))
 
     def _add_to_history(self, work):
         stored, finish = self.store[work.position], work.finish
+        if finish is None:
+            self.records.catch_up()
+            return m.Published(work.position, self.records.latest(work.subset.id))
         news = News(work.subset, finish.status, "batch", finish.winner, finish.failure, verdict=finish.verdict)
         try:
             return m.Published(work.position, self.records.publish(news))
@@ -119,23 +122,30 @@ class ServingWorld(World):
             self.seen["overtaken"] += 1
             return m.Overtaken(work.position)
 
-    def _result(self, work, stored):
-        if work.task not in ("evaluate", "forecast"):
-            return super()._result(work, stored)
-        if fault := self._fault_of_the_machine():
-            return fault
-        if work.predicts:
-            model = self.records.serving_model(work.subset.id)
-            if self._befalls("predict_fails"):
-                return TaskResult(failure=Failure.of("ValueError", "no good"))
-            return TaskResult(ForecastRows(model and model.id, 1, b"rows"))
-        rival = work.found.serving
+    def _task(self, work, training, run, result):
+        if run.task != "evaluate":
+            return super()._task(work, training, run, result)
+        if self._meets_a_fault(result):
+            return None
+        rival = training.stored.serving
         if serves := not self._befalls("held_back"):
-            self._judged.add((work.run.model.id, rival.model.id))
-        return TaskResult(verdict_on(work.run.model, rival, serves, "it was evaluated"))
+            self._judged.add((run.model.id, rival.model.id))
+        return verdict_on(run.model, rival, serves, "it was evaluated")
+
+    def _with_forecast(self, work, finish, result):
+        if (found := work.to_forecast) is None or work.forecast or self._meets_a_fault(result):
+            return result
+        found = replace(found, serving=finish.winner) if finish.verdict and finish.verdict.serves else found
+        if not isinstance(model := model_for(self.state.rules.policy, found, finish.winner), Failure):
+            name = model and model.id
+            rows = Failure.of("ValueError", "no good") if self._befalls("predict_fails") else ForecastRows(name, 1, b"")
+            result.forecast = Forecasted(name, None, rows)
+        return result
 
     def _write(self, command):
         position = command.work.position
+        served = {each.serving.model.id for each in self.records.history(self.ids[position]) if each.serving}
+        assert command.rows.model in (None, *served), "A forecast came from a model that was never published."
         if self._befalls("target_fails"):
             raise StoreError("the target is away")
         if self._befalls("rows_refused"):

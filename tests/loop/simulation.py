@@ -14,7 +14,7 @@ import sweepfleet as sf
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.snapshots import Snapshot
-from sweepfleet.cache.sources import SourceError, UnreachableError
+from sweepfleet.cache.sources import UnreachableError
 from sweepfleet.cache.store import Blob, DamagedRecordError, StoreError
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.progress import progress_of

@@ -13,7 +13,7 @@ from sweepfleet.cache.store import Blob
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
 from sweepfleet.orchestrator.policy.training import Compare, Run, decide, first_attempt
 from sweepfleet.orchestrator.records.models import Skipped, SubsetOutcome
-from sweepfleet.orchestrator.records.nights import NIGHTS_KEPT, next_sweep, nights_after, worst_refits
+from sweepfleet.orchestrator.records.nights import NIGHTS_KEPT, next_sweep, nights_after, sweeps_when_worse
 from tests.loop.simulation import FLEET, TODAY, conclusion, policy_of
 
 ROWS = ChosenRows(Snapshot(digest="", rows=1, memory=1, file=Blob(path="", size=1, checksum="")), 0)
@@ -247,9 +247,8 @@ def test_a_subset_that_gets_worse_just_after_a_good_sweep_does_not_wait():
     assert subset.night(2) == REFIT_THEN_SWEEP
 
 
-@pytest.mark.parametrize(("batch_size", "swept"), [(3, "c"), (19, "c"), (20, "ca"), (100, "cab")])
-def test_the_worst_tenth_of_a_batch_is_swept_and_at_least_one_subset(batch_size, swept):
-    assert worst_refits({"a": 0.5, "b": 0.3, "c": 2}, batch_size) == list(swept)
+def test_a_tenth_of_a_batch_may_be_swept_for_getting_worse_and_at_least_one_subset():
+    assert [sweeps_when_worse(size) for size in (3, 19, 20, 100)] == [1, 1, 2, 10]
 
 
 def test_a_subset_s_record_of_scores_stops_growing():

@@ -6,8 +6,8 @@ from dataclasses import fields
 
 import pytest
 
-from sweepfleet.orchestrator.batch import forecast_steps
 from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch import state, waiting
 from tests.loop.serving_simulation import ServingOdds, ServingWorld
 from tests.loop.simulation import Odds
 
@@ -20,7 +20,7 @@ GUARDED = {"promote": "guarded", "evaluate": lambda model, data: 0}
 def any_world(seed):
     draw = random.Random(seed)
     odds = {each.name: draw.choice([0, 0, 0, 0.1, 0.3]) for each in fields(Odds)}
-    odds |= {"store_fails": draw.choice([0, 0, 0.01]), "has_a_model": 0.8, "at_hand": 0.7}
+    odds |= {"store_fails": draw.choice([0, 0, 0.01]), "has_a_model": 0.8, "is_small": 0.7, "at_hand": 0.7}
     fleet = PREDICTS | draw.choice([{}, GUARDED, GUARDED, {"promote": "manual"}]) | {"final_fit": draw.random() < 0.3}
     fleet |= draw.choice([{}, {"retune": "3d", "retune_if_worse": 0.25}])
     fleet |= draw.choice([{}, {"fallback": lambda data: None}])
@@ -74,7 +74,8 @@ def test_predict_failing_alike_for_the_first_subsets_does_not_stop_the_others():
 
 
 def test_lanes_wait_for_a_slow_target_so_that_forecasts_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(forecast_steps, "MAX_UNWRITTEN", 3)
+    monkeypatch.setattr(state, "MAX_UNWRITTEN", 3)
+    monkeypatch.setattr(waiting, "MAX_BLOCK_SUBSETS", 1)
     piles = []
 
     class Slow(ServingWorld):

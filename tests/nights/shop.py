@@ -1,7 +1,5 @@
 """A project whose forecasts say where they came from: which rows, which night, and which code wrote and read them."""
 
-import json
-import math
 from datetime import date
 from pathlib import Path
 
@@ -100,6 +98,11 @@ class Shop:
 
     def predict(self, day, *flags, to="forecasts", status=0):
         return self.command("predict", "fleet.py", "--to", to, *_date(day), "--json", *flags, status=status).json
+
+    def status(self):
+        """Without the list of batches and the side runs' models, which `status` only names."""
+        found = self.command("status", "demand", "--json").json
+        return found | {"batches": None, "subsets": [each | {"backtest": None} for each in found["subsets"]]}
 
     def forecasts(self, target="forecasts"):
         """By region and day."""

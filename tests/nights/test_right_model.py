@@ -1,7 +1,6 @@
 """Which model serves, and which one makes a forecast."""
 
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 import pytest
 
@@ -101,13 +100,13 @@ def test_a_date_over_a_day_ahead_needs_accept_and_freezes_nothing(make_shop, com
     assert trials == []
 
     ahead = one(shop.run("2062-01-04", "--accept"))["model"]
+    assert command("status", "demand", "--json").json["batches"][0]["accepted"]
     refused = one(shop.predict(TODAY, status=1))
     healed = one(shop.run(TODAY + timedelta(1)))
 
     assert "sweepfleet rollback" in refused["error"]
     assert (healed["work"], healed["promoted"], healed["forecast"]["status"]) == ("sweep", True, "done")
     assert ahead != healed["model"] == healed["forecast"]["model"]
-    assert [each["accepted"] for each in command("status", "demand", "--json").json["batches"]][-1] is True
 
 
 # A model meets only code that was written for it
@@ -232,16 +231,16 @@ def test_a_side_run_whose_training_fails_does_not_pass_production_s_forecast_off
     ("changes", "flags", "status"),
     [({}, ["--force"], 0), ({"trials": 4}, [], 0), ({"in_train": "1 / 0"}, [], 1), ({"retune": "1d"}, ["--force"], 0)],
 )
-def test_a_side_run_changes_neither_the_next_batch_nor_status(make_shop, command, changes, flags, status):
+def test_a_side_run_changes_neither_the_next_batch_nor_status(make_shop, changes, flags, status):
     shop = make_shop(retune="never")
     shop.sell(10, 1)
     production = one(shop.run(2))["model"]
-    before = command("status", "demand", "--json").json
+    before = shop.status()
     shop.edit("side.py", **changes)
 
     shop.run(2, "--no-promote", *flags, file="side.py", to="side", status=status)
 
-    assert command("status", "demand", "--json").json | {"batches": 0} == before | {"batches": 0}
+    assert shop.status() == before
     assert (one(shop.run(2))["status"], serving()) == ("unchanged", production)
 
 

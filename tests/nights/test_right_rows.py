@@ -1,6 +1,5 @@
 """Tonight's rows decide what a batch does, whatever an earlier batch left unfinished."""
 
-import threading
 from contextlib import contextmanager
 from pathlib import Path
 

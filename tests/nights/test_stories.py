@@ -70,7 +70,7 @@ class Story:
         self.rerun()
 
     def backfill(self):
-        day, before = self.draw.randint(2, self.day - 1), self._status()["subsets"]
+        day, before = self.draw.randint(2, self.day - 1), self.shop.status()["subsets"]
         serving = self._serving()
         self.draw.choice([self.shop.run, self.shop.predict])(day, status=None)
         # A subset that has had no new rows since then has no later model, so the batch may give it one.
@@ -79,9 +79,9 @@ class Story:
 
     def side_run(self):
         self.shop.edit("side.py", **self.draw.choice([PLAIN, LOG]), train_edit="side", keep=1)
-        before, plan = self._status(), self._plan()
+        before, plan = self.shop.status(), self._plan()
         result = self.shop.run(self.day, "--no-promote", file="side.py", to=self.draw.choice(["side", "forecasts"]))
-        assert (self._status(), self._plan()) == (before, plan), "A side run changed what is not its own."
+        assert (self.shop.status(), self._plan()) == (before, plan), "A side run changed what is not its own."
         for subset in result["subsets"]:
             assert subset["forecast"]["status"] == "kept" or subset["forecast"]["model"] == subset["model"]
 
@@ -116,9 +116,6 @@ class Story:
 
     def _serving(self):
         return {region: sf.results("demand").best({"region": region}) for region in self.shop.sales}
-
-    def _status(self):
-        return self.command("status", "demand", "--json").json | {"batches": None}
 
     def _plan(self):
         subsets = self.command("plan", "fleet.py", "--param", f"run_date={january(self.day)}", "--json").json["subsets"]

@@ -10,7 +10,6 @@ import time
 import uuid
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from sweepfleet.cache.store import StoreError
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -21,6 +20,7 @@ from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.values import to_json
 from sweepfleet.cache.data import Data
 from sweepfleet.cache.node_cache import NodeCache
+from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import batch, lane_executor
 from sweepfleet.orchestrator.capacity import Amount
 from sweepfleet.orchestrator.capacity.admission import decide
