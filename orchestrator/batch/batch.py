@@ -11,6 +11,7 @@ from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.snapshots import Snapshots
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.early_imports import importing_early
 from sweepfleet.orchestrator.batch.finder import Finder
 from sweepfleet.orchestrator.batch.forecast_writer import ForecastWriter, open_writer
 from sweepfleet.orchestrator.batch.history import SweepHistory
@@ -89,7 +90,7 @@ class Batch(RunningBatch):
         config, types = lane_config(spec, batch, same_machine=cluster.is_embedded), cluster.node_types()
         request, predicts = spec.request, spec.target is not None
         rules = BatchRules(batch, spec.policy, settings.limits, types, request.priority, request.trains, predicts)
-        lane_for(rules.resources, types, data_bytes=0)
+        config = stack.enter_context(importing_early(config, spec, lane_for(rules.resources, types, data_bytes=0)))
         spec.store.initialise()
         stack.enter_context(kept_saved(self.records, self.state))
         self._is_saved = True

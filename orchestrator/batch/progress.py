@@ -8,7 +8,8 @@ from contextlib import contextmanager, suppress
 from sweepfleet.base.background import in_background
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch.state import LoopState
-from sweepfleet.orchestrator.records.batches import BatchState
+from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.records.batches import BatchState, SubsetState
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 _HEARTBEAT_SECONDS = 20
@@ -21,9 +22,10 @@ def progress_of(state: LoopState | None, heading: BatchState, target_waits_for: 
     if state is None:
         return heading.model_copy(update={"updated": time.time()})
     lanes = (*state.past_lanes, *(lane.shown for lane in state.lanes.values()))
+    works = (state.subsets[position] for position in range(len(state.subsets)))
     return heading.model_copy(
         update={
-            "subsets": tuple(state.subsets[position].shown for position in range(len(state.subsets))),
+            "subsets": tuple(_held_up(each, target_waits_for) if target_waits_for else each.shown for each in works),
             "lanes": tuple(sorted(lanes, key=lambda lane: (lane.opened, lane.id))),
             "waiting_for": target_waits_for or ((state.waiting_for or "waiting for a lane") if state.waiting else None),
             "updated": time.time(),
@@ -31,6 +33,14 @@ def progress_of(state: LoopState | None, heading: BatchState, target_waits_for: 
             "stopped_early": state.stopped_early,
             "cancelled": state.cancelled,
         }
+    )
+
+
+def _held_up(work: Work, reason: str) -> SubsetState:
+    if work.stage != "writing" or (forecast := work.shown.forecast) is None:
+        return work.shown
+    return work.shown.model_copy(
+        update={"forecast": forecast.model_copy(update={"state": "waiting", "reason": reason})}
     )
 
 

@@ -21,12 +21,16 @@ ForecastStage = Literal["queued", "pulling", "waiting", "running"] | ForecastSta
 
 _FORECAST_STAGES: tuple[ForecastStage, ...] = ("queued", "pulling", "waiting", "running", *get_args(ForecastStatus))
 _SUBSETS_POLLED_PER_SECOND = 5_000
-_NOT_RUN, _AFTER_TRAINING = ForecastState(state="not_run"), ForecastState(reason="its batch trains first")
+_NOT_RUN, _AFTER_TRAINING = ForecastState(state="not_run"), ForecastState(reason="it is being trained")
 
 
 def is_predicting(batch: BatchState) -> bool:
-    """Say whether a batch has come to its forecasts, which begin for all subsets at once."""
-    return not batch.trains or any(each.forecast for each in batch.subsets[:1])
+    """Say whether a batch has come to the first of its forecasts."""
+    return not batch.trains or any(each.forecast for each in batch.subsets)
+
+
+def is_training(batch: BatchState) -> bool:
+    return batch.trains and any(each.state in STATES[:4] for each in batch.subsets)
 
 
 def forecast_of(subset: SubsetState, *, is_over: bool) -> ForecastState:
@@ -85,7 +89,7 @@ def scored_on(verdict: Verdict) -> str:
 
 def seconds_left(batch: BatchState) -> float | None:
     """Estimate what is left of the training or, once that is over, of the forecasts."""
-    if not is_predicting(batch):
+    if is_training(batch):
         return batch.seconds_left()
     starts = [span.started for lane in batch.lanes for span in lane.spans if span.task == "forecast"]
     left = sum(each.forecast is not None and each.forecast.state in STATES[:4] for each in batch.subsets)

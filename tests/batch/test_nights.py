@@ -84,7 +84,9 @@ def test_new_rows_are_refitted_through_a_kill_and_a_much_worse_refit_is_swept_wi
 
     assert work(state) == {"amer": ("done", "sweep", 3), "emea": ("done", "refit", 1), "polar": ("done", "sweep", 3)}
     best = ran(workspace, 1)[-1]["x"]
-    assert [(each["x"], each["resumed"]) for each in ran(workspace, 2)] == [(best, False), (best, True), (best, False)]
+    # It dies twice in a block, and then gets an attempt of its own, which keeps its checkpoint.
+    assert [each["resumed"] for each in ran(workspace, 2)] == [False, False, False, True, False]
+    assert {each["x"] for each in ran(workspace, 2)} == {best}
     assert (by_region(state)["amer"].work_reason, workspace.saved("emea")) == ("its refit got worse", "all 12")
     assert len({each["x"] for day in (1, 2) for each in ran(workspace, day, "amer")}) == 6
     assert planned(workspace, 2)["emea"] == (None, "unchanged")
@@ -95,7 +97,7 @@ def test_a_failed_final_fit_leaves_the_earlier_model_and_says_so(workspace):
 
     assert (subset.state, workspace.saved("emea")) == ("failed", "all 12")
     assert "The final fit failed, so any earlier model stays. AssertionError: an unlucky" in subset.error.summary
-    assert planned(workspace, 3) == {"emea": ("refit", "it has no final fit")}
+    assert planned(workspace, 3) == {"emea": ("refit", "only its rows changed")}
 
 
 def test_a_new_value_of_a_param_that_only_the_code_reads_means_a_sweep(workspace):
@@ -146,10 +148,11 @@ def test_a_refit_knows_its_trial_and_ends_at_its_stop_rule_or_its_timeout(make_w
     workspace.run()
     workspace.set_sales({"amer": [1], "emea": [1]})
 
-    assert work(workspace.run()) == {"amer": ("done", "sweep", 1), "emea": ("done", "refit", 1)}
+    state = workspace.run()
+
+    assert work(state) == {"amer": ("done", "sweep", 1), "emea": ("done", "refit", 1)}
     assert [(each["name"], each["cpu"]) for each in workspace.journal.read(event="trial", region="emea")] == [
         ("demand-region=emea-0", 1)
     ] * 2
     assert [each["round"] for each in workspace.journal.read(event="stopped", region="emea")] == [30, 30]
-    assert {(each.origin, each.reports) for each in workspace.trials("emea")} == {("random", 30), ("refit", 30)}
-    assert [(each.origin, each.error.kind) for each in workspace.trials("amer") if each.error] == [("refit", "Timeout")]
+    assert ["A refit failed" in each and "Timeout" in each for each in state.warnings] == [True]

@@ -127,19 +127,21 @@ def test_evaluate_that_raises_on_the_new_model_holds_it_back_and_says_so(workspa
     assert "an unlucky model" in state.warnings[0]
 
 
-def test_evaluate_that_raises_only_on_the_serving_model_lets_the_new_one_serve_and_says_so(workspace):
+def test_evaluate_that_raises_only_on_the_serving_model_holds_the_new_one_back_and_says_so(workspace):
     sf.promote("demand", subset=EMEA)
 
     state = night(workspace, 4, {"emea": [2, 20]})
 
-    assert (state.subsets[0].promoted, forecasts(4)) == (True, {"emea": 2.5})
+    assert (state.subsets[0].promoted, forecasts(4)) == (False, {"emea": 13.5})
     assert "the serving model could not be evaluated" in state.warnings[0]
 
 
 def test_a_rollback_names_the_forecasts_to_replace_and_no_rerun_undoes_it(workspace):
+    sf.promote("demand", subset=EMEA)
+    predict(workspace, 4)
     serving = outcome(workspace).serving
 
-    done = sf.rollback("demand", batch=serving.batch)
+    done = sf.rollback("demand", subset=EMEA)
     state = workspace.run(params={"run_date": "2026-01-04"}, predict_to="forecasts")
 
     [forecast] = done.forecasts

@@ -114,6 +114,34 @@ def test_a_batch_runs_under_uv_and_when_it_is_killed_nothing_stays(workspace, en
     assert not Path(trial["folder"]).exists()
 
 
+def test_lanes_are_forked_and_each_process_has_only_the_libraries_that_it_needs(workspace, environment):
+    code = """
+    import psutil, sys
+    from scipy import linalg
+
+    def heavy():
+        return [name for name in ("duckdb", "optuna", "plotly", "prefect", "scipy") if name in sys.modules]
+
+    def train(config, data):
+        note(data, has=heavy(), parent=psutil.Process().parent().cmdline())
+        if len(notes(data)) == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return {"loss": linalg.norm([1])}
+
+    def stop(trial, result):
+        note(type("Data", (), {"subset": {"region": "driver"}}), has=heavy())
+    """
+    workspace.write_fleet(code, subsets='[{"region": "emea"}]', trials=1, stop="stop")
+    program = "import sys, sweepfleet as sf; sf.run('fleet.py'); print({'plotly', 'prefect'} & set(sys.modules))"
+
+    printed = finish_command(start([sys.executable, "-c", program], environment))
+
+    hosts = workspace.journal.read(region="emea")
+    assert [(each["has"], each["parent"][3].rpartition(".")[2]) for each in hosts] == [(["scipy"], "fork_server")] * 2
+    assert workspace.journal.read(region="driver")[0]["has"] == []
+    assert printed.out.strip() == "set()"
+
+
 def test_a_ray_that_does_not_start_in_time_gives_one_line(workspace, monkeypatch):
     def time_out(*_, _temp_dir, **__):
         folders.append(Path(_temp_dir))

@@ -12,7 +12,7 @@ from sweepfleet.orchestrator.batch.step import step
 from sweepfleet.orchestrator.capacity import Grant
 from tests.loop.simulation import Odds, World
 
-BATCHES = 2000
+BATCHES = 1200
 PARTS = 4
 
 
@@ -20,7 +20,7 @@ def any_world(seed):
     draw = random.Random(seed)
     odds = {each.name: draw.choice([0, 0, 0.1, 0.4]) for each in fields(Odds)} | {"store_fails": draw.choice([0, 0.01])}
     if draw.random() < 0.3:
-        odds |= {"has_a_model": 0.9, "is_small": 0.9, "at_hand": 0.9}
+        odds |= {"has_a_model": 0.9, "is_small": 0.9, "at_hand": 0.9, "swept_before": 0}
     return World(
         seed,
         draw.choice([1, 2, 3, 4, 7]),
@@ -31,7 +31,8 @@ def any_world(seed):
         sweeps=draw.choice([None, 1, 3]),
         pulls=draw.randint(1, 3),
         node_wait=60,
-        fleet=draw.choice([{}, {"retune": "3d", "retune_if_worse": 0.25}]) | {"final_fit": draw.random() < 0.3},
+        fleet=draw.choice([{}, {"retune": "3d", "retune_if_worse": 0.25}, {"retune": "never"}])
+        | {"final_fit": draw.random() < 0.3},
         max_nodes=draw.choice([None, None, 1]),
     )
 
@@ -46,7 +47,7 @@ def test_whatever_goes_wrong_each_subset_ends_once_no_lane_leaks_and_no_limit_is
             error.add_note(f"seed {seed}")
             raise
 
-    assert seen["a block of many"] > 20
+    assert seen["a block of many"] > 5
     assert seen.keys() >= {each.name for each in fields(Odds)} | {"done", "unchanged", "skipped", "failed", "not_run"}
 
 

@@ -46,7 +46,7 @@ def test_after_an_interrupted_sweep_on_wrong_rows_the_corrected_rows_are_trained
     [emea] = shop.run(day)["subsets"]
 
     assert (emea["status"], shop.units()) == ("done", {day: 10})
-    assert [origin for _, _, origin in trials] == ["previous", "sampled", "sampled"]
+    assert [origin for _, _, origin in trials] == ["own winner", "sampled", "sampled"]
 
 
 def test_an_interrupted_sweep_on_the_same_rows_goes_on(shop, trials):

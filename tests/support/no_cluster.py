@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 import uuid
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -50,12 +50,16 @@ def no_cluster():
 
     real_config = batch.lane_config
     with (
-        mock.patch.multiple(batch, Cluster=_Cluster, lane_config=lane_config),
+        mock.patch.multiple(batch, Cluster=_Cluster, lane_config=lane_config, importing_early=_no_imports),
         mock.patch.multiple(lane_executor, Lane=lambda permit: _Lane(functions), LocalDispatcher=_Dispatcher),
         mock.patch.multiple(visit, train=lambda *task: _train(*task, trials), captured=lambda log: ExitStack()),
         mock.patch.object(tune, "report", lambda *given, **named: _this_thread.report(*given, **named)),
     ):
         yield trials
+
+
+def _no_imports(config, spec, shape):
+    return nullcontext(config)
 
 
 class _Cluster(ExitStack):

@@ -67,7 +67,7 @@ def showing(state: Callable[[], BatchState]) -> Iterator[None]:
 def live_view(state: BatchState) -> RenderableType:
     counts, total = state.counts(), len(state.subsets)
     ended, lines = sum(counts.get(each, 0) for each in FINAL_STATES), [state_counts(counts)] * state.trains
-    if is_predicting(state):
+    if state.to:
         forecasts = forecast_counts(forecasts_of(state))
         ended = sum(count for stage, count in forecasts.items() if stage not in STATES[:4])
         lines.append(Text(harmless(f"forecasts to {state.to}: ")) + state_counts(forecasts))
@@ -157,8 +157,7 @@ def _times(state: BatchState) -> str:
     elapsed = f"{format_duration(state.updated - state.started)} so far"
     if (left := seconds_left(state)) is None:
         return elapsed
-    of_training = " of training" if state.to and not is_predicting(state) else ""
-    return f"{elapsed}, about {format_duration(left)}{of_training} left"
+    return f"{elapsed}, about {format_duration(left)} left"
 
 
 def _doing(state: BatchState, lane: LaneState) -> str:
@@ -166,6 +165,8 @@ def _doing(state: BatchState, lane: LaneState) -> str:
         return "warming up" if lane.node else "waiting for a node"
     if not lane.spans or lane.spans[-1].ended:
         return "idle"
+    if (count := lane.spans[-1].subsets) > 1:
+        return f"a block of {count} subsets"
     subset, task = state.subsets[lane.spans[-1].subset], lane.spans[-1].task or "sweep"
     doing = f"{subset.trials} of {state.trials} trials" if task == "sweep" else task
     return f"{subset.label:.60}  {doing if task == 'forecast' else subset.reason or doing}"
