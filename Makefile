@@ -8,7 +8,7 @@ BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check --no-compile
 PYTEST := -m pytest --numprocesses $(JOBS)
 
-.PHONY: demo test test-oldest test-newest test-oldest-adapter lint bench
+.PHONY: demo test test-oldest test-newest test-lowest test-lowest-brief lint bench
 
 demo: .venv/has-demo
 	$(BIN)/sweepfleet demo demo
@@ -19,9 +19,14 @@ test: .venv/has-dev .venv-fakesnow/has-server
 test-oldest test-newest: test-%: .venv-%/has-dev .venv-fakesnow/has-server
 	.venv-$*/bin/python $(PYTEST) $(ARGS)
 
-# The cheap part of test-oldest: the oldest Ray alone, ahead of the one in .venv.
-test-oldest-adapter: .venv/has-dev .venv-oldest-ray/has-$(OLDEST_RAY)
-	PYTHONPATH="$(CURDIR)/.venv-oldest-ray" $(BIN)/python -m pytest tests/batch/test_tune_adapter.py $(ARGS)
+# The lowest version of each direct dependency that pyproject.toml allows, ahead of those in .venv.
+# The platformdirs there has a pytest plugin, which the lowest lacks.
+test-lowest: TESTS := tests/cache tests/fleet tests/forecasts tests/loop tests/results tests/search tests/sources
+test-lowest: TESTS += tests/test_format_*.py tests/cli/test_check.py tests/deploy/test_scheduled_runs.py
+test-lowest-brief: TESTS := tests/sources/test_files.py tests/fleet/test_released_digests.py tests/fleet/test_settings.py
+test-lowest test-lowest-brief: .venv/has-dev .venv-lowest/has-libraries .venv-fakesnow/has-server
+	PYTHONPATH="$(CURDIR)/.venv-lowest" PYTEST_ADDOPTS="-p no:platformdirs" \
+		$(BIN)/python -m pytest -m "not slow" $(TESTS) tests/batch/test_tune_adapter.py $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -54,10 +59,12 @@ $(BIN)/python:
 	$(NEWEST_PYTHON) -m venv $(@D)
 	$(call install,dev,constraints.txt)
 
-.venv-oldest-ray/has-$(OLDEST_RAY): | $(BIN)/python
-	rm -rf $(@D)
-	$(BIN)/python $(PIP_INSTALL) --no-deps --target $(@D) ray==$(OLDEST_RAY)
-	@$(BIN)/python -W ignore -m compileall -qq -j 0 $(@D) || true
+# A second torch would be gigabytes, so it is left out.
+.venv-lowest/has-libraries: pyproject.toml | .venv/has-dev
+	rm -rf $(@D) && mkdir $(@D) && echo torch > $(@D)/left-out.txt
+	$(BIN)/uv pip compile --quiet --python $(BIN)/python --resolution lowest-direct --excludes $(@D)/left-out.txt \
+		--extra s3 --output-file $(@D)/versions.txt pyproject.toml
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $(@D) --compile-bytecode --no-deps --requirements $(@D)/versions.txt
 	touch $@
 
 .venv-fakesnow/has-server: tests/support/fakesnow-requirements.txt

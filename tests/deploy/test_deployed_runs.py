@@ -34,9 +34,7 @@ def prefect(server, *arguments, cwd=None):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_schedule_trains_beside_a_backfill_skips_a_turn_and_outlives_the_server(
-    tmp_path, server, worker, head, command
-):
+def test_schedule_trains_beside_a_backfill_and_outlives_the_server(tmp_path, server, worker, head, command):
     runtime_env = {"env_vars": {"TRACKER_API_KEY": "hunter2-at-deploy"}}
     workspace = Workspace(tmp_path, cluster={"address": head.address, "runtime_env": runtime_env}, limits={"sweeps": 1})
     listed = '''"select distinct region from sales where region != 'apac'"'''
@@ -46,17 +44,14 @@ def test_schedule_trains_beside_a_backfill_skips_a_turn_and_outlives_the_server(
     workspace.set_sales({"emea": [1, 2, 3], "apac": [4], "new": [5]})
     workspace.write("fleet.py", "raise SystemExit('Runs must not read this file.')")
 
-    first, second, *_ = wait_until(lambda: len(runs := server.runs_of("nightly")) > 1 and runs)
+    first = wait_until(lambda: server.runs_of("nightly"))[0]
     server.bring_forward(first)
+    backfill = server.trigger("nightly", subsets=[{"region": "apac"}])
     workspace.journal.wait_for(2, timeout=300, region="emea")
     assert first["auto_scheduled"]
-    server.bring_forward(second)
-    backfill = ["deployment", "run", "sweepfleet/nightly", "-p", 'subsets=[{"region": "apac"}]']
-    prefect(server, *backfill, "--watch", "--watch-interval", "1")
-    [backfilled] = [run for run in server.runs_of("nightly") if not run["auto_scheduled"]]
-    assert list(server.task_states(backfilled, 1)) == ["region=apac"]
+    assert server.ended(backfill)["state_name"] == "Completed"
+    assert list(server.task_states(backfill, 1)) == ["region=apac"]
     assert len(workspace.journal.read(region="apac")) == 2
-    assert server.ended(second)["state_name"] == "Skipped"
 
     server.kill()
     (tmp_path / "go").touch()
@@ -71,9 +66,6 @@ def test_schedule_trains_beside_a_backfill_skips_a_turn_and_outlives_the_server(
         "region=new": "Completed",
     }
 
-    third = wait_until(lambda: [run for run in server.runs_of("nightly") if run["state_type"] == "SCHEDULED"])[0]
-    server.bring_forward(third)
-    assert server.ended(third)["state"]["message"] == "2 unchanged."
     server.ask("DELETE", f"deployments/{first['deployment_id']}")
     assert [entry["key"] for entry in workspace.journal.read()] == [SECRET] * 6
     assert not server.holds("hunter2")

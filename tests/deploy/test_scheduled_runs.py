@@ -54,8 +54,8 @@ class Launches:
         self.server.ask("POST", f"flow_runs/{run['id']}/set_state", state={"type": "PENDING"}, force=True)
         with get_client(sync_client=True) as client:
             found = client.read_flow_run(UUID(run["id"]))
-        run_flow(function, flow_run=found, return_type="state")
-        return self.requests.pop()
+        self.ending = run_flow(function, flow_run=found, return_type="state")
+        return self.requests.pop() if self.requests else None
 
 
 @pytest.fixture
@@ -103,6 +103,16 @@ def test_accept_counts_only_in_a_run_that_someone_started_with_it(launches):
 
     launches.deploy(accept=True)
     assert not launches.request_of(launches.by_hand()).accept
+
+
+def test_a_scheduled_run_ends_as_skipped_where_one_that_someone_started_goes_on(launches):
+    launches.deploy({"schedule": {"cron": "0 1,2 * * *"}})
+    first, second = launches.scheduled("2037-01-01T00:00:00Z", "2037-01-02T00:00:00Z")
+    request = launches.request_of(first)
+
+    with unless_covered(FleetRecords(launches.workspace.store, "dated"), request, "first"):
+        assert (launches.request_of(second), launches.ending.name) == (None, "Skipped")
+        assert launches.request_of(launches.by_hand("2037-01-01T02:00:00Z")) == request
 
 
 def test_a_scheduled_run_is_skipped_only_for_a_batch_that_does_its_work(tmp_path):
