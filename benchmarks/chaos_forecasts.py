@@ -26,10 +26,10 @@ import tests.support.isolation  # noqa: F401
 from benchmarks.seeded_models import seed_models
 from sweepfleet.base.overrides import attributes_set
 from sweepfleet.cache.sources import SnowflakeSource
-from sweepfleet.cache.targets import Author, Forecast, open_target
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.cluster.preflight import Preflight
 from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.forecasts import Author, Forecast, open_target
 from sweepfleet.orchestrator.launch import launched
 from tests.support.cluster import ray_cluster
 from tests.support.forecasts import read_forecasts

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 from sweepfleet.cache.sources import SnowflakeSource
 from sweepfleet.cache.store import Store
-from sweepfleet.cache.targets import Author, Forecast, Outcome, open_target
+from sweepfleet.orchestrator.forecasts import Author, Forecast, Outcome, open_target
 
 BURST, DAY = 100, date(2026, 1, 31)
 

@@ -9,10 +9,10 @@ from contextlib import closing, contextmanager, suppress
 import pyarrow as pa
 
 from sweepfleet.cache.store import DamagedRecordError
-from sweepfleet.cache.targets import Author, Forecast, Labels, Target, open_target
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.forecasts import Author, Forecast, Labels, Target, open_target
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 
 # A write costs nearly the same for one forecast as for many. So a few wait for more, for a tenth of the time that the

@@ -12,7 +12,6 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.values import Value, key_of
 from sweepfleet.cache.snapshots import Snapshot, Snapshots
 from sweepfleet.cache.sql import Query, parameters
-from sweepfleet.cache.targets import parse_target
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch.params import BatchParams
 from sweepfleet.orchestrator.batch.queries import FleetQueries, require_values
@@ -28,6 +27,7 @@ from sweepfleet.orchestrator.fleet.subsets import (
 )
 from sweepfleet.orchestrator.fleet.subsets_file import read_subsets_file
 from sweepfleet.orchestrator.fleet.subsets_query import Ask, QueriedSubsets
+from sweepfleet.orchestrator.forecasts import parse_target
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.records.nights import BatchDate

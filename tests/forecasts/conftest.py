@@ -3,7 +3,7 @@ import uuid
 import pytest
 import tenacity
 
-from sweepfleet.cache.targets import snowflake_session
+from sweepfleet.orchestrator.forecasts.snowflake import session as snowflake_session
 from tests.forecasts.places import Place
 from tests.support.warehouse import warehouse as start_warehouse
 
@@ -32,7 +32,7 @@ def own_table(table):
 
 @pytest.fixture
 def folder(tmp_path):
-    return Place(str(tmp_path / "forecasts"))
+    return Place(str(tmp_path / "forecasts"), tmp_path / "store")
 
 
 @pytest.fixture

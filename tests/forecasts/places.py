@@ -13,7 +13,7 @@ import pyarrow.dataset as ds
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.sources import SnowflakeSource
 from sweepfleet.cache.store import Store
-from sweepfleet.cache.targets import Author, Forecast, Outcome, open_target
+from sweepfleet.orchestrator.forecasts import Author, Forecast, Outcome, open_target
 from tests.support.forecasts import read_forecasts
 
 DAY = date(2026, 1, 31)

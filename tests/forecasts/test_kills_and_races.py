@@ -7,8 +7,9 @@ from datetime import timedelta
 
 import pytest
 
-from sweepfleet.cache.targets import parquet
-from sweepfleet.cache.targets.files import Files
+from sweepfleet.orchestrator.forecasts.files import TargetFiles
+from sweepfleet.orchestrator.forecasts.parquet import data_set
+from sweepfleet.orchestrator.forecasts.parquet import target as parquet
 from tests.forecasts.places import DAY, as_each_reader_sees, forecast
 
 
@@ -60,9 +61,10 @@ class Story:
 
 @pytest.mark.parametrize(("kind", "seed", "batches"), [("folder", 0, 30), ("folder", 1, 30), ("bucket", 2, 8)])
 def test_no_subset_is_ever_partial_doubled_or_lost(request, monkeypatch, kind, seed, batches):
-    for name, value in {"FULL_AT": 3, "MOST_FORECASTS": 4, "_FILES_AT_ONCE": 1}.items():
-        monkeypatch.setattr(parquet, name, value)
-    place, swap = request.getfixturevalue(kind), Files.swap
+    monkeypatch.setattr(parquet, "FULL_AT", 3)
+    monkeypatch.setattr(parquet, "MOST_FORECASTS", 4)
+    monkeypatch.setattr(data_set, "FILES_AT_ONCE", 1)
+    place, swap = request.getfixturevalue(kind), TargetFiles.swap
     story = Story(place, seed)
     place.write(forecast("a", [0]))
 
@@ -75,7 +77,7 @@ def test_no_subset_is_ever_partial_doubled_or_lost(request, monkeypatch, kind, s
         return has_won
 
     with monkeypatch.context() as patch:
-        patch.setattr(Files, "swap", disturbed)
+        patch.setattr(TargetFiles, "swap", disturbed)
         for _ in range(batches):
             story.batch()
 

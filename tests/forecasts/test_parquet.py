@@ -10,8 +10,8 @@ import pyarrow as pa
 import pytest
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache.targets import Forecast
 from sweepfleet.cache.versioned import VersionedFolder, open_versioned
+from sweepfleet.orchestrator.forecasts import Forecast
 from tests.forecasts.places import DAY, WRITTEN, Place, as_each_reader_sees, forecast
 
 ROOT = Path(__file__).parents[2]

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pytest
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
-from sweepfleet.cache.targets import Forecast, snowflake_session
-from sweepfleet.cache.targets.snowflake_session import TargetSession
+from sweepfleet.orchestrator.forecasts import Forecast
+from sweepfleet.orchestrator.forecasts.snowflake import session as snowflake_session
+from sweepfleet.orchestrator.forecasts.snowflake.session import TargetSession
 from tests.forecasts.places import DAY, WRITTEN, Place, forecast
 from tests.support.waiting import wait_until
 from tests.support.warehouse import PASSWORD

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pytest
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache.targets import Forecast, parse_target
-from sweepfleet.cache.targets.casts import CANNOT, cast_column, label_type
+from sweepfleet.orchestrator.forecasts import Forecast, parse_target
+from sweepfleet.orchestrator.forecasts.casts import CANNOT, cast_column, label_type
 from tests.forecasts.places import DAY, WRITTEN, Place, as_each_reader_sees, forecast
 
 

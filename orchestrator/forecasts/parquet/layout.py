@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.targets.base import RUN_DATE
-from sweepfleet.cache.targets.rules import Stamp
+from sweepfleet.orchestrator.forecasts.base import RUN_DATE
+from sweepfleet.orchestrator.forecasts.rules import Stamp
 
 # As Parquet, it does not disturb a reader that takes every file in the folder. Most take their columns from the first.
 HEAD = "0-columns.parquet"

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from sweepfleet.base.values import key_of, spell
-from sweepfleet.cache.targets.base import MODEL_ID, RUN_DATE, Labels, TargetError
-from sweepfleet.cache.targets.casts import CANNOT, cast_label, describe, label_type
+from sweepfleet.orchestrator.forecasts.base import MODEL_ID, RUN_DATE, Labels, TargetError
+from sweepfleet.orchestrator.forecasts.casts import CANNOT, cast_label, describe, label_type
 
 
 class Slot(NamedTuple):

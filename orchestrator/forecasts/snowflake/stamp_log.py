@@ -3,16 +3,16 @@
 import json
 
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.targets.base import ChangedError, TargetError
-from sweepfleet.cache.targets.files import Files
-from sweepfleet.cache.targets.rules import Stamp
+from sweepfleet.orchestrator.forecasts.base import ChangedError, TargetError
+from sweepfleet.orchestrator.forecasts.files import TargetFiles
+from sweepfleet.orchestrator.forecasts.rules import Stamp
 
 
 class StampLog:
     """Each run date has numbered files, one for each transaction. A later stamp replaces an earlier one."""
 
     def __init__(self, folder: str) -> None:
-        self._folder, self._files = folder, Files(folder, f"The store's folder {folder}")
+        self._folder, self._files = folder, TargetFiles(folder, f"The store's folder {folder}")
         self._stamps: dict[str, dict[str, Stamp]] = {}
         self._counts: dict[str, int] = {}
 

@@ -6,15 +6,15 @@ from typing import TypeVar
 import tenacity
 
 from sweepfleet.cache.backends import is_refusal
-from sweepfleet.cache.targets.base import TargetError
 from sweepfleet.cache.versioned import VersionedFolder, open_versioned
+from sweepfleet.orchestrator.forecasts.base import TargetError
 
 T = TypeVar("T")
 
 PATIENCE = 60  # seconds
 
 
-class Files:
+class TargetFiles:
     """`what` names the place in errors. Reading a missing file gives None."""
 
     def __init__(self, location: str, what: str) -> None:

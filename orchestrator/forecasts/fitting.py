@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 from sweepfleet.base.values import spell
-from sweepfleet.cache.targets.base import MODEL_ID, Forecast, Labels, UnfitError
-from sweepfleet.cache.targets.casts import CANNOT, cast_column, cast_label, describe, is_blank, roomy, widest
-from sweepfleet.cache.targets.columns import Columns, Slot, listed, twins
+from sweepfleet.orchestrator.forecasts.base import MODEL_ID, Forecast, Labels, UnfitError
+from sweepfleet.orchestrator.forecasts.casts import CANNOT, cast_column, cast_label, describe, is_blank, roomy, widest
+from sweepfleet.orchestrator.forecasts.columns import Columns, Slot, listed, twins
 
 
 class Placed(NamedTuple):

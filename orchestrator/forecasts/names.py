@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from sweepfleet.cache.sources import SnowflakeSource, Source
 from sweepfleet.cache.store import Store, is_url
-from sweepfleet.cache.targets.base import TargetError
-from sweepfleet.cache.targets.rules import Author
-from sweepfleet.cache.targets.target import Target
+from sweepfleet.orchestrator.forecasts.base import TargetError
+from sweepfleet.orchestrator.forecasts.rules import Author
+from sweepfleet.orchestrator.forecasts.target import Target
 
 _SNOWFLAKE = "snowflake:"
 _IDENTIFIER = r'([A-Za-z_][A-Za-z0-9_$]*|"(?:[^"\0]|"")+")'
@@ -37,11 +37,11 @@ def parse_target(text: str, base: Path) -> str:
 def open_target(text: str, author: Author, source: Source, store: Store, cancel: threading.Event) -> Target:
     """Give the target of a full name. A table is reached by the source's connection, or else by the default one."""
     if text.startswith(_SNOWFLAKE):
-        from sweepfleet.cache.targets.snowflake import SnowflakeTarget
+        from sweepfleet.orchestrator.forecasts.snowflake.target import SnowflakeTarget
 
         connection = source.connection if isinstance(source, SnowflakeSource) else None
         return SnowflakeTarget(text, author, _table_parts(text), connection, store, cancel)
-    from sweepfleet.cache.targets.parquet import ParquetTarget
+    from sweepfleet.orchestrator.forecasts.parquet.target import ParquetTarget
 
     return ParquetTarget(text, author)
 

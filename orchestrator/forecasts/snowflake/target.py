@@ -1,4 +1,4 @@
-"""A Snowflake table as a target. Rows are loaded into a temporary table, and swapped in by one transaction."""
+"""Writes a Snowflake target. Rows are loaded into a temporary table, and swapped in by one transaction."""
 
 import tempfile
 import threading
@@ -15,16 +15,16 @@ from sweepfleet.cache.sources.base import SourceError, TransientError
 from sweepfleet.cache.sources.snowflake_login import find_login
 from sweepfleet.cache.sources.snowflake_sessions import BadValueError
 from sweepfleet.cache.store import Store
-from sweepfleet.cache.targets.base import MODEL_ID, RUN_DATE, ChangedError, TargetError
-from sweepfleet.cache.targets.casts import JSON
-from sweepfleet.cache.targets.columns import Columns, slot_of
-from sweepfleet.cache.targets.fitting import Placed
-from sweepfleet.cache.targets.rules import Author, Stamp
-from sweepfleet.cache.targets.snowflake_session import RefusedError, TargetSession
-from sweepfleet.cache.targets.snowflake_sql import definitions, literal, quoted, sql_type
-from sweepfleet.cache.targets.snowflake_table import TargetTable
-from sweepfleet.cache.targets.stamp_log import StampLog
-from sweepfleet.cache.targets.target import Target
+from sweepfleet.orchestrator.forecasts.base import MODEL_ID, RUN_DATE, ChangedError, TargetError
+from sweepfleet.orchestrator.forecasts.casts import JSON
+from sweepfleet.orchestrator.forecasts.columns import Columns, slot_of
+from sweepfleet.orchestrator.forecasts.fitting import Placed
+from sweepfleet.orchestrator.forecasts.rules import Author, Stamp
+from sweepfleet.orchestrator.forecasts.snowflake.session import RefusedError, TargetSession
+from sweepfleet.orchestrator.forecasts.snowflake.sql import definitions, literal, quoted, sql_type
+from sweepfleet.orchestrator.forecasts.snowflake.stamp_log import StampLog
+from sweepfleet.orchestrator.forecasts.snowflake.table import TargetTable
+from sweepfleet.orchestrator.forecasts.target import Target
 
 
 class SnowflakeTarget(Target):

@@ -5,7 +5,7 @@ import re
 import pyarrow as pa
 from pyarrow import types
 
-from sweepfleet.cache.targets.casts import JSON
+from sweepfleet.orchestrator.forecasts.casts import JSON
 
 _SQL_TYPES = {
     # A column of only nulls gets another type once it has values.

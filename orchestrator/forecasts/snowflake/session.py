@@ -13,8 +13,8 @@ import tenacity
 from sweepfleet.cache.sources import snowflake_sessions as sessions
 from sweepfleet.cache.sources.base import CANCEL_POLL, SourceError, TransientError, raise_if_cancelled
 from sweepfleet.cache.sources.snowflake_login import find_login
-from sweepfleet.cache.targets.base import TargetError
-from sweepfleet.cache.targets.snowflake_sql import quoted
+from sweepfleet.orchestrator.forecasts.base import TargetError
+from sweepfleet.orchestrator.forecasts.snowflake.sql import quoted
 
 T = TypeVar("T")
 

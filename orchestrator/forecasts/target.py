@@ -13,10 +13,10 @@ from datetime import UTC, date, datetime
 
 import pyarrow as pa
 
-from sweepfleet.cache.targets.base import RUN_DATE, ChangedError, Forecast, Labels, Outcome, TargetError
-from sweepfleet.cache.targets.columns import Columns, Slot, slot_of
-from sweepfleet.cache.targets.fitting import Fitting, Placed
-from sweepfleet.cache.targets.rules import Author, Stamp, date_of, decide, why_kept
+from sweepfleet.orchestrator.forecasts.base import RUN_DATE, ChangedError, Forecast, Labels, Outcome, TargetError
+from sweepfleet.orchestrator.forecasts.columns import Columns, Slot, slot_of
+from sweepfleet.orchestrator.forecasts.fitting import Fitting, Placed
+from sweepfleet.orchestrator.forecasts.rules import Author, Stamp, date_of, decide, why_kept
 
 _TRIES_WITHOUT_PROGRESS = 100
 

@@ -1,4 +1,4 @@
-"""A Parquet data set as a target. Plain readers take every file, so each write replaces or creates one file whole.
+"""Writes a Parquet target. Plain readers take every file, so each write replaces or creates one file whole.
 
 A forecast's first write gives it a home in one part, and it never moves, since no write can change two files at once.
 A date's parts are numbered. New forecasts go into the last while it is open, and only then into the next. So two
@@ -8,28 +8,25 @@ batches that add the same subset write the same file, and one of them loses and 
 import uuid
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
 
-from sweepfleet.cache.targets import parquet_format as form
-from sweepfleet.cache.targets.base import ChangedError, TargetError
-from sweepfleet.cache.targets.casts import CANNOT, cast_column
-from sweepfleet.cache.targets.columns import Columns, slot_of
-from sweepfleet.cache.targets.files import Files
-from sweepfleet.cache.targets.fitting import Placed, joined
-from sweepfleet.cache.targets.parquet_format import HEAD, Head, Part
-from sweepfleet.cache.targets.rules import Author, Stamp
-from sweepfleet.cache.targets.target import Target
+from sweepfleet.orchestrator.forecasts.base import ChangedError, TargetError
+from sweepfleet.orchestrator.forecasts.casts import CANNOT
+from sweepfleet.orchestrator.forecasts.columns import Columns
+from sweepfleet.orchestrator.forecasts.fitting import Placed, joined
+from sweepfleet.orchestrator.forecasts.parquet import layout, widening
+from sweepfleet.orchestrator.forecasts.parquet.data_set import DataSet
+from sweepfleet.orchestrator.forecasts.parquet.layout import HEAD, Head, Part
+from sweepfleet.orchestrator.forecasts.rules import Author, Stamp
+from sweepfleet.orchestrator.forecasts.target import Target
 
 # Replacing one forecast rewrites its whole part, which these keep cheap. A larger forecast gets a part to itself.
 FULL_AT, MOST_FORECASTS, MOST_BYTES = 64, 128, 4 * 2**20
 
-_FOOTER_BYTES = 2**16
-_FILES_AT_ONCE = 8
 # A batch moves its date among the head's last so many before each write.
 _LIVE_DAYS = 16
 
@@ -53,30 +50,24 @@ class _Day:
             self.homes |= dict.fromkeys(part.stamps, name)
             self.stamps |= part.stamps
             self.revision = max(self.revision, part.revision)
-            if name.startswith(form.PARTS):
-                self.last = max(self.last, form.part_number(name))
+            if name.startswith(layout.PARTS):
+                self.last = max(self.last, layout.part_number(name))
 
     def next_home(self, day: str) -> str:
-        last = self.parts.get(name := form.part_name(day, self.last))
-        return name if last and last.is_open else form.part_name(day, self.last + 1)
-
-
-class _LossError(ValueError):
-    """A file has values that the column with this name would lose in its new type."""
+        last = self.parts.get(name := layout.part_name(day, self.last))
+        return name if last and last.is_open else layout.part_name(day, self.last + 1)
 
 
 class ParquetTarget(Target):
     def __init__(self, name: str, author: Author) -> None:
         super().__init__(name, author)
-        self._files = Files(name, f"The target {name}")
-        self._threads = ThreadPoolExecutor(_FILES_AT_ONCE, "sweepfleet-target")
+        self._files = DataSet(name)
         self._head, self._schema = Head([]), pa.schema([])
         self._head_version: str | None = None
         self._seen: dict[str, _Day] = {}
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
-        self._files.tidy()
+        self._files.close()
 
     def _try_writing(self, columns: Columns | None) -> None:
         # Readers pass over a file that is hidden, empty and not named as Parquet.
@@ -91,7 +82,7 @@ class ParquetTarget(Target):
             if self._head.next_schema is None:
                 return Columns(self.name, self._schema, self._head.labels)
             with suppress(ChangedError):
-                self._finish_widening(form.schema_from_text(self._head.next_schema))
+                self._finish_widening(layout.schema_from_text(self._head.next_schema))
         return None
 
     def _read_head(self) -> bool:
@@ -99,38 +90,38 @@ class ParquetTarget(Target):
         if content is None:
             # Each file has the columns, so the data set outlives a rule that removes its oldest files.
             names = [name for name in self._files.names("") if not name.startswith(".")]
-            if others := [name for name in names if name != HEAD and not form.OUR_FILE.fullmatch(name)]:
+            if others := [name for name in names if name != HEAD and not layout.OUR_FILE.fullmatch(name)]:
                 raise TargetError(
                     f'{self.name} holds other things than forecasts, such as "{others[0]}". '
                     "Choose a new or empty folder."
                 )
             if HEAD in names:
                 return self._read_head()
-            if not names or (content := self._footer(names[-1])) is None:
+            if not names or (content := self._files.footer(names[-1])) is None:
                 return False
         elif version == self._head_version:
             return True
-        with self._parsing(HEAD if version else names[-1]):
-            self._schema, found = form.schema_of(content), form.about(content)
+        with self._files.parsing(HEAD if version else names[-1]):
+            self._schema, found = layout.schema_of(content), layout.about(content)
             self._head = Head(**found) if "days" in found else self._head_from_files(found)
         self._head_version = version
         return True
 
     def _head_from_files(self, found: Mapping[str, Any]) -> Head:
         days: dict[bool, set[str]] = {True: set(), False: set()}
-        for name, day in self._dated(self._names()):
-            days[name.startswith(form.PARTS)].add(day)
+        for name, day in self._files.dated(self._schema):
+            days[name.startswith(layout.PARTS)].add(day)
         head = Head(found["labels"], found.get("revision", 0))
         return replace(head, days=sorted(days[True]), old_days=sorted(days[False]))
 
     def _write_head(self, head: Head, schema: pa.Schema) -> None:
-        if not self._files.swap(HEAD, form.encode(schema.empty_table(), head), self._head_version):
+        if not self._files.swap(HEAD, layout.encode(schema.empty_table(), head), self._head_version):
             raise ChangedError
 
     def _create(self, schema: pa.Schema) -> None:
-        self._files.swap(HEAD, form.encode(schema.empty_table(), Head(self._first.labels)), None)
+        self._files.swap(HEAD, layout.encode(schema.empty_table(), Head(self._first.labels)), None)
 
-    # Reading the parts
+    # Reading the stamps
 
     def _days(self, after: str | None = None) -> set[str]:
         return {*self._head.days, *self._head.old_days}
@@ -140,55 +131,14 @@ class ParquetTarget(Target):
 
     def _stamps(self, day: str, placed: Sequence[Placed] | None = None) -> Mapping[str, Stamp]:
         if placed is None or (seen := self._seen.get(day)) is None:
-            names = self._files.names(form.part_prefix(day)) if day in self._head.days else []
+            names = self._files.names(layout.part_prefix(day)) if day in self._head.days else []
             if day in self._head.old_days:
-                names += [name for name, its_day in self._dated(self._names(form.SINGLES)) if its_day == day]
+                names += [name for name, its_day in self._files.dated(self._schema, layout.SINGLES) if its_day == day]
             seen = _Day()
-            for name, part in zip(names, self._threads.map(self._read_part, names), strict=True):
+            for name, part in zip(names, self._files.threads.map(self._files.read_part, names), strict=True):
                 seen.note(name, part)
             self._seen.setdefault(day, seen)
         return seen.stamps
-
-    def _names(self, prefix: str = "") -> list[str]:
-        return [name for name in self._files.names(prefix) if form.OUR_FILE.fullmatch(name)]
-
-    def _dated(self, names: Sequence[str]) -> Iterator[tuple[str, str]]:
-        """Give each file with its run date."""
-        days = {name: form.day_in_name(name, self._schema) for name in names}
-        doubtful = [name for name, day in days.items() if day is None]
-        for name, part in zip(doubtful, self._threads.map(self._read_part, doubtful), strict=True):
-            days[name] = part.day if part and part.stamps else None
-        return ((name, day) for name, day in days.items() if day is not None)
-
-    def _read_part(self, name: str) -> Part | None:
-        if name.startswith(form.SINGLES):
-            return self._parse(name, found[0]) if (found := self._files.read(name)) else None
-        return self._parse(name, end) if (end := self._footer(name)) is not None else None
-
-    def _footer(self, name: str) -> bytes | None:
-        end = self._files.read_end(name, _FOOTER_BYTES)
-        while end and len(end) < (size := form.footer_size(end)) and end.endswith(b"PAR1") and end[:4] != b"PAR1":
-            end = self._files.read_end(name, size)
-        return end
-
-    def _parse(self, name: str, content: bytes) -> Part:
-        with self._parsing(name):
-            if "stamps" in (found := form.about(content)):
-                return form.part_of(found)
-            rows = form.rows_of(content, found["labels"])
-            if not rows.num_rows:
-                return Part(found["labels"], "", {})
-            slot = slot_of(rows.slice(0, 1).to_pylist()[0])
-            return Part(found["labels"], slot.day, {slot.series: Stamp(rows.num_rows)})
-
-    @contextmanager
-    def _parsing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, KeyError, *CANNOT):
-            raise TargetError(
-                f"{self.name}/{name} is damaged, or another program has rewritten it. Restore it, or remove it."
-            ) from None
 
     # Writing forecasts
 
@@ -205,10 +155,10 @@ class ParquetTarget(Target):
             by_home[seen.homes.get(each.slot.series)].append(each)
         new = by_home.pop(None, [])
         homes = {str(name): placed for name, placed in by_home.items()}
-        results = self._threads.map(lambda name: self._rewrite(name, seen.parts[name], day, homes[name]), homes)
+        results = self._files.threads.map(lambda name: self._rewrite(name, seen.parts[name], day, homes[name]), homes)
         parts = dict(zip(homes, results, strict=True))
         for name, part in parts.items():
-            seen.note(name, part or self._read_part(name))
+            seen.note(name, part or self._files.read_part(name))
             yield from ((each, None) for each in homes[name] if part)
         if None in parts.values():
             raise ChangedError
@@ -226,7 +176,7 @@ class ParquetTarget(Target):
         seen = self._seen[day]
         while True:
             name = seen.next_home(day)
-            seen.note(name, part := self._read_part(name))
+            seen.note(name, part := self._files.read_part(name))
             if part is None or part.is_open:
                 return
 
@@ -237,80 +187,44 @@ class ParquetTarget(Target):
         stamps, tables, version = dict[str, Stamp](), list[pa.Table](), None
         if known:
             content, version = self._files.read(name) or (None, None)
-            if content is None or self._parse(name, content) != known:
+            if content is None or self._files.parse(name, content) != known:
                 return None
-            with self._parsing(name):
+            with self._files.parsing(name):
                 stamps, tables = _without(known, content, {each.slot.series for each in fitted}, self._schema)
         stamps |= {each.slot.series: self._stamp(each) for each in fitted}
         rows = joined([*tables, *(each.rows for each in fitted if each.rows)], self._schema).combine_chunks()
         is_open = (not known or known.is_open) and not full and len(stamps) < FULL_AT and rows.nbytes < MOST_BYTES
         part = Part(self._head.labels, day, stamps, self._head.revision, is_open, rows.nbytes)
-        return part if self._files.swap(name, form.encode(rows, part), version) else None
+        return part if self._files.swap(name, layout.encode(rows, part), version) else None
 
-    # Changing the columns. polars and DuckDB need the same ones in every file, so every file is rewritten.
+    # Changing the columns
 
     def _can_have(self, field: pa.Field) -> bool:
-        def holds(name: str) -> bool:
-            if (found := self._files.read(name)) is None:
-                return True
-            with self._parsing(name):
-                rows = form.rows_of(found[0], [field.name])
-            with suppress(_LossError):
-                return _conformed(rows, pa.schema([field])) is not None
-            return False
-
         try:
-            form.encode(pa.schema([field]).empty_table(), self._head)
+            layout.encode(pa.schema([field]).empty_table(), self._head)
         except CANNOT:
             return False
         if field.name not in self._schema.names or self._schema.field(field.name).type == pa.null():
             return True
-        return all(self._threads.map(holds, reversed(self._names())))
+        return widening.can_cast(self._files, field)
 
     def _widen(self, schema: pa.Schema) -> None:
         # Until all files are done, pyarrow and DuckDB cast each to the head's columns, and cannot cast to null.
         meanwhile = pa.schema(schema.field(each.name) if each.type == pa.null() else each for each in self._schema)
-        head = replace(self._head, revision=self._head.revision + 1, next_schema=form.schema_to_text(schema))
+        head = replace(self._head, revision=self._head.revision + 1, next_schema=layout.schema_to_text(schema))
         self._write_head(head, meanwhile)
 
     def _finish_widening(self, schema: pa.Schema) -> None:
         """Any batch that finds a change begun does this, so a kill leaves nothing that the next cannot finish."""
         self._seen.clear()
-        revision = self._head.revision
         try:
-            # A batch that has not heard of the change must lose its next write, even one that creates a part.
-            for day in self._head.days[-_LIVE_DAYS:]:
-                self._fence(day, schema)
-            list(self._threads.map(lambda name: self._conform(name, schema, revision), self._names()))
-        except _LossError as error:
+            widening.rewrite_all(self._files, self._head, schema, live_days=self._head.days[-_LIVE_DAYS:])
+        except widening.LossError as error:
             # Another batch wrote such a value just before the change began.
             place = schema.get_field_index(name := error.args[0])
             self._widen(schema.set(place, self._schema.field(name)))
         else:
             self._write_head(replace(self._head, next_schema=None), schema)
-
-    def _fence(self, day: str, schema: pa.Schema) -> None:
-        """See to it that a date has an open part with the new columns."""
-        number = max(map(form.part_number, self._names(form.part_prefix(day))), default=0)
-        empty = Part(self._head.labels, day, {}, self._head.revision, is_open=True)
-        while True:
-            part = self._conform(name := form.part_name(day, number), schema, self._head.revision)
-            if part is None and self._files.swap(name, form.encode(schema.empty_table(), empty), None):
-                return
-            if part and part.is_open:
-                return
-            number += part is not None
-
-    def _conform(self, name: str, schema: pa.Schema, revision: int) -> Part | None:
-        while found := self._files.read(name):
-            if (part := self._parse(name, found[0])).revision >= revision:
-                return part
-            with self._parsing(name):
-                rows = form.rows_of(found[0])
-            part = replace(part, revision=revision)
-            if self._files.swap(name, form.encode(_conformed(rows, schema), part), found[1]):
-                return part
-        return None
 
 
 def _as_many_as_fit(part: Part | None, new: list[Placed]) -> tuple[list[Placed], list[Placed]]:
@@ -329,7 +243,7 @@ def _without(part: Part, content: bytes, gone: set[str], schema: pa.Schema) -> t
     stamps = {series: stamp for series, stamp in part.stamps.items() if series not in gone}
     if not stamps:
         return {}, []
-    rows, tables, start, end = _conformed(form.rows_of(content), schema), [], 0, 0
+    rows, tables, start, end = widening.conformed(layout.rows_of(content), schema), [], 0, 0
     for series, stamp in part.stamps.items():
         if series in gone:
             tables.append(rows.slice(start, end - start))
@@ -338,14 +252,3 @@ def _without(part: Part, content: bytes, gone: set[str], schema: pa.Schema) -> t
     if end != rows.num_rows:
         raise ValueError("the stamps do not count these rows")
     return stamps, [*tables, rows.slice(start)]
-
-
-def _conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
-    arrays = []
-    for each in schema:
-        try:
-            has_it = each.name in rows.column_names
-            arrays.append(cast_column(rows[each.name], each.type) if has_it else pa.nulls(len(rows), each.type))
-        except CANNOT:
-            raise _LossError(each.name) from None
-    return pa.Table.from_arrays(arrays, schema=schema)

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, suppress
 import pyarrow as pa
 
 from sweepfleet.cache.sources.snowflake_types import exact_type
-from sweepfleet.cache.targets.base import TargetError
-from sweepfleet.cache.targets.casts import widest
-from sweepfleet.cache.targets.columns import Columns
-from sweepfleet.cache.targets.snowflake_session import RefusedError, TargetSession
-from sweepfleet.cache.targets.snowflake_sql import definitions, literal, quoted, sql_type
+from sweepfleet.orchestrator.forecasts.base import TargetError
+from sweepfleet.orchestrator.forecasts.casts import widest
+from sweepfleet.orchestrator.forecasts.columns import Columns
+from sweepfleet.orchestrator.forecasts.snowflake.session import RefusedError, TargetSession
+from sweepfleet.orchestrator.forecasts.snowflake.sql import definitions, literal, quoted, sql_type
 
 _MADE_BY_US, _FIRST_FLEET = "Forecasts from sweepfleet, replaced by ", ", first written by "
 _COMMENT = re.compile(rf'{_MADE_BY_US}(\[.*\])(?:{_FIRST_FLEET}(".*"))?')

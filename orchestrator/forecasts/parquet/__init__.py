@@ -1,0 +1,1 @@
+"""A Parquet data set as a target."""

@@ -1,0 +1,1 @@
+"""A Snowflake table as a target."""
