@@ -1,4 +1,4 @@
-"""Times a night of many small subsets: one scan, then a refit and a forecast for each.
+"""Times a night of many small subsets: a few queries, then a refit and a forecast for each.
 
     python -m benchmarks.night [--subsets 10000] [--ray-data none|tenth|both]
 
@@ -59,7 +59,7 @@ def make_rows(subsets: int, days: range) -> pa.Table:
 
 
 def load(server: Warehouse, name: str, rows: pa.Table) -> None:
-    """fakesnow would send a scan in one piece, so its rows are also canned in chunks, as Snowflake sends them."""
+    """The rivals get the whole table from canned chunks. fakesnow works out sweepfleet's queries, on our cores."""
     pq.write_table(rows, file := server.folder / f"{name}.parquet")
     server.execute(f"create table {name} as select * from read_parquet('{file}')")
     columns = [
@@ -79,6 +79,7 @@ def seed_store(folder: Path, subsets: int) -> None:
     days = [RUN_DATE - timedelta(ago) for ago in range(NIGHTS_KEPT, 0, -1)]
     nights = tuple(Night(run_date=day, work="refit", score=score) for day in days)
     checkpoint = Attempt(spec.store, f"{spec.records.sweep_folder('seeded', 'seeded')}/1").save_checkpoint(local)
+    seeded = []
     for subset in (Subset({"store": number}) for number in range(subsets)):
         attempt, config = f"{spec.records.sweep_folder(subset.id, 'seeded')}/1", night_fleet.CONFIG
         sweep = {"trials": spec.fleet.trials, "ending": "trials", "patience": None}
@@ -107,7 +108,8 @@ def seed_store(folder: Path, subsets: int) -> None:
         )
         news = News(subset, "done", winner.batch, winner, verdict=unasked(None, winner))
         outcome = after_news(None, news, winner.time).model_copy(update={"nights": nights})
-        spec.records.update(subset.id, lambda _, outcome=outcome: outcome)
+        seeded.append((subset.id, lambda _, outcome=outcome: outcome))
+    spec.records.update_all(seeded)
 
 
 @contextmanager
@@ -142,13 +144,8 @@ def require_same_forecasts(*sides: Path) -> None:
 
 def lane_seconds(folder: Path, run: Timed) -> str:
     spans = [span for lane in state_of(folder, run).lanes for span in lane.spans]
-    means = {
-        task: np.mean([span.ended - span.started for span in spans if span.task == task])
-        for task in ("refit", "forecast")
-    }
-    return (
-        f"a refit holds its lane for {means['refit'] * 1e3:.0f} ms, and a forecast for {means['forecast'] * 1e3:.0f} ms"
-    )
+    held = sum(span.ended - span.started for span in spans) / sum(span.subsets for span in spans)
+    return f"a subset holds its lane for {held * 1e3:.0f} ms, in {len(spans)} blocks"
 
 
 def compare(subsets: int, *, with_ray_data: bool) -> int:
@@ -170,8 +167,7 @@ def compare(subsets: int, *, with_ray_data: bool) -> int:
             seconds = ray_data(other := folder.parent / "ray-data", server.settings)
             require_same_forecasts(plain, other)
             show("Ray Data, with its start-up", seconds)
-        by_key = sum(bool(each.values) for each in queries)
-        print(f"  sweepfleet sent {len(queries)} queries, of which {by_key} are for one subset", flush=True)
+        print(f"  sweepfleet sent {len(queries)} queries", flush=True)
         return run.peak_bytes
 
 
@@ -187,7 +183,7 @@ def main() -> None:
     print(
         f"sweepfleet's memory, in all processes: {least / 1e9:.2f} GB for {few:,} subsets and {most / 1e9:.2f} GB "
         f"for {many:,}, or {most / least:.2f} times\n"
-        "Goals at 10,000 subsets: 1.4 times the loop's time, and 1.3 times the memory"
+        "Goals at 10,000 subsets: 1.2 times the loop's time, ahead of Ray Data, and under 2 GB"
     )
 
 

@@ -50,12 +50,10 @@ fleet = sf.Fleet(
     "demand",
     subsets="select distinct store from upcoming",
     query="select * from sales where store = :store",
-    scan="select * from sales",
     train=train,
     space={"learning_rate": tune.loguniform(0.01, 0.3)},
     metric="mae",
     retune="never",
     predict=predict,
     predict_query="select * from upcoming where store = :store",
-    predict_scan="select * from upcoming",
 )

@@ -1,6 +1,6 @@
 """The work of the `night` benchmark without sweepfleet: in a plain loop, and by Ray Data's `map_groups`.
 
-Both pull the two scans, save each subset's model and write its forecast. Neither keeps a snapshot or a record.
+Both pull the two tables, save each subset's model and write its forecast. Neither keeps a snapshot or a record.
 """
 
 import logging
@@ -21,9 +21,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import snowflake.connector
 
-from benchmarks.night_fleet import CONFIG, fit, fleet, forecast
+from benchmarks.night_fleet import CONFIG, fit, forecast
 
 PROCESSES = 2
+TABLES = ("select * from sales", "select * from upcoming")
 
 Login = Mapping[str, object]
 
@@ -38,9 +39,9 @@ class Plain:
 
 
 def pull(login: Login) -> pa.Table:
-    """Give both scans' rows in one table. The days to forecast have no units."""
+    """Give both tables' rows in one table. The days to forecast have no units."""
     with warnings.catch_warnings(action="ignore"), snowflake.connector.connect(**login) as connection:
-        tables = [connection.cursor().execute(sql).fetch_arrow_all() for sql in (fleet.scan, fleet.predict_scan)]
+        tables = [connection.cursor().execute(sql).fetch_arrow_all() for sql in TABLES]
     rows = pa.concat_tables(tables, promote_options="default").replace_schema_metadata(None)
     return rows.rename_columns([name.lower() for name in rows.column_names])
 
