@@ -16,6 +16,7 @@ from sweepfleet.base.importing import lasting_imports
 from sweepfleet.base.overrides import attributes_set
 from sweepfleet.orchestrator.fleet.origins import is_installed, is_own
 from sweepfleet.orchestrator.lanes.leftovers import Leftovers
+from sweepfleet.orchestrator.lanes.patches import CodeNames
 from sweepfleet.orchestrator.lanes.process_settings import ProcessSettings, reset_libraries
 
 Loaded = TypeVar("Loaded")
@@ -28,13 +29,16 @@ class FreshStart(Generic[Loaded]):
     """
 
     def __init__(
-        self, load: Callable[[], AbstractContextManager[Loaded]], warm_up: Callable[[], None] = lambda: None
+        self,
+        load: Callable[[], AbstractContextManager[Loaded]],
+        names: CodeNames,
+        warm_up: Callable[[], None] = lambda: None,
     ) -> None:
         self._load, self._copy, self._ours = load, ExitStack(), set(sys.modules)
         with lasting_imports():
             self.code = self._copy.enter_context(load())
             warm_up()
-        self._settings, self._leftovers = ProcessSettings(), Leftovers()
+        self._settings, self._leftovers = ProcessSettings(names), Leftovers()
         self._temporary = tempfile.gettempdir()
         sys.meta_path.insert(0, _LibraryImports(self._keeping_changes))
 

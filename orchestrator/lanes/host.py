@@ -43,14 +43,25 @@ class HostReport:
     warnings: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class HostAnswer:
+    value: Any
+    report: HostReport | None = None
+    """Without one, the driver must still call `finish`."""
+
+
 class Host:
-    """`finish` follows each call and each trial."""
+    """`finish` follows each call and each trial.
+
+    Once the user's function has returned, the host runs `finish` unasked, which saves a call. The first time it does
+    not: should the reset crash, the work is then done again on a new host, and its result arrives.
+    """
 
     def __init__(self, code: Delivered, staging: Path) -> None:
         self._code = code
         self._trial: HostedTrial | None = None
         self._surroundings = ExitStack()
-        self._trial_is_well = False
+        self._trial_is_well = self._has_been_reset = False
         keep_staging_in(staging)
         look_for_gputil_once()
         end_pools_before_forks()
@@ -62,7 +73,7 @@ class Host:
         """Import the user's code and warm up. Returns this process's id, and its GPUs."""
         self._code.install()
         try:
-            self._fresh: FreshStart[UserCode] = FreshStart(self._code.loader(payload), self._warm_up)
+            self._fresh: FreshStart[UserCode] = FreshStart(*self._code.loader(payload), self._warm_up)
         except SweepfleetError as error:
             return Failure.of("", str(error))
         except Exception as error:
@@ -70,17 +81,18 @@ class Host:
         self._health = Health(max(_MIN_ALLOWED_GROWTH, memory // 2))
         return os.getpid(), [str(each) for each in ray.get_gpu_ids()]
 
-    def call(self, function: Callable[[UserCode], object], folder: Path) -> object:
+    def call(self, function: Callable[[UserCode], object], folder: Path) -> HostAnswer:
         """Give what the function returns or, if it raises, a Failure."""
         self._surroundings.enter_context(_inside(folder))
         try:
-            return function(self._fresh.code)
+            value = function(self._fresh.code)
         except StoreError:
             raise
         except (Exception, SystemExit) as error:
-            return classify(error)
+            value = classify(error)
+        return HostAnswer(value, self.finish().report if self._has_been_reset else None)
 
-    def step(self, assignment: Assignment | None, save: bool) -> list[TrialStep | Failure]:
+    def step(self, assignment: Assignment | None, save: bool) -> HostAnswer:
         """Run to the trial's next result, or further. The first call of a trial brings its assignment."""
         steps: list[TrialStep | Failure] = []
         try:
@@ -95,9 +107,10 @@ class Host:
         except (Exception, SystemExit) as error:
             self._trial_is_well = False
             steps.append(classify(error))
-        return steps
+        has_returned = self._trial_is_well and self._trial is not None and self._trial.has_returned
+        return HostAnswer(steps, self.finish().report if has_returned and self._has_been_reset else None)
 
-    def finish(self) -> HostReport:
+    def finish(self) -> HostAnswer:
         trial, self._trial = self._trial, None
         with self._surroundings:
             try:
@@ -108,7 +121,8 @@ class Host:
         warnings = self._gpu.warnings() if trial and self._trial_is_well else []
         del trial
         sound = stopped and self._health.is_sound() and self._fresh.renew() and self._gpu.is_clean()
-        return HostReport(sound, tuple(warnings))
+        self._has_been_reset = True
+        return HostAnswer(None, HostReport(sound, tuple(warnings)))
 
     def _warm_up(self) -> None:
         if torch := sys.modules.get("torch"):

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import psutil
 import ray
-from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, classify
 from sweepfleet.orchestrator.lanes.health import private_memory
-from sweepfleet.orchestrator.lanes.host import SHOW_STACKS, HostReport, UserCode
+from sweepfleet.orchestrator.lanes.host import SHOW_STACKS, HostAnswer, HostReport, UserCode
 from sweepfleet.orchestrator.lanes.watchdog import Timeout, Watchdog
 from sweepfleet.orchestrator.records.models import Failure
 
@@ -68,16 +68,21 @@ class HostSlot:
         self.wait()
         self.peak = 0
         self.begin(name, timeout)
-        # A host takes its calls in order, so it goes straight on to the reset.
-        answer, report = self.host.call.remote(function, folder), self.host.finish.remote()
+        answer = self.host.call.remote(function, folder)
         value: T | Failure = self.result(answer)
-        self.finished(report)
+        self.finished(self.finish(answer))
         return value
 
+    def finish(self, last: "ray.ObjectRef[Any] | None") -> "ray.ObjectRef[Any]":
+        """Have the host reset itself, unless its `last` answer says that it has."""
+        return last if last and self._report else self.host.finish.remote()
+
     def finished(self, answer: "ray.ObjectRef[Any]") -> tuple[str, ...]:
-        """Take the answer to `Host.finish`, and replace a host that is dead or unfit. Returns its warnings."""
-        self.begin("the reset of the host", Timeout(""))
-        report = found if isinstance(found := self.result(answer), HostReport) else HostReport(sound=False)
+        """Take what `finish` gave, and replace a host that is dead or unfit. Returns its warnings."""
+        if self._report is None:
+            self.begin("the reset of the host", Timeout(""))
+            self.result(answer)
+        report, self._report = self._report or HostReport(sound=False), None
         if not report.sound:
             self.replace()
         return report.warnings
@@ -116,19 +121,22 @@ class HostSlot:
 
     def result(self, answer: "ray.ObjectRef[Any]") -> Any:
         """Watch the host until it answers, and then `receive`."""
-        while not ray.wait([answer], timeout=_WATCH_SECONDS)[0]:
+        while True:
+            with suppress(GetTimeoutError):
+                return self.receive(answer, _WATCH_SECONDS)
             self.watch()
-        return self.receive(answer)
 
-    def receive(self, answer: "ray.ObjectRef[Any]") -> Any:
+    def receive(self, answer: "ray.ObjectRef[Any]", timeout: float | None = None) -> Any:
         """Give a host's answer, or why it died. The kernel kills without a word, so its memory is the only clue."""
         try:
-            return ray.get(answer)
+            received: HostAnswer = ray.get(answer, timeout=timeout)
         except RayTaskError as error:
             if isinstance(error.cause, StoreError):
                 raise error.cause from None
             # The answer could not be pickled, or the task's folder could not be made.
             return classify(error.cause)
+        except GetTimeoutError:
+            raise
         except RayError as error:
             if self._timed_out:
                 return self._timed_out
@@ -137,10 +145,13 @@ class HostSlot:
             used = f"the host used {format_size(self.peak)}, and {format_size(self._memory)} was planned"
             message = f"{used}. Raise Resources(memory=...)."
             return InfrastructureFault.of("Out of memory", message, str(error), shortage="memory")
+        self._report = received.report
+        return received.value
 
     def _start(self) -> None:
         self.host = self._spawn()
         self.peak = 0
+        self._report: HostReport | None = None
         self.begin("its import", Timeout(""))
         self._process: psutil.Process | None = None
         self._loading = self.host.load.remote(self._payload, self._memory)

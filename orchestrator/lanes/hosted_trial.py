@@ -51,6 +51,7 @@ class HostedTrial:
         self._assignment = assignment
         self._best = assignment.resume.score_with_checkpoint if assignment.resume else None
         self._reports = 0
+        self.has_returned = False
         arguments = {**assignment.arguments, "config": with_own_functions(assignment.arguments["config"])}
         self.trainable = LiveTrainable(with_data(train, assignment.data), arguments)
         if assignment.uses_ray_train:
@@ -69,6 +70,7 @@ class HostedTrial:
     def _step(self, *, save: bool) -> TrialStep:
         result, sent_checkpoint = self.trainable.step()
         if is_echo(result):
+            self.has_returned = not self.trainable.is_class
             return TrialStep(result)
         result = with_plain_numbers(result)
         self._reports += 1

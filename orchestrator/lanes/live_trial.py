@@ -36,6 +36,7 @@ class LiveTrial:
         self.last, self.reported = TrialStep({}), ReportedValues()
         self._copied = time.monotonic()
         self._draining = False
+        self._answer: ray.ObjectRef[Any] | None = None
         slot.begin("the trial", Timeout("trial_timeout", self._settings.trial_timeout))
         slot.peak = 0
 
@@ -47,6 +48,7 @@ class LiveTrial:
     def stepped(self, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception:
         """Take in the host's steps, and give the last one's result."""
         steps: list[TrialStep | Failure] | Failure = self.slot.receive(answer)
+        self._answer = answer
         self.slot.watchdog.reported()
         self.slot.note_memory()
         return [self._take(step) for step in (steps if isinstance(steps, list) else [steps])][-1]
@@ -64,8 +66,7 @@ class LiveTrial:
     def stop(self) -> "ray.ObjectRef[Any]":
         self.ended = time.time()
         self.slot.begin("the end of the trial", Timeout("", _STOP_SECONDS))
-        answer: ray.ObjectRef[Any] = self.slot.host.finish.remote()
-        return answer
+        return self.slot.finish(self._answer)
 
     def release(self, answer: "ray.ObjectRef[Any]") -> tuple[str, ...]:
         """Remove the trial's files and free its slot. Returns the host's warnings."""

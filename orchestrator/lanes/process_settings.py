@@ -18,7 +18,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sweepfleet.orchestrator.fleet.origins import is_own
+from sweepfleet.orchestrator.lanes.patches import CodeNames
 
 _ABSENT: Any = object()
 _NEW_LOGGER: Any = (logging.NOTSET, [], [], True, False)
@@ -28,7 +28,7 @@ Values = dict[Any, Any]
 _Pair = tuple[Callable[[Any], Any], Callable[[Any, Any], object]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _SettingGroup:
     """Settings by key, which exist once `module` is imported. One that is `read` no more is written as `_ABSENT`."""
 
@@ -40,19 +40,21 @@ class _SettingGroup:
 class ProcessSettings:
     """Remembers the settings as they are when it is made."""
 
-    def __init__(self) -> None:
-        self._first = dict(_read())
-        self._modules: dict[str, dict[str, Any]] = {}
-        self._note_modules()
+    def __init__(self, names: CodeNames) -> None:
+        self._names, self._groups = names, list(_GROUPS)
+        self._owners: set[int] = set()
+        self._watch_libraries()
+        self._first = dict(self._read())
 
     @contextmanager
     def keeping_changes(self) -> Iterator[None]:
         """What a library sets up as it is imported must stay, since it is not imported twice."""
-        before = dict(_read())
+        before = dict(self._read())
         try:
             yield
         finally:
-            for group, values in _read():
+            self._watch_libraries()
+            for group, values in self._read():
                 earlier, first = before.get(group, {}), self._first.setdefault(group, {})
                 # A setting that the task had changed before the import would take that change along.
                 first |= {
@@ -60,16 +62,14 @@ class ProcessSettings:
                     for key, value in values.items()
                     if not _differ(earlier.get(key, _ABSENT), first.get(key, _ABSENT))
                 }
-            self._note_modules()
 
     def restore(self) -> bool:
         """Returns whether every setting could be put back."""
         try:
-            for group, values in _read():
+            for group, values in self._read():
                 if _differ(first := self._first.setdefault(group, values), values):
                     _put_back(group, first)
             time.tzset()
-            self._unpatch_modules()
             if torch := sys.modules.get("torch"):
                 # Each thread has its own number, so this one cannot see what a trial's has left for the next.
                 torch.set_num_threads(self._first[_TORCH]["threads"])
@@ -77,24 +77,17 @@ class ProcessSettings:
             return False
         return True
 
-    def _note_modules(self) -> None:
-        for name, module in list(sys.modules.items()):
-            # Comparing every module after each task would cost milliseconds.
-            is_watched = not ("." in name or name[:1] == "_")
-            if is_watched and name not in self._modules and hasattr(module, "__dict__") and not is_own(module):
-                self._modules[name] = dict(vars(module))
+    def _watch_libraries(self) -> None:
+        new = {id(each): each for each in self._names.owners() if id(each) not in self._owners}
+        self._owners |= new.keys()
+        self._groups += [_members(each, self._names) for each in new.values()]
 
-    def _unpatch_modules(self) -> None:
-        """Take the user's functions and classes out of libraries, as after `torch.save = mine`."""
-        for name, first in self._modules.items():
-            now = getattr(sys.modules.get(name), "__dict__", first)
-            if _differ(first, now):
-                for key in [key for key, value in now.items() if value is not first.get(key) and is_own(value)]:
-                    if key in first:
-                        now[key] = first[key]
-                    else:
-                        del now[key]
-                self._modules[name] = dict(now)
+    def _read(self) -> Iterator[tuple[_SettingGroup, Values]]:
+        for group in self._groups:
+            if module := sys.modules.get(group.module):
+                # An older release lacks some settings, and so does a module that another thread is still importing.
+                with suppress(AttributeError):
+                    yield group, group.read(module)
 
 
 def reset_libraries() -> None:
@@ -114,14 +107,6 @@ def reset_libraries() -> None:
         sys.modules["torch"].compiler.reset()
     if pyplot := sys.modules.get("matplotlib.pyplot"):
         pyplot.close("all")
-
-
-def _read() -> Iterator[tuple[_SettingGroup, Values]]:
-    for group in _GROUPS:
-        if module := sys.modules.get(group.module):
-            # An older release lacks some settings, and so does a module that another thread is still importing.
-            with suppress(AttributeError):
-                yield group, group.read(module)
 
 
 def _put_back(group: _SettingGroup, first: Values) -> None:
@@ -187,6 +172,14 @@ def _mapping(module: str, name: str, copy: Callable[[Any], Values] = dict) -> _S
 
 def _attributes(module: str, *paths: str) -> _SettingGroup:
     return _pairs(module, **{path: _attribute(path) for path in paths})
+
+
+def _members(owner: Any, names: CodeNames) -> _SettingGroup:
+    def write(_: object, name: str, value: Any) -> None:
+        if names.is_patch(name, vars(owner).get(name)):
+            delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
+
+    return _SettingGroup("sys", lambda _: names.members(owner), write)
 
 
 def _decimal_context(get: Callable[[], decimal.Context]) -> _SettingGroup:

@@ -25,6 +25,7 @@ from sweepfleet.orchestrator.fleet import bundle
 from sweepfleet.orchestrator.fleet.origins import is_installed, is_own
 from sweepfleet.orchestrator.fleet.project import Project, module_names
 from sweepfleet.orchestrator.lanes.fleet_module import FleetFile, FleetModule
+from sweepfleet.orchestrator.lanes.patches import CodeNames
 
 _MAX_SPARE_BYTES = 10**6
 
@@ -80,9 +81,9 @@ class Delivered:
         """Make a copy of what `dump` was given."""
         return self._unpickle(self._unpickle(payload)[1])[0]
 
-    def loader(self, payload: bytes) -> Callable[[], AbstractContextManager[Any]]:
+    def loader(self, payload: bytes) -> tuple[Callable[[], AbstractContextManager[Any]], CodeNames]:
         """For a host: each `with` gives a new copy, and within it pickle finds the copy's classes and functions."""
-        file, content = self._unpickle(payload)
+        file, content, names = self._unpickle(payload)
         module = FleetModule(file, self._unpickle)
 
         @contextmanager
@@ -95,7 +96,7 @@ class Delivered:
                 module.clear()
                 _forget_classes()
 
-        return loaded
+        return loaded, names
 
     def _unpickle(self, content: bytes) -> Any:
         return _Unpickler(content, self.origin, self.origin if self.origin.is_dir() else self.root).load()
@@ -130,7 +131,8 @@ def dump(value: object, project: Project, what: str) -> bytes:
     if path and module.__name__ == "__main__" and b"__main__" not in path.read_bytes():
         path = None
     fleet_file = FleetFile(names, path, frozenset(top_level), spares)
-    return _dump((fleet_file, _dump((value, named), project, what)[0]), project, what)[0]
+    code_names = CodeNames.of(list(reached.values()), project.import_paths)
+    return _dump((fleet_file, _dump((value, named), project, what)[0], code_names), project, what)[0]
 
 
 def _has_no_module(value: Any) -> bool:
@@ -142,8 +144,8 @@ def _is_code(value: object) -> bool:
     return type(value) is FunctionType or issubclass(type(value), type)
 
 
-def _dump(value: object, project: Project, what: str, by_name: Iterable[str] = ()) -> tuple[bytes, set[int]]:
-    """Give the pickle, and the ids of the objects in it."""
+def _dump(value: object, project: Project, what: str, by_name: Iterable[str] = ()) -> tuple[bytes, dict[int, Any]]:
+    """Give the pickle, and the objects in it by their ids."""
     module = project.module
     by_value = module is not None and module.__name__ != "__main__" and sys.modules.get(module.__name__) is module
     file = io.BytesIO()
@@ -161,7 +163,7 @@ def _dump(value: object, project: Project, what: str, by_name: Iterable[str] = (
         finally:
             if by_value:
                 cloudpickle.unregister_pickle_by_value(module)
-    return file.getvalue(), set(pickler.memo.copy())
+    return file.getvalue(), {key: each for key, (_, each) in pickler.memo.copy().items()}
 
 
 class _ProjectPickler(cloudpickle.CloudPickler):

@@ -61,6 +61,7 @@ def look(model):
         process += [third(), thread.submit(third).result(), datetime.datetime.fromtimestamp(0), round(1.5)]
     process += [hasattr(builtins, "LEFT"), locale.setlocale(locale.LC_ALL), calendar.firstweekday(), math.floor(1.5)]
     process += [signal.alarm(0), resource.getrlimit(resource.RLIMIT_FSIZE), os.sched_getaffinity(0)]
+    libraries += [repr(torch.nn.Linear(1, 1)), hasattr(torch.nn.Linear, 'left'), np.pi, math.tau]
     first_draws = [random.Random(0).random(), np.random.RandomState(0).rand(), 0]
     seeded = [a == b for a, b in zip(first_draws, [random.random(), np.random.rand(), torch.initial_seed()])]
     return repr([project, classes, process, loggers, libraries, seeded])
@@ -94,6 +95,8 @@ UNDONE = {
     "time zone": "os.environ['TZ'] = 'JST-9'; time.tzset()",
     "decimal": "decimal.getcontext().prec = 2; decimal.DefaultContext.prec = 3",
     "builtins": "builtins.LEFT = 1; builtins.round = int",
+    "method": "torch.nn.Linear.extra_repr = lambda self: 'mine'; setattr(torch.nn.Linear, 'left', 1)",
+    "constant": "np.pi = 3; math.tau = np.pi",
     "standard library": "math.floor = lambda x: 0",
     "locale": "locale.setlocale(locale.LC_ALL, 'C.UTF-8'); calendar.setfirstweekday(6); np.set_printoptions(2)",
     "alarm": "signal.alarm(100)",

@@ -10,7 +10,7 @@ from sweepfleet.orchestrator.lanes.fresh_start import FreshStart
 
 code, payload = pickle.loads(Path(sys.argv[1]).read_bytes())
 code.install()
-fresh = FreshStart(code.loader(payload))
+fresh = FreshStart(*code.loader(payload))
 found = []
 for mischief in sys.argv[2:]:
     with tempfile.TemporaryDirectory() as folder:
