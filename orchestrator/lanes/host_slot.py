@@ -47,6 +47,7 @@ class HostSlot:
         self._failed_starts = 0
         self._closed = False
         self.peak: int
+        self._report: HostReport | None
         self._start()
 
     def is_ready(self, timeout: float = 0) -> bool:
@@ -69,8 +70,10 @@ class HostSlot:
         self.peak = 0
         self.begin(name, timeout)
         answer = self.host.call.remote(function, folder)
-        value: T | Failure = self.result(answer)
-        self.finished(self.finish(answer))
+        try:
+            value: T | Failure = self.result(answer)
+        finally:
+            self.finished(self.finish(answer))
         return value
 
     def finish(self, last: "ray.ObjectRef[Any] | None") -> "ray.ObjectRef[Any]":
@@ -151,7 +154,7 @@ class HostSlot:
     def _start(self) -> None:
         self.host = self._spawn()
         self.peak = 0
-        self._report: HostReport | None = None
+        self._report = None
         self.begin("its import", Timeout(""))
         self._process: psutil.Process | None = None
         self._loading = self.host.load.remote(self._payload, self._memory)

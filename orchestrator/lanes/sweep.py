@@ -1,6 +1,6 @@
-"""The sweep as a task: one real Tuner on a lane's hosts, going on from whatever the store has of it.
+"""The sweep as a task: trials on a lane's hosts, going on from whatever the store has of it.
 
-A refit or a final fit is one given trial. It gets a Tuner only if the fleet's callbacks, scheduler or stop need one.
+A refit or a final fit is one given trial. Trials get a Tuner only if it has something to decide or someone to tell.
 """
 
 import copy
@@ -105,7 +105,7 @@ class SweepRunner(Searcher):
             with controller.leasing(self):
                 self._tuner().fit()
         elif self._recorder.remaining:
-            self._run_lone_trial()
+            self._run_lone_trials()
         self._context.result.warnings += self._searcher.warnings
         if len(self._recorder.finished) >= self._settings.trials:
             return self._recorder.conclude("trials")
@@ -199,18 +199,22 @@ class SweepRunner(Searcher):
 
     def _needs_a_tuner(self) -> bool:
         tuning = self._tuning
-        # "asha" stops a trial only for being worse than others.
-        is_plain = tuning.scheduler in (None, "asha") and isinstance(tuning.stop, Mapping | None)
-        return self._settings.searches or tuning.callbacks is not None or not is_plain
+        if tuning.callbacks is not None or not isinstance(tuning.stop, Mapping | None):
+            return True
+        if not self._settings.searches:
+            # "asha" stops a trial only for being worse than others.
+            return tuning.scheduler not in (None, "asha")
+        # A searcher of the user's own hears every report.
+        return tuning.scheduler is not None or not isinstance(tuning.search, str) or len(self._context.slots) > 1
 
-    def _run_lone_trial(self) -> None:
-        trial_id, name = new_trial_id(), self._name()
-        while (config := self.suggest(trial_id)) is None:
-            self._context.slots[0].is_ready(timeout=_TICK_SECONDS)
-        if isinstance(config, dict):
-            folder, number = self._context.scratch / "tune", self._numbers[trial_id]
-            trial = LoneTrial(trial_id, f"{name}-{number}", name, self._resources(), config, folder)
-            trial.run(self, partial(is_last, limits=self._limits or {}))
+    def _run_lone_trials(self) -> None:
+        name, folder, resources = self._name(), self._context.scratch / "tune", self._resources()
+        while (config := self.suggest(trial_id := new_trial_id())) != Searcher.FINISHED:
+            if config is None:
+                self._context.slots[0].is_ready(timeout=_TICK_SECONDS)
+            else:
+                trial = LoneTrial(trial_id, f"{name}-{self._numbers[trial_id]}", name, resources, config, folder)
+                trial.run(self, partial(is_last, limits=self._limits or {}))
 
     def _name(self) -> str:
         return re.sub(r"[^\w.=,-]+", "_", f"{self._settings.fleet}-{self._context.visit.subset.label}", flags=re.ASCII)[

@@ -1,6 +1,6 @@
 """In a driver: runs one trial as a Tuner would, where the Tuner would have nothing to decide and nobody to tell.
 
-Making and ending a Tuner takes as long as a small model takes to fit.
+Making and ending a Tuner takes as long as a small model takes to fit, and it adds milliseconds to every trial.
 """
 
 import copy
@@ -41,9 +41,10 @@ class LoneTrial:
     def run(self, provider: HostProvider, is_last: Callable[[dict[str, Any]], bool]) -> None:
         trial = provider.start(self.trial_id, self._arguments())
         try:
-            while not isinstance(result := trial.stepped(_awaited(trial.step(), provider)), Exception):
-                if is_last(result):
-                    break
+            answer = trial.step()
+            provider.stepping()
+            while not (isinstance(result := trial.stepped(_awaited(answer, provider)), Exception) or is_last(result)):
+                answer = trial.step()
         except BaseException:
             provider.abort()
             raise
