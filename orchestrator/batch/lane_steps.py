@@ -6,7 +6,7 @@ from sweepfleet.base.units import format_duration
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.queues import room_to_grow
 from sweepfleet.orchestrator.batch.state import BatchLane, LoopState
-from sweepfleet.orchestrator.batch.waiting import Waiter, WaitingLine
+from sweepfleet.orchestrator.batch.waiting import LEAST_BLOCK_SECONDS, MAX_BLOCK_SUBSETS, Waiter, WaitingLine
 from sweepfleet.orchestrator.capacity import Grant, HeldLane, LaneRequest
 from sweepfleet.orchestrator.lanes.messages import BlockResult
 from sweepfleet.orchestrator.records.batches import LaneState, Span
@@ -147,7 +147,10 @@ def _put_to_work(state: LoopState, lane: BatchLane) -> LoopState:
         return line.last_for(shape) if state.failed_trainings else line.next_for(shape, here=here, elsewhere=promised)
 
     lanes = len(state.lanes_that_are("placing", "starting", "idle", "busy"))
-    block = state.waiting.block_for(shape, lanes=lanes, pace=state.pace) or [*filter(None, [next_large(state.waiting)])]
+    block = state.waiting.block_for(shape, lanes=lanes, pace=state.pace)
+    if block and _would_be_fuller_soon(state, lane, block):
+        return state
+    block = block or [*filter(None, [next_large(state.waiting)])]
     if not block:
         return state if _more_to_come(state) and state.now - lane.since < _LINGER_SECONDS else release(state, lane)
     state, positions = replace(state, waiting=state.waiting.minus(*block)), tuple(each.position for each in block)
@@ -159,6 +162,14 @@ def _put_to_work(state: LoopState, lane: BatchLane) -> LoopState:
     state = state.with_lane(name, shown, stage="busy", block=positions, promised=following and following.checksum)
     works, prefetch = tuple(state.subsets[each] for each in positions), following and state.subsets[following.position]
     return state.give(m.RunBlock(name, works, frozenset(room_to_grow(state.rules, shape)), prefetch))
+
+
+def _would_be_fuller_soon(state: LoopState, lane: BatchLane, block: list[Waiter]) -> bool:
+    """Lanes that keep up with the look-ups would otherwise take a few subsets at a time, at a block's cost each."""
+    seconds = sum(max(waiter.seconds or 0, state.pace or 0) for waiter in block)
+    on_their_way = state.count("reading", "awaiting pull", "pulling")
+    is_short = seconds < LEAST_BLOCK_SECONDS and len(block) < min(on_their_way, MAX_BLOCK_SUBSETS)
+    return is_short and state.now - lane.since < LEAST_BLOCK_SECONDS
 
 
 def _explain(state: LoopState, grant: Grant) -> LoopState:

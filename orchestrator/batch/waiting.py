@@ -22,8 +22,8 @@ from sweepfleet.orchestrator.lanes.messages import BLOCK_SECONDS
 MAX_BLOCK_SUBSETS = 500
 MAX_BLOCK_BYTES = 256 * 2**20
 
-# Each block costs a few files and a commit, so the last subsets are not shared out more finely than this.
-_LEAST_BLOCK_SECONDS = 2
+# Each block costs a few files and a commit, so subsets are not shared out more finely than this.
+LEAST_BLOCK_SECONDS = 2
 
 K = TypeVar("K")
 
@@ -83,7 +83,7 @@ class WaitingLine:
         """
         fitting = sorted((shape for shape in self.small if lane.holds(shape)), key=lambda shape: -shape.total.memory)
         share = math.ceil(sum(len(self.small[shape]) for shape in fitting) / lanes)
-        most = min(MAX_BLOCK_SUBSETS, max(share, int(_LEAST_BLOCK_SECONDS / pace) if pace else 0))
+        most = min(MAX_BLOCK_SUBSETS, max(share, int(LEAST_BLOCK_SECONDS / pace) if pace else 0))
         block: list[Waiter] = []
         seconds, size = 0.0, 0
         for waiter in itertools.chain(*(self.small[shape] for shape in fitting)):

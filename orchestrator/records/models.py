@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, Self
 
 from pydantic import Field
@@ -208,7 +208,7 @@ class WinnerRecord(Record, frozen=True):
 
     @property
     def id(self) -> str:
-        return key_of(self.attempt, self.trials, self.final_attempt)[:12]
+        return _model_id(self.attempt, self.trials, self.final_attempt)
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -355,6 +355,11 @@ def commonest_error(trials: list[Trial]) -> Failure | None:
     errors = [trial.error for trial in trials if trial.error]
     counts = Counter(error.cause for error in errors)
     return max(errors, key=lambda error: counts[error.cause], default=None)
+
+
+@lru_cache(4096)
+def _model_id(attempt: str, trials: int, final_attempt: str | None) -> str:
+    return key_of(attempt, trials, final_attempt)[:12]
 
 
 def _day(made: Conclusion | WinnerRecord) -> date:
