@@ -9,7 +9,7 @@ from sweepfleet.cache.sources.base import (
     blaming,
 )
 from sweepfleet.cache.sources.files.source import FilesSource
-from sweepfleet.cache.sources.snowflake import SnowflakeSource
+from sweepfleet.cache.sources.snowflake.source import SnowflakeSource
 from sweepfleet.cache.sources.transfer import columns, fetch
 
 __all__ = [

@@ -22,9 +22,9 @@ from sweepfleet.cache.sources import (
     SourceError,
     columns,
     fetch,
-    snowflake_sessions,
     transfer,
 )
+from sweepfleet.cache.sources.snowflake import sessions
 from sweepfleet.cache.sql import Query
 from tests.sources.reading import pulled, rows
 from tests.support.waiting import wait_until
@@ -301,9 +301,9 @@ def test_a_token_alone_signs_in(warehouse, monkeypatch, tmp_path):
 
 
 def test_a_service_that_stays_busy_is_given_five_tries(warehouse, monkeypatch):
-    monkeypatch.setattr(snowflake_sessions, "_FIRST_PAUSE", 0)
-    if not snowflake_sessions.IS_VERSION_4:
-        monkeypatch.setitem(snowflake_sessions._DEFAULTS, "retry_max_attempts", 1)
+    monkeypatch.setattr(sessions, "_FIRST_PAUSE", 0)
+    if not sessions.IS_VERSION_4:
+        monkeypatch.setitem(sessions._DEFAULTS, "retry_max_attempts", 1)
     warehouse.expire_sessions()
     rows(SOURCE, "select 1")
     warehouse.reset()

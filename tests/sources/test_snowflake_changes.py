@@ -8,7 +8,7 @@ import pytest
 import snowflake.connector
 
 from sweepfleet.cache.sources import SnowflakeSource
-from sweepfleet.cache.sources.snowflake_changes import tables_read
+from sweepfleet.cache.sources.snowflake.changes import tables_read
 from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.preview import preview
 from tests.sources.reading import pulled, rows

@@ -3,7 +3,7 @@ import pickle
 import pytest
 
 from sweepfleet.cache.sources import SnowflakeSource, SourceError
-from sweepfleet.cache.sources.snowflake_login import find_login
+from sweepfleet.cache.sources.snowflake.login import find_login
 from sweepfleet.cache.sql import Query
 
 PROD = '[prod]\naccount = "acme"\nuser = "ann"\npassword = "hunter2"\ndatabase = "db"\nschema = "s"\nrole = "ml"\n'

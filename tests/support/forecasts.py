@@ -2,8 +2,8 @@
 
 import pyarrow.parquet as pq
 
-from sweepfleet.cache.sources import snowflake_sessions
-from sweepfleet.cache.sources.snowflake_login import Login
+from sweepfleet.cache.sources.snowflake import sessions
+from sweepfleet.cache.sources.snowflake.login import Login
 
 
 def read_forecasts(target, warehouse=None):
@@ -21,9 +21,9 @@ def read_forecasts(target, warehouse=None):
 
 
 def _from_table(table, warehouse):
-    session = snowflake_sessions.take(Login("test", warehouse.settings))
+    session = sessions.take(Login("test", warehouse.settings))
     try:
         cursor = session.cursor().execute(f"select * from {table}")
         return [dict(zip((column.name for column in cursor.description), row, strict=True)) for row in cursor]
     finally:
-        snowflake_sessions.discard(session)
+        sessions.discard(session)

@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 from sweepfleet.base.values import key_of, spell
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.sources.base import SourceError, TransientError
-from sweepfleet.cache.sources.snowflake_login import find_login
-from sweepfleet.cache.sources.snowflake_sessions import BadValueError
+from sweepfleet.cache.sources.snowflake.login import find_login
+from sweepfleet.cache.sources.snowflake.sessions import BadValueError
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.forecasts.base import MODEL_ID, RUN_DATE, ChangedError, TargetError
 from sweepfleet.orchestrator.forecasts.casts import JSON

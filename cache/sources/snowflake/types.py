@@ -13,7 +13,7 @@ from snowflake.connector import result_batch
 from snowflake.connector.constants import FIELD_ID_TO_NAME
 
 from sweepfleet.cache.sources.base import TransientError, require_distinct
-from sweepfleet.cache.sources.snowflake_sessions import IS_VERSION_4
+from sweepfleet.cache.sources.snowflake.sessions import IS_VERSION_4
 
 _TYPES = {
     "REAL": pa.float64(),

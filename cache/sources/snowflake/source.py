@@ -24,12 +24,12 @@ class SnowflakeSource:
     dialect: ClassVar[Dialect] = "snowflake"
 
     def identity(self) -> dict[str, str]:
-        from sweepfleet.cache.sources.snowflake_login import find_login
+        from sweepfleet.cache.sources.snowflake.login import find_login
 
         return find_login(self.connection).identity()
 
     def declared_zone(self) -> str:
-        from sweepfleet.cache.sources.snowflake_login import find_login
+        from sweepfleet.cache.sources.snowflake.login import find_login
 
         login = find_login(self.connection)
         user = login.settings.get("user")
@@ -50,18 +50,18 @@ class SnowflakeSource:
     def last_changes(
         self, statements: Sequence[str], tag: Mapping[str, str], cancel: threading.Event
     ) -> list[str | None]:
-        from sweepfleet.cache.sources.snowflake_changes import last_changes
+        from sweepfleet.cache.sources.snowflake.changes import last_changes
 
         return last_changes(self, statements, tag, cancel)
 
     def views(
         self, statements: Sequence[str], tag: Mapping[str, str], cancel: threading.Event
     ) -> list[list[str] | None]:
-        from sweepfleet.cache.sources.snowflake_changes import views
+        from sweepfleet.cache.sources.snowflake.changes import views
 
         return views(self, statements, tag, cancel)
 
     def read(self, query: Query, cancel: threading.Event) -> AbstractContextManager[pa.RecordBatchReader]:
-        from sweepfleet.cache.sources import snowflake_query
+        from sweepfleet.cache.sources.snowflake.query import read
 
-        return snowflake_query.read(self.connection, query, cancel)
+        return read(self.connection, query, cancel)

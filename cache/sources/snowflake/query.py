@@ -16,10 +16,10 @@ import pyarrow as pa
 
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.values import Value
-from sweepfleet.cache.sources import snowflake_sessions as sessions
 from sweepfleet.cache.sources.base import CANCEL_POLL, SourceError, TransientError, raise_if_cancelled
-from sweepfleet.cache.sources.snowflake_login import Login, find_login
-from sweepfleet.cache.sources.snowflake_types import Column, schema_of, to_table
+from sweepfleet.cache.sources.snowflake import sessions
+from sweepfleet.cache.sources.snowflake.login import Login, find_login
+from sweepfleet.cache.sources.snowflake.types import Column, schema_of, to_table
 from sweepfleet.cache.sources.types import conform
 from sweepfleet.cache.sql import Query, bind
 

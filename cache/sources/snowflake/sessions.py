@@ -16,7 +16,7 @@ from snowflake.connector import errors
 
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.sources.base import BadQueryError, LoginRefusedError, SourceError, TransientError
-from sweepfleet.cache.sources.snowflake_login import Login
+from sweepfleet.cache.sources.snowflake.login import Login
 
 # Versions 4 and 5 of the connector share no class for it.
 Session: TypeAlias = Any

@@ -1,0 +1,1 @@
+"""Snowflake as a source, through its Python connector."""
