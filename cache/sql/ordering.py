@@ -71,12 +71,14 @@ def _with_sort_columns(sql: str, dialect: Dialect) -> tuple[str, int | None]:
     if not order or order.find(exp.AggFunc, exp.Query, exp.Columns):
         return sql, None
     names, columns = {name.lower() for name in tree.named_selects}, {each.unalias() for each in tree.selects}
+    # In Snowflake, $2 is the second column of the table, and only the source knows whether that is selected.
+    if exp.Star() not in columns and any(each not in columns for each in order.find_all(exp.Parameter)):
+        return sql, None
     missing = [
         column.sql(dialect)
         for key in order.expressions
         if key.this not in columns and exp.Star() not in columns
-        # In Snowflake, $2 is the second column of the table, and not of the result.
-        for column in key.find_all(exp.Column, exp.Parameter)
+        for column in key.find_all(exp.Column)
         if column not in columns
         and not (column is key.this and not column.args.get("table") and column.name.lower() in names)
     ]

@@ -14,8 +14,10 @@ import pytest
 from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.cache.sources import SnowflakeSource, fetch
 from sweepfleet.cache.sql import Query
+from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets_query import QueriedSubsets
 from tests.sources.reading import pulled, rows
+from tests.support.rows import Pulls
 from tests.support.waiting import wait_until
 
 SOURCE = SnowflakeSource(os.environ.get("SWEEPFLEET_TEST_SNOWFLAKE"))
@@ -61,6 +63,16 @@ def test_a_result_of_many_chunks_arrives_whole_and_in_order():
     written, table = pulled(SOURCE, sql)
     assert table["n"].to_pylist() == list(range(1, 3_000_001))
     assert written.digest != pulled(SOURCE, sql + " desc")[0].digest
+
+
+def test_the_account_takes_the_query_for_many_subsets(tmp_path, caplog):
+    table = "(select column1 as k, column2 as n from values (0, 1), (0, 2), (0, 3), (1, 4))"
+    sql = f"select n, lag(n) over (order by n) as before from {table} where k = :k order by n desc limit 2"
+
+    done = Pulls(Store(str(tmp_path)), SOURCE, sql, [{"k": k} for k in range(12)]).run()
+
+    assert (done.column("before")[:3], done.rows.is_derived) == ([[2, 1], [None], []], True)
+    assert "its own query" not in caplog.text
 
 
 def test_the_time_zone_is_the_session_s():

@@ -7,11 +7,17 @@ import pyarrow.parquet as pq
 import pytest
 import snowflake.connector
 
+from sweepfleet.cache.rows.derive import derive
+from sweepfleet.cache.rows.scan_query import can_be_scanned
 from sweepfleet.cache.sources import SnowflakeSource
 from sweepfleet.cache.sources.snowflake.changes import tables_read
+from sweepfleet.cache.sql import Query
+from sweepfleet.cache.sql.ordering import ordering_of
 from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.preview import preview
+from tests.nights.shop import Shop
 from tests.sources.reading import pulled, rows
+from tests.support.no_cluster import no_cluster
 from tests.support.rows import Pulls
 from tests.support.warehouse import warehouse as start_warehouse
 from tests.support.workspace import Workspace
@@ -48,16 +54,25 @@ def write_fleet(workspace, subsets=SUBSETS, **more):
 
 
 @pytest.mark.parametrize("watermark", [None, "select sum(units) from sales where region = :region"])
-@pytest.mark.parametrize("force", [False, True])
-def test_a_correction_and_a_late_load_reach_the_next_batch(workspace, warehouse, watermark, force):
-    write_fleet(workspace, watermark=watermark)
-    assert night(workspace) == [[9999], [9999]]
+@pytest.mark.parametrize("flags", [(), ("--force",)])
+def test_a_correction_and_a_late_load_reach_the_next_forecast(
+    warehouse, command, tmp_path, monkeypatch, watermark, flags
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "sweepfleet.toml").write_text('[source]\nsnowflake = "test"')
+    shop = Shop(command, watermark=watermark)
 
-    warehouse.execute("update sales set units = 10 where region = 'emea'")
-    assert night(workspace, force=force) == [[10], [10]]
+    def forecast_after(change, *flags):
+        warehouse.execute(change)
+        [subset] = shop.run(6, *flags)["subsets"]
+        return subset["pulled"], shop.units()[6]
 
-    warehouse.execute("insert into sales values ('emea', 11)")
-    assert night(workspace, force=force) == [[10, 11], [10, 11]]
+    sale = "select 'emea' as region, '2026-01-0{}'::date as day, {} as units"
+    with no_cluster():
+        assert forecast_after(f"create or replace table sales as {sale.format(4, 9999)}") == (True, 9999)
+        assert forecast_after("update sales set units = 10", *flags) == (True, 10)
+        assert forecast_after(f"insert into sales {sale.format(5, 11)}", *flags) == (True, 11)
+        assert forecast_after("create or replace table unrelated (n int)", *flags) == (False, 11)
 
 
 def test_one_query_asks_about_every_table_and_only_what_changed_is_pulled(workspace, warehouse):
@@ -164,6 +179,16 @@ def test_sort_columns_are_added_without_breaking_snowflake_s_syntax(warehouse, s
     warehouse.execute(f'{create} as select day, n, e "late", parse_json(v) v from (values {cells}) t(day, n, e, v)')
 
     assert pulled(SnowflakeSource("test"), sql)[1].to_pydict() == {"units": units}
+
+
+def test_an_order_by_a_table_s_numbered_column_is_left_to_the_source():
+    """fakesnow cannot run it."""
+    query = Query("select units from sales where region = :region order by $2", {"region": "emea"})
+
+    ordering = ordering_of(query, "snowflake")
+
+    assert (ordering.query, ordering.by_position, can_be_scanned(query.sql, "snowflake")) == (query, True, False)
+    assert derive(query.sql, "snowflake", (("region", "text"),)) is None
 
 
 def test_fakesnow_with_only_its_login_mended_gives_all_rows_each_time(tmp_path, monkeypatch, no_snowflake_settings):

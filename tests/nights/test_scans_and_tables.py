@@ -1,5 +1,6 @@
 """Many subsets by one query, and further tables, through real batches on files."""
 
+import json
 from collections import Counter
 
 import pyarrow as pa
@@ -12,7 +13,7 @@ from sweepfleet.cache.sources import FilesSource
 from sweepfleet.orchestrator.batch.rows import RowsFinder
 from sweepfleet.orchestrator.preview import preview
 from sweepfleet.orchestrator.records import garbage
-from tests.support.workspace import by_region, statuses
+from tests.support.workspace import Workspace, by_region, statuses
 
 # Only these two have rows, since a subset that is empty needs no lane.
 SALES = {"amer": [1, 2, 3], "emea": [4, 5]}
@@ -60,8 +61,8 @@ def queries(monkeypatch):
 
 
 @pytest.fixture
-def workspace(make_workspace):
-    made = make_workspace()
+def workspace(trials, tmp_path):
+    made = Workspace(tmp_path / "project")
     made.set_sales(SALES)
     return made
 
@@ -116,6 +117,31 @@ def test_a_scan_that_differs_from_the_query_stops_the_batch_and_then_is_not_used
 
     [warning] = workspace.run().warnings
     assert (warning.startswith("`scan` is not used"), workspace.saved("amer")) == (True, "[3, 2, 1]")
+
+
+@pytest.mark.parametrize(
+    ("query", "units"),
+    [
+        ("select units from sales where region = :region and units >= 0", [1, 1, 3]),
+        ("select units from sales where lower(region) = lower(:region)", [-2, 1, 1, 3, 7]),
+        ("select units from sales where region = :region or units = 9", [-2, 1, 1, 3, 9]),
+        ("select distinct units from sales where region = :region", [-2, 1, 3]),
+        ("select units from sales where region = :region order by units desc limit 2", [3, 1]),
+        ("with s as (from sales order by units desc) select units from s where region = :region", [3, 1, 1, -2]),
+        (
+            "select a.units from (select 9 as units) a left join sales b on b.units = a.units and region = :region",
+            [9],
+        ),
+    ],
+)
+def test_a_scan_beside_any_query_leaves_a_subset_the_query_s_rows(workspace, command, query, units):
+    workspace.set_sales({"amer": [1, -2, 3, 1], "AMER": [7], "emea": [9]})
+    write_fleet(workspace, query=query, scan=SCAN)
+
+    command("run", workspace.folder / "fleet.py")
+
+    saved = json.loads(workspace.saved("amer"))
+    assert (saved if "order by" in query else sorted(saved)) == units
 
 
 def test_a_table_with_a_typo_costs_no_scan(workspace, queries):
