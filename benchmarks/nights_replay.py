@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.nights_fleets import HELD_OUT, SPACE, WINDOW, DailyRows
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import Blob
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.fleet.definition import Fleet

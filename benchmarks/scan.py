@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfleet.cache.rows.request import RowsRequest
-from sweepfleet.cache.snapshots import Snapshots
+from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.sources import FilesSource
 from sweepfleet.cache.sql import Query
 from sweepfleet.cache.store import Store

@@ -9,8 +9,8 @@ from typing import Any, Literal
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted
 from sweepfleet.cache import sources
+from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.rows.query_rows import QueryRows
-from sweepfleet.cache.snapshots import Snapshot
 from sweepfleet.cache.store import Blob, DamagedRecordError, is_url
 from sweepfleet.orchestrator.batch.costs import Cost, Costs
 from sweepfleet.orchestrator.batch.spec import BatchSpec

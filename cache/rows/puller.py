@@ -52,7 +52,7 @@ class Puller:
 
     def together(self, subsets: Mapping[str, Keyed], sizes: Mapping[str, int]) -> Generator[Outcomes, None, None]:
         """Pull in the subsets' order, by as few queries as can be. `sizes` has the bytes that some had last time."""
-        ordering = ordering_of(self._request.query_of(next(iter(subsets.values()))), self._access.source.dialect)
+        ordering = ordering_of(self._request.query_like(next(iter(subsets.values()))), self._access.source.dialect)
         left, failure = dict(subsets), None
         for group in grouped(ordering.query, self._access.source.dialect, subsets):
             try:

@@ -41,5 +41,9 @@ class RowsRequest:
         query = self.query
         return Query(sql or query.sql, {**query.values, **subset.values}, {**query.tag, "subset": subset.label})
 
+    def query_like(self, subset: Keyed) -> Query:
+        """Give a subset's query as a model for many, without its name in the tag."""
+        return replace(self.query_of(subset), tag=self.query.tag)
+
     def with_sql(self, sql: str) -> Query:
         return replace(self.query, sql=sql)

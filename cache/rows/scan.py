@@ -44,7 +44,7 @@ class Scan:
     def pull(self, subsets: Mapping[str, Keyed]) -> Generator[Outcomes, None, None]:
         """Raises ScanMismatchError before it gives any rows."""
         access, first = self._access, next(iter(subsets.values()))
-        ordering = ordering_of(self._request.query_of(first), access.source.dialect)
+        ordering = ordering_of(self._request.query_like(first), access.source.dialect)
         with blaming(f"`{self._name}`"):
             given = access.columns(self._query)
         reading = ScanQuery(self._name, given, access.columns(ordering.query), ordering, access.source.dialect)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 
 from sweepfleet.base.errors import CancelledError
-from sweepfleet.cache.snapshots import Snapshots
+from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.early_imports import importing_early

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from sweepfleet.cache.snapshots import Snapshots
+from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.sources import LoginRefusedError, SourceError
 from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.rows import RowsFinder

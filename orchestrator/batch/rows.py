@@ -6,7 +6,7 @@ from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.rows.index import Pull
 from sweepfleet.cache.rows.query_rows import QueryRows
 from sweepfleet.cache.rows.request import RowsRequest
-from sweepfleet.cache.snapshots import Snapshots
+from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.policy.stored import ChosenRows

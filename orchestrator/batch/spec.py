@@ -10,7 +10,8 @@ from typing import Any
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.values import Value, key_of
-from sweepfleet.cache.snapshots import Snapshot, Snapshots
+from sweepfleet.cache.rows.index import Snapshot
+from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.sql import Query, parameters
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch.params import BatchParams

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.leases import Lease
-from sweepfleet.cache.snapshots import Snapshots
+from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.batch.costs import Cost, largest_first
 from sweepfleet.orchestrator.batch.rows import RowsFinder

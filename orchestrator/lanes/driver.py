@@ -15,7 +15,7 @@ from typing import Any
 import ray
 
 from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_if_unused
-from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes import staging

@@ -9,7 +9,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
-from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.orchestrator.capacity import LanePermit, Reservation
 from sweepfleet.orchestrator.lanes.driver import Driver
 from sweepfleet.orchestrator.lanes.environment import DRIVER_ENVIRONMENT, WITHOUT_TASK_EVENTS

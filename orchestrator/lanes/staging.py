@@ -11,7 +11,7 @@ from sweepfleet.base.values import Value
 from sweepfleet.cache import mapped, prepared
 from sweepfleet.cache.data import WORTH_MAPPING, Data, Saving, Staged
 from sweepfleet.cache.node_cache import NodeCache
-from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.host import UserCode

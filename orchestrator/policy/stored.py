@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.orchestrator.records.models import Conclusion, RefitBasis, Serving, SubsetOutcome, WinnerRecord
 
 # The parts of a sweep's key whose change calls only for a refit.

@@ -13,7 +13,7 @@ from datetime import date, timedelta
 import sweepfleet as sf
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.sources import UnreachableError
 from sweepfleet.cache.store import Blob, DamagedRecordError, StoreError
 from sweepfleet.orchestrator.batch import messages as m

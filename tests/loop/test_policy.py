@@ -8,7 +8,7 @@ import pytest
 
 import sweepfleet as sf
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.snapshots import Snapshot
+from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import Blob
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
 from sweepfleet.orchestrator.policy.training import Compare, Run, decide, first_attempt

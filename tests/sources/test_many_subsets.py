@@ -137,11 +137,12 @@ def test_the_source_s_collation_decides_which_rows_a_key_has(store, tmp_path, sc
 
 def test_a_thousand_small_subsets_take_three_queries_and_two_files_and_then_none(store, tmp_path):
     load(tmp_path, 5_000, k=np.arange(5_000) % 1_000)
-    source, subsets = Watched(tmp_path), [{"k": k} for k in range(1_000)]
+    source, subsets, tags = Watched(tmp_path), [{"k": k} for k in range(1_000)], []
 
+    source.before_reading = lambda query: tags.append(query.tag)
     first = Pulls(store, source, QUERY, subsets, scan="select error('it is not used')").run()
     assert (len(source.queries), len(store.walk("snapshots")), all(first.pulled)) == (3, 2, True)
-    assert first.column("n")[7] == [7, 1007, 2007, 3007, 4007]
+    assert (first.column("n")[7], tags) == ([7, 1007, 2007, 3007, 4007], [{}] * 3)
 
     again = Pulls(store, source, QUERY, subsets).run()
     assert (len(source.queries), len(store.walk("snapshots")), again.snapshots) == (3, 2, first.snapshots)
@@ -210,7 +211,7 @@ def scanned(store, source, sql=UNDERIVED, scan=SCAN, subsets=SUBSETS, **how):
         done = Pulls(store, source, sql, subsets, scan=scan, **how).run()
     finally:
         source.before_reading = watch
-    return done, [query.values["k"] for query in asked if not query.sql.endswith("limit 0")]
+    return done, [query.values["k"] for query in asked]
 
 
 def test_a_scan_serves_after_it_has_agreed_on_each_subset_and_on_a_new_sample(store, source):

@@ -9,7 +9,7 @@ from datetime import date
 import pyarrow.parquet as pq
 
 from sweepfleet.cache.rows.request import RowsRequest
-from sweepfleet.cache.snapshots import Snapshots
+from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.sources import FilesSource
 from sweepfleet.cache.sql import Query
 from sweepfleet.orchestrator.fleet.subsets import Subset

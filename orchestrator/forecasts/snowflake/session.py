@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import tenacity
 
-from sweepfleet.cache.sources import snowflake_sessions as sessions
 from sweepfleet.cache.sources.base import CANCEL_POLL, SourceError, TransientError, raise_if_cancelled
-from sweepfleet.cache.sources.snowflake_login import find_login
+from sweepfleet.cache.sources.snowflake import sessions
+from sweepfleet.cache.sources.snowflake.login import find_login
 from sweepfleet.orchestrator.forecasts.base import TargetError
 from sweepfleet.orchestrator.forecasts.snowflake.sql import quoted
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 
 import pyarrow as pa
 
-from sweepfleet.cache.sources.snowflake_types import exact_type
+from sweepfleet.cache.sources.snowflake.types import exact_type
 from sweepfleet.orchestrator.forecasts.base import TargetError
 from sweepfleet.orchestrator.forecasts.casts import widest
 from sweepfleet.orchestrator.forecasts.columns import Columns

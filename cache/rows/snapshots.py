@@ -4,11 +4,8 @@ import threading
 from collections.abc import Sequence
 
 from sweepfleet.cache.rows.access import SourceAccess
-from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.rows.query_rows import QueryRows
 from sweepfleet.cache.rows.request import Keyed, RowsRequest
-
-__all__ = ["Snapshot", "Snapshots"]
 
 
 class Snapshots(SourceAccess):
