@@ -12,7 +12,7 @@ from sweepfleet.cache import sources
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.rows.query_rows import QueryRows
 from sweepfleet.cache.store import Blob, DamagedRecordError, is_url
-from sweepfleet.orchestrator.batch.costs import Cost, Costs
+from sweepfleet.orchestrator.batch.costs import Costs
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for, node_types, plan, this_machine
@@ -93,15 +93,15 @@ def preview(spec: BatchSpec) -> Preview:
     subsets = spec.list_subsets(lambda query, rows: sources.fetch(spec.source, query, never, max_rows=rows))
     reader = SubsetReader(spec, spec.snapshots_here(read_only=True), subsets)
     planned = [_plan_subset(reader, subset) for subset in subsets]
-    costs = Costs.of(reader.winners.values())
+    costs = Costs.of(reader.costs.values())
 
     def fit(data_bytes: int) -> tuple[LaneShape, Plan]:
         shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=costs.peak_memory(data_bytes))
         return shape, plan(shape, types, max_sweeps=limits.sweeps, max_nodes=limits.nodes)
 
     def seconds_per_trial(each: PlannedSubset) -> float:
-        own = reader.winners.get(each.subset.id)
-        return Cost.of(own).seconds_per_trial if own else costs.seconds_per_trial(each.data_bytes) or 0
+        own = reader.costs.get(each.subset.id)
+        return own.seconds_per_trial if own else costs.seconds_per_trial(each.data_bytes) or 0
 
     sizes = [each.data_bytes for each in planned if each.data_bytes is not None]
     shape, typical = fit(statistics.median_low(sizes or [0]))
@@ -112,7 +112,7 @@ def preview(spec: BatchSpec) -> Preview:
     if (largest := fit(max(sizes, default=0))[1]).concurrent_sweeps < typical.concurrent_sweeps:
         notes.append(f"The largest subset needs more memory: {largest.concurrent_sweeps} of its size run at once.")
     found = Preview(fleet.name, shape, typical, planned, notes, [*spec.warnings, *filter(None, [spec.doubt])])
-    if not reader.winners:
+    if not reader.costs:
         return found
 
     tonight = [seconds_per_trial(each) * _rounds(fleet, each.trials) for each in planned if each.work]
@@ -190,7 +190,7 @@ def _planned(spec: BatchSpec, subset: Subset, stored: StoredSubset) -> PlannedSu
 
 def _planned_before_its_pull(reader: SubsetReader, subset: Subset, *, is_pulled: bool) -> PlannedSubset:
     """Nobody knows the rows yet, so plan for new ones."""
-    spec, winner = reader.spec, reader.winners.get(subset.id)
+    spec, winner = reader.spec, reader.winner(subset.id)
     latest = reader.rows.own(subset).stored(subset)
     tables = reader.rows.tables(subset)
     size = winner.data_bytes if winner else None

@@ -14,7 +14,6 @@ from sweepfleet.orchestrator.batch import messages as m
 from sweepfleet.orchestrator.batch.early_imports import importing_early
 from sweepfleet.orchestrator.batch.finder import Finder
 from sweepfleet.orchestrator.batch.forecast_writer import ForecastWriter, open_writer
-from sweepfleet.orchestrator.batch.history import SweepHistory
 from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor
 from sweepfleet.orchestrator.batch.lane_tasks import lane_config
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
@@ -104,7 +103,7 @@ class Batch(RunningBatch):
         reader = SubsetReader(spec, snapshots, subsets)
         finder = stack.enter_context(closing(Finder(reader, snapshots, subsets, tell)))
         publisher = stack.enter_context(closing(Publisher(self._shown, reader, tell)))
-        lanes = LaneExecutor(config, cluster, reader, SweepHistory(spec, reader.winners), tell)
+        lanes = LaneExecutor(config, cluster, reader, tell)
         stack.callback(lanes.close)
         stack.callback(self._abort.set)
 
@@ -120,5 +119,5 @@ class Batch(RunningBatch):
                 case _:
                     lanes.execute(command)
 
-        state, commands = begin(rules, subsets, reader.winners, time.time())
+        state, commands = begin(rules, subsets, reader.costs, time.time())
         self._loop(state.warn(spec.warnings), commands, execute)

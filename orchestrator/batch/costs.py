@@ -13,19 +13,22 @@ _NEIGHBOURS = 3
 _MOSTLY_LIBRARIES = 500_000_000
 
 
-def largest_first(winners: Mapping[str, WinnerRecord]) -> Callable[[Subset], int]:
-    """Give the order of pulls: those that were large last time come first, since they are to start first."""
-    return lambda subset: -winner.data_bytes if (winner := winners.get(subset.id)) else 0
-
-
 class Cost(NamedTuple):
+    """What a subset's winner took, and when."""
+
     data_bytes: int
     peak_memory: int
     seconds_per_trial: float
+    time: float
 
     @classmethod
     def of(cls, winner: WinnerRecord) -> "Cost":
-        return cls(winner.data_bytes, winner.peak_memory, winner.trial_seconds / winner.trials)
+        return cls(winner.data_bytes, winner.peak_memory, winner.trial_seconds / winner.trials, winner.time)
+
+
+def largest_first(costs: Mapping[str, Cost]) -> Callable[[Subset], int]:
+    """Give the order of pulls: those that were large last time come first, since they are to start first."""
+    return lambda subset: -cost.data_bytes if (cost := costs.get(subset.id)) else 0
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,8 @@ class Costs:
     by_size: tuple[Cost, ...] = ()
 
     @classmethod
-    def of(cls, winners: Iterable[WinnerRecord]) -> "Costs":
-        return cls(tuple(sorted(map(Cost.of, winners))))
+    def of(cls, costs: Iterable[Cost]) -> "Costs":
+        return cls(tuple(sorted(costs)))
 
     def plus(self, winner: WinnerRecord) -> "Costs":
         at = bisect.bisect(self.by_size, cost := Cost.of(winner))

@@ -1,12 +1,12 @@
 """The fleet's earlier sweeps, from which a new one takes its warm starts."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.batch.spec import BatchSpec
+from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, Trial, WinnerRecord
@@ -14,13 +14,11 @@ from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, T
 _SIBLINGS = 64
 
 
-class SweepHistory:
-    """`winners` are by subset id. Lanes use it side by side."""
+class WarmStarts:
+    """Lanes use it side by side."""
 
-    def __init__(self, spec: BatchSpec, winners: Mapping[str, WinnerRecord]) -> None:
-        self._spec, self._lock = spec, threading.Lock()
-        scoring = (spec.fleet.metric, spec.fleet.mode)
-        self._winners = {subset: each for subset, each in winners.items() if (each.metric, each.mode) == scoring}
+    def __init__(self, reader: SubsetReader) -> None:
+        self._reader, self._spec, self._lock = reader, reader.spec, threading.Lock()
         self._siblings: dict[str, search.PastSweep] | None = None
 
     def add(self, subset: Subset, conclusion: Conclusion) -> None:
@@ -37,7 +35,7 @@ class SweepHistory:
         spec, fleet = self._spec, self._spec.fleet
         if not fleet.warm_start:
             return []
-        own = [winner.sweep] if (winner := self._winners.get(subset.id)) else []
+        own = list(self._sweeps_of([subset.id]).values())
         with self._lock:
             siblings = [sweep for other, sweep in reversed(self._recent().items()) if other != subset.id]
         earlier = [_past_sweep(each.trials) for each in spec.records.conclusions(own).values()]
@@ -54,6 +52,12 @@ class SweepHistory:
         )
         return [StoredProposal(point=proposal.point, origin=proposal.origin) for proposal in proposals]
 
+    def _sweeps_of(self, subsets: Sequence[str]) -> dict[str, WinnerRecord]:
+        """Give the sweeps behind these subsets' winners, if they were scored as the fleet now scores."""
+        scoring, winners = (self._spec.fleet.metric, self._spec.fleet.mode), map(self._reader.winner, subsets)
+        found = zip(subsets, winners, strict=True)
+        return {subset: each.sweep for subset, each in found if each and (each.metric, each.mode) == scoring}
+
     def _left_behind(self, folder: str | None) -> list[search.PastSweep]:
         attempt, fleet = Attempt(self._spec.store, folder or ""), self._spec.fleet
         with suppress(DamagedRecordError):
@@ -65,8 +69,8 @@ class SweepHistory:
     def _recent(self) -> dict[str, search.PastSweep]:
         """Oldest first. They are read only once a sweep runs, so a batch with nothing to do does not pay for them."""
         if self._siblings is None:
-            newest = sorted(self._winners.items(), key=lambda entry: entry[1].time)[-_SIBLINGS:]
-            recent = [(subset, winner.sweep) for subset, winner in newest]
+            costs = self._reader.costs
+            recent = self._sweeps_of(sorted(costs, key=lambda subset: costs[subset].time)[-_SIBLINGS:]).items()
             found = self._spec.records.conclusions([winner for _, winner in recent])
             self._siblings = {
                 subset: _past_sweep(found[winner.attempt].trials)

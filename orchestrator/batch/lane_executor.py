@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.history import SweepHistory
+from sweepfleet.orchestrator.batch.history import WarmStarts
 from sweepfleet.orchestrator.batch.lane_tasks import prepared_key, visit_of
 from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, LocalDispatcher
@@ -23,11 +23,9 @@ _WORTH_PREFETCHING = 256 * 2**10
 
 
 class LaneExecutor:
-    def __init__(
-        self, config: LaneConfig, cluster: Cluster, reader: SubsetReader, history: SweepHistory, tell: m.Listener
-    ) -> None:
+    def __init__(self, config: LaneConfig, cluster: Cluster, reader: SubsetReader, tell: m.Listener) -> None:
         self._config, self._cluster, self._reader, self._spec = config, cluster, reader, reader.spec
-        self._history, self._tell = history, tell
+        self._warm_starts, self._tell = WarmStarts(reader), tell
         self._dispatcher: DispatcherLine | None = None
         self._lanes: dict[str, Lane] = {}
         self._threads: list[threading.Thread] = []
@@ -95,13 +93,15 @@ class LaneExecutor:
                 visit.scored = Attempt(self._spec.store, work.run.attempt).count_scored()
             for run, value in visit.tasks:
                 if run.task == "sweep" and isinstance(value, Conclusion):
-                    self._history.add(work.subset, value)
+                    self._warm_starts.add(work.subset, value)
         return m.BlockEnded(command.lane, result)
 
     def _begin_sweep(self, subset: Subset, run: Run, seed: int) -> list[StoredProposal]:
         """Give its warm starts."""
         opening, unfinished = Attempt(self._spec.store, run.attempt).opening(), self._reader.unfinished
-        starts = opening.starts if opening else self._history.starts(subset, seed, unfinished.attempts.get(subset.id))
+        starts = (
+            opening.starts if opening else self._warm_starts.starts(subset, seed, unfinished.attempts.get(subset.id))
+        )
         if not self._spec.request.no_promote:
             unfinished.begin(subset.id, run.attempt)
         return starts

@@ -9,21 +9,20 @@ from sweepfleet.base.frozen import replace
 from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.batch import forecast_steps, lane_steps, queues, subset_steps, training_steps
 from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.costs import Costs, largest_first
+from sweepfleet.orchestrator.batch.costs import Cost, Costs, largest_first
 from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult
-from sweepfleet.orchestrator.records.models import WinnerRecord
 
 
 def begin(
-    rules: BatchRules, subsets: Sequence[Subset], winners: Mapping[str, WinnerRecord], now: float
+    rules: BatchRules, subsets: Sequence[Subset], known: Mapping[str, Cost], now: float
 ) -> tuple[LoopState, tuple[m.Command, ...]]:
-    """`winners` are the fleet's current ones, by subset id."""
+    """`known` is what the fleet's subsets took last time, by their ids."""
     works = {position: Work(position, subset, rules.trains) for position, subset in enumerate(subsets)}
-    costs, turn = Costs.of(winners.values()), largest_first(winners)
+    costs, turn = Costs.of(known.values()), largest_first(known)
     peak = max((cost.peak_memory for cost in costs.by_size), default=0)
     state = LoopState(rules, now, costs, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak)
     return state, tuple(map(m.LookUp, sorted(works.values(), key=lambda work: turn(work.subset))))

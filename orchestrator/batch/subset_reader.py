@@ -34,17 +34,22 @@ _FAULTS_IN_BLOCKS = 2
 
 
 class SubsetReader:
-    """`subsets` are the batch's. `winners` are the fleet's as it began, by subset id."""
+    """`subsets` are the batch's. `costs` are those of the fleet's winners as it began, by subset id."""
 
     def __init__(self, spec: BatchSpec, snapshots: Snapshots, subsets: Sequence[Subset] = ()) -> None:
         self.spec, self._token = spec, uuid.uuid4().hex[:12]
-        self.winners = {subset: each.winner for subset, each in spec.records.outcomes().items() if each.winner}
-        subsets = sorted(subsets, key=largest_first(self.winners))
-        sizes = [winner.data_bytes if (winner := self.winners.get(subset.id)) else None for subset in subsets]
+        spec.records.catch_up()
+        winners = ((subset, self.winner(subset)) for subset in list(spec.records.journal.latest))
+        self.costs = {subset: Cost.of(winner) for subset, winner in winners if winner}
+        subsets = sorted(subsets, key=largest_first(self.costs))
+        sizes = [cost.data_bytes if (cost := self.costs.get(subset.id)) else None for subset in subsets]
         self.rows = RowsFinder(spec, snapshots, subsets, sizes)
         self.unfinished = UnfinishedSweeps(spec.store, spec.records.folder)
         # A lease remembers how long its holder has been silent, so those that others hold are kept.
         self._watched: dict[str, Lease] = {}
+
+    def winner(self, subset: str) -> WinnerRecord | None:
+        return outcome.winner if (outcome := self.spec.records.latest(subset)) else None
 
     def read(self, subset: Subset, rows: ChosenRows, *, among_worst: bool | None = None) -> StoredSubset:
         return self._with_folders(Training(self._from_history(subset, rows, may_be_small=True), 1, among_worst))

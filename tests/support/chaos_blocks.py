@@ -169,7 +169,9 @@ def _check(target, tonight, is_new):
         rows = list(dict.fromkeys((entry.winner.id, entry.winner.parts["rows"]) for entry in history))
         assert len({digest for _, digest in rows}) == len(rows), "One night's rows gave two models."
         with tempfile.TemporaryDirectory() as folder:
-            whose, units = (fetch_model(records.store, history[-1].serving.model, Path(folder)).path / "model").read_text().split()
+            whose, units = (
+                (fetch_model(records.store, history[-1].serving.model, Path(folder)).path / "model").read_text().split()
+            )
         assert (int(whose), int(units)) == (store, tonight or int(units))
 
     forecasts = defaultdict(list)
