@@ -1,6 +1,7 @@
 """The long chaos run: kills at random on three nodes, on a folder and on S3, then a full disk and damaged records.
 
-Last come the kills of a predict batch, which `python -m benchmarks.chaos_forecasts` runs alone.
+Last come the kills of a predict batch, which `python -m benchmarks.chaos_forecasts` runs alone, and those of racing
+batches of blocks, which `python -m benchmarks.chaos_blocks` does.
 A broken promise is an error.
 """
 
@@ -34,6 +35,7 @@ def main() -> None:
     subprocess.run(["unshare", "--map-root-user", "--mount", *damage], check=True)
     forecasts = [sys.executable, "-m", "benchmarks.chaos_forecasts", "--kills", str(options.kills)]
     subprocess.run([*forecasts, "--seed", str(options.seed)], check=True)
+    subprocess.run([sys.executable, "-m", "benchmarks.chaos_blocks", "--seed", str(options.seed)], check=True)
 
 
 if __name__ == "__main__":

@@ -10,19 +10,19 @@ from dataclasses import replace
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.store import StoreError
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.early_imports import importing_early
-from sweepfleet.orchestrator.batch.finder import Finder
-from sweepfleet.orchestrator.batch.forecast_writer import ForecastWriter, open_writer
-from sweepfleet.orchestrator.batch.lane_executor import LaneExecutor
-from sweepfleet.orchestrator.batch.lane_tasks import lane_config
+from sweepfleet.orchestrator.batch.executors.early_imports import importing_early
+from sweepfleet.orchestrator.batch.executors.finder import Finder
+from sweepfleet.orchestrator.batch.executors.forecast_writer import ForecastWriter, open_writer
+from sweepfleet.orchestrator.batch.executors.lane_executor import LaneExecutor
+from sweepfleet.orchestrator.batch.executors.lane_messages import lane_config
+from sweepfleet.orchestrator.batch.executors.publisher import Publisher
+from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
+from sweepfleet.orchestrator.batch.loop.step import begin, step
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
-from sweepfleet.orchestrator.batch.publisher import Publisher
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
-from sweepfleet.orchestrator.batch.step import begin, step
-from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.records.batches import BatchState

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 
 from sweepfleet.base.background import in_background
 from sweepfleet.cache.store import StoreError
-from sweepfleet.orchestrator.batch.state import LoopState
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.loop.state import LoopState
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.records.batches import BatchState, SubsetState
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 

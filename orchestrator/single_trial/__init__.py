@@ -12,7 +12,7 @@ from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.model import Model
 from sweepfleet.cache.node_cache import NodeCache, node_folder
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.batch.rows import RowsFinder
+from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.fleet.definition import Fleet

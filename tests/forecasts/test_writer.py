@@ -10,8 +10,8 @@ import pytest
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.store import Store
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.forecast_writer import open_writer
+from sweepfleet.orchestrator.batch.executors.forecast_writer import open_writer
+from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from tests.forecasts.places import DAY

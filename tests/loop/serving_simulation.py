@@ -11,7 +11,7 @@ from itertools import pairwise
 from greenlet import getcurrent, greenlet
 
 from sweepfleet.cache.store import StoreError
-from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.messages import Forecasted, ForecastRows
 from sweepfleet.orchestrator.policy.forecasting import ToForecast, model_for

@@ -16,10 +16,10 @@ from sweepfleet.base.values import key_of
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.sources import UnreachableError
 from sweepfleet.cache.store import Blob, DamagedRecordError, StoreError
-from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.state import BatchRules
+from sweepfleet.orchestrator.batch.loop.step import begin, step
 from sweepfleet.orchestrator.batch.progress import progress_of
-from sweepfleet.orchestrator.batch.state import BatchRules
-from sweepfleet.orchestrator.batch.step import begin, step
 from sweepfleet.orchestrator.capacity import Amount, Grant
 from sweepfleet.orchestrator.capacity.admission import decide
 from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest

@@ -6,8 +6,8 @@ from dataclasses import fields
 
 import pytest
 
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch import state, waiting
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop import state, waiting
 from tests.loop.serving_simulation import ServingOdds, ServingWorld
 from tests.loop.simulation import Odds
 

@@ -7,8 +7,8 @@ from dataclasses import fields
 import pytest
 
 from sweepfleet.cache.sources import SourceError
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.step import step
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.step import step
 from sweepfleet.orchestrator.capacity import Grant
 from tests.loop.simulation import Odds, World
 

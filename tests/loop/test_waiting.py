@@ -1,4 +1,4 @@
-from sweepfleet.orchestrator.batch.waiting import Waiter, WaitingLine
+from sweepfleet.orchestrator.batch.loop.waiting import Waiter, WaitingLine
 from tests.capacity.helpers import GB, shape
 
 

@@ -10,7 +10,7 @@ import pytest
 from sweepfleet import SweepfleetError
 from sweepfleet.cache.rows.scan_query import ScanMismatchError
 from sweepfleet.cache.sources import FilesSource
-from sweepfleet.orchestrator.batch.rows import RowsFinder
+from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
 from sweepfleet.orchestrator.preview import preview
 from sweepfleet.orchestrator.records import garbage
 from tests.support.workspace import Workspace, by_region, statuses

@@ -13,7 +13,7 @@ from sweepfleet.cache.sources import SnowflakeSource
 from sweepfleet.cache.sources.snowflake.changes import tables_read
 from sweepfleet.cache.sql import Query
 from sweepfleet.cache.sql.ordering import ordering_of
-from sweepfleet.orchestrator.batch.rows import RowsFinder
+from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
 from sweepfleet.orchestrator.preview import preview
 from tests.nights.shop import Shop
 from tests.sources.reading import pulled, rows

@@ -27,7 +27,7 @@ import tests.support.isolation  # noqa: F401
 from sweepfleet.cache.log import Log
 from sweepfleet.cache.store import Store
 from sweepfleet.cli import main
-from sweepfleet.orchestrator.batch import lane_steps, waiting
+from sweepfleet.orchestrator.batch.loop import lane_steps, waiting
 from sweepfleet.orchestrator.forecasts.parquet.target import ParquetTarget
 from sweepfleet.orchestrator.records import garbage, journal
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
@@ -169,9 +169,8 @@ def _check(target, tonight, is_new):
         rows = list(dict.fromkeys((entry.winner.id, entry.winner.parts["rows"]) for entry in history))
         assert len({digest for _, digest in rows}) == len(rows), "One night's rows gave two models."
         with tempfile.TemporaryDirectory() as folder:
-            whose, units = (
-                (fetch_model(records.store, history[-1].serving.model, Path(folder)).path / "model").read_text().split()
-            )
+            model = fetch_model(records.store, history[-1].serving.model, Path(folder))
+            whose, units = (model.path / "model").read_text().split()
         assert (int(whose), int(units)) == (store, tonight or int(units))
 
     forecasts = defaultdict(list)

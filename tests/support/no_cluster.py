@@ -21,7 +21,8 @@ from sweepfleet.base.values import to_json
 from sweepfleet.cache.data import Data
 from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import StoreError
-from sweepfleet.orchestrator.batch import batch, lane_executor
+from sweepfleet.orchestrator.batch import batch
+from sweepfleet.orchestrator.batch.executors import lane_executor
 from sweepfleet.orchestrator.capacity import Amount
 from sweepfleet.orchestrator.capacity.admission import decide
 from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest

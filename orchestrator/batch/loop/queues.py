@@ -3,11 +3,11 @@
 import dataclasses
 
 from sweepfleet.base.frozen import replace
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.costs import Cost
-from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
-from sweepfleet.orchestrator.batch.waiting import Waiter, WaitingLine
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.costs import Cost
+from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
+from sweepfleet.orchestrator.batch.loop.waiting import Waiter, WaitingLine
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.capacity import LaneShape, NeverFitsError, lane_for
 from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.policy.stored import SMALL_BYTES

@@ -3,9 +3,9 @@
 from sweepfleet.base.frozen import replace
 from sweepfleet.cache.sources import LoginRefusedError, SourceError
 from sweepfleet.cache.store import DamagedRecordError
-from sweepfleet.orchestrator.batch import forecast_steps, giving_up, queues, training_steps
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.state import LoopState
+from sweepfleet.orchestrator.batch.loop import forecast_steps, giving_up, queues, training_steps
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.lanes.faults import SKIP
 from sweepfleet.orchestrator.lanes.messages import VisitResult

@@ -3,10 +3,10 @@
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.frozen import replace
 from sweepfleet.cache.sources import BadQueryError, SourceError, UnreachableError
-from sweepfleet.orchestrator.batch import forecast_steps, queues
-from sweepfleet.orchestrator.batch.state import LoopState
-from sweepfleet.orchestrator.batch.waiting import Waiter
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.loop import forecast_steps, queues
+from sweepfleet.orchestrator.batch.loop.state import LoopState
+from sweepfleet.orchestrator.batch.loop.waiting import Waiter
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC
 from sweepfleet.orchestrator.records.failures import by_cause
 from sweepfleet.orchestrator.records.models import Failure

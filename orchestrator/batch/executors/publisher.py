@@ -5,9 +5,9 @@ import threading
 import time
 from collections.abc import Sequence
 
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.records.batches import BatchState
 from sweepfleet.orchestrator.records.models import Skipped
 from sweepfleet.orchestrator.records.outcomes import News, ServingChangedError, SupersededError

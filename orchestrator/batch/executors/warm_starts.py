@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator import search
-from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.records.attempts import Attempt
 from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, Trial, WinnerRecord

@@ -1,9 +1,9 @@
 """A subset's forecast, once its training has ended. Usually the visit that trained it has made the forecast too."""
 
 from sweepfleet.base.frozen import replace
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch import queues
-from sweepfleet.orchestrator.batch.state import LoopState
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop import queues
+from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.policy.forecasting import NO_MODEL, model_for, needs_the_past
 from sweepfleet.orchestrator.records.batches import ForecastState
 from sweepfleet.orchestrator.records.models import Failure

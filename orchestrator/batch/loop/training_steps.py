@@ -4,10 +4,10 @@ from rpds import HashTrieMap
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.units import counted
-from sweepfleet.orchestrator.batch import giving_up, queues
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.state import LoopState
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.loop import giving_up, queues
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.state import LoopState
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.lanes.messages import OVERDUE_SECONDS, VisitResult
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL
 from sweepfleet.orchestrator.policy.training import Compare, Finish, Run

@@ -3,10 +3,10 @@
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.units import format_duration
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.queues import room_to_grow
-from sweepfleet.orchestrator.batch.state import BatchLane, LoopState
-from sweepfleet.orchestrator.batch.waiting import LEAST_BLOCK_SECONDS, MAX_BLOCK_SUBSETS, Waiter, WaitingLine
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.queues import room_to_grow
+from sweepfleet.orchestrator.batch.loop.state import BatchLane, LoopState
+from sweepfleet.orchestrator.batch.loop.waiting import LEAST_BLOCK_SECONDS, MAX_BLOCK_SUBSETS, Waiter, WaitingLine
 from sweepfleet.orchestrator.capacity import Grant, HeldLane, LaneRequest
 from sweepfleet.orchestrator.lanes.messages import BlockResult
 from sweepfleet.orchestrator.records.batches import LaneState, Span

@@ -12,10 +12,10 @@ from typing import Any, Literal
 from rpds import HashTrieMap, Queue
 
 from sweepfleet.base.frozen import replace
-from sweepfleet.orchestrator.batch.costs import Costs
-from sweepfleet.orchestrator.batch.messages import Command
-from sweepfleet.orchestrator.batch.waiting import WaitingLine
-from sweepfleet.orchestrator.batch.work import Stage, Work
+from sweepfleet.orchestrator.batch.loop.costs import Costs
+from sweepfleet.orchestrator.batch.loop.messages import Command
+from sweepfleet.orchestrator.batch.loop.waiting import WaitingLine
+from sweepfleet.orchestrator.batch.loop.work import Stage, Work
 from sweepfleet.orchestrator.capacity import LanePermit, NodeType
 from sweepfleet.orchestrator.fleet.resources import Resources
 from sweepfleet.orchestrator.fleet.settings import Limits

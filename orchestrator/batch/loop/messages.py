@@ -6,7 +6,7 @@ Every command ends in exactly one of the events that its docstring names, or in 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.capacity import Grant, LanePermit, LaneRequest
 from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.messages import BlockResult, ForecastRows

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager, suppress
 import pyarrow as pa
 
 from sweepfleet.cache.store import DamagedRecordError
-from sweepfleet.orchestrator.batch import messages as m
+from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.forecasts import Author, Forecast, Labels, Target, open_target

@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.history import WarmStarts
-from sweepfleet.orchestrator.batch.lane_tasks import prepared_key, visit_of
-from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.executors.lane_messages import prepared_key, visit_of
+from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.executors.warm_starts import WarmStarts
+from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, LocalDispatcher
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.fleet.subsets import Subset

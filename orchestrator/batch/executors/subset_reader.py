@@ -8,10 +8,10 @@ from sweepfleet.base.values import key_of
 from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.store import DamagedRecordError
-from sweepfleet.orchestrator.batch.costs import Cost, largest_first
-from sweepfleet.orchestrator.batch.rows import RowsFinder
+from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
+from sweepfleet.orchestrator.batch.loop.costs import Cost, largest_first
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.policy.stored import (
     NIGHTLY_PARTS,

@@ -7,11 +7,11 @@ from rpds import HashTrieMap
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.frozen import replace
 from sweepfleet.cache.store import DiskFullError
-from sweepfleet.orchestrator.batch import forecast_steps, lane_steps, queues, subset_steps, training_steps
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.costs import Cost, Costs, largest_first
-from sweepfleet.orchestrator.batch.state import BatchRules, LoopState
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.loop import forecast_steps, lane_steps, queues, subset_steps, training_steps
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.costs import Cost, Costs, largest_first
+from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from sweepfleet.base.units import parse_duration
 from sweepfleet.base.values import key_of
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.batch.work import Work
 from sweepfleet.orchestrator.fleet.definition import prepare_limit
 from sweepfleet.orchestrator.lanes import shipping
 from sweepfleet.orchestrator.lanes.messages import LaneConfig, SweepSettings, Visit

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.sources import LoginRefusedError, SourceError
-from sweepfleet.orchestrator.batch import messages as m
-from sweepfleet.orchestrator.batch.rows import RowsFinder
-from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
-from sweepfleet.orchestrator.batch.unlisted import UnlistedSubsets
-from sweepfleet.orchestrator.batch.work import Work
+from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
+from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.executors.unlisted import UnlistedSubsets
+from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.policy.forecasting import Past, ToForecast, needs_the_past
 from sweepfleet.orchestrator.policy.stored import ChosenRows

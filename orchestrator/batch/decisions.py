@@ -1,3 +1,0 @@
-from sweepfleet.orchestrator.policy.stored import ChosenRows
-
-__all__ = ["ChosenRows"]

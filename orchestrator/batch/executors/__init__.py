@@ -1,0 +1,1 @@
+"""Carry out the loop's commands: all the I/O of a batch. They decide nothing."""

@@ -1,0 +1,1 @@
+"""Every decision of a running batch, as pure functions of its state and an event. `step.py` is the way in."""
