@@ -25,6 +25,7 @@ from sweepfleet.orchestrator.records.models import (
     WinnerRecord,
 )
 from sweepfleet.orchestrator.records.outcomes import News, ServingChangedError, SupersededError, after_news
+from sweepfleet.orchestrator.records.saved_batches import SavedBatch, write_batch
 
 T = TypeVar("T")
 NextOutcome = Callable[[SubsetOutcome | None], SubsetOutcome]
@@ -196,7 +197,7 @@ class FleetRecords:
 
     def save_batch(self, state: BatchState) -> None:
         self.journal.prepare_to_write()
-        self.store.replace(self.batch_path(state.id), state, durable=state.ended is not None)
+        write_batch(self.store, self.batch_path(state.id), state)
         mark = f"{self.folder}/running/{state.id}.json"
         if state.ended:
             self.store.delete(mark)
@@ -223,7 +224,15 @@ class FleetRecords:
         return (self.store.read_bytes(f"{self.folder}/last/{kind}") or b"").decode(errors="replace") or None
 
     def batch(self, batch: str) -> BatchState | None:
-        return self.store.read(self.batch_path(batch), BatchState)
+        return saved.state if (saved := self.saved_batch(batch)) else None
+
+    def saved_batch(self, batch: str) -> SavedBatch | None:
+        return SavedBatch.read(self.store, self.batch_path(batch))
+
+    def batch_ids(self) -> list[str]:
+        """Oldest first."""
+        names = self.store.names(f"{self.folder}/batches")
+        return [name.removesuffix(".json") for name in names if name.endswith(".json")]
 
     def batch_path(self, batch: str) -> str:
         return f"{self.folder}/batches/{batch}.json"

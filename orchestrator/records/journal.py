@@ -53,9 +53,7 @@ class Journal:
     def catch_up(self) -> None:
         with self.lock:
             for commit in self._log.read_on():
-                line, _, entries = commit.content.partition(b"\n")
-                heading = _Heading.model_validate_json(line)
-                (self._begin_with if commit.is_fold else self._add)(heading, decode(entries))
+                (self._begin_with if commit.is_fold else self._add)(*_parsed(commit.content))
 
     def commit(
         self,
@@ -70,7 +68,7 @@ class Journal:
         self._add(heading, entries)
         # A fold writes an entry for each subset. Waiting until as much has been added keeps the work linear.
         added = self._unfolded_entries + _ENTRIES_PER_COMMIT * self._log.unfolded
-        if added >= max(_LEAST_TO_FOLD, 2 * len(self.latest)):
+        if added >= max(_LEAST_TO_FOLD, len(self.latest)):
             # The commit counts all the same, and the next one tries again.
             with suppress(StoreError):
                 self.fold()
@@ -119,9 +117,10 @@ class Journal:
 
     def _fold(self, tables: Sequence[HistoryTable], latest: Sequence[Entry]) -> bool:
         heading = _Heading(tables=tuple(tables), removing=tuple(sorted(self.removing)), summary=self.summary)
-        if not self._log.fold(_content(heading, latest)):
+        if not self._log.fold(content := _content(heading, latest)):
             return False
-        self._begin_with(heading, latest)
+        # Read back, they stay packed until they are needed.
+        self._begin_with(*_parsed(content))
         # These were merged, or their fold lost its race. No later fold can name one of them.
         names = (name for name in self._store.names(self._tables_folder) if 0 < (fold_of(name) or 0) <= self.number)
         spent = {f"{self._tables_folder}/{name}" for name in names} - {each.file.path for each in tables}
@@ -146,3 +145,8 @@ class Journal:
 
 def _content(heading: _Heading, entries: Sequence[Entry]) -> bytes:
     return heading.model_dump_json().encode() + b"\n" + encode(entries)
+
+
+def _parsed(content: bytes) -> tuple[_Heading, list[Entry]]:
+    line, _, entries = content.partition(b"\n")
+    return _Heading.model_validate_json(line), decode(entries)

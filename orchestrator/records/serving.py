@@ -1,12 +1,14 @@
 """Changes by hand of what serves: promotions, pins and rollbacks. They are safe beside a batch and beside `gc`."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.values import Scalar, key_of
+from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.batches import BatchState
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords, RemovedModelError, UnchangeableError, raised
@@ -78,7 +80,7 @@ def rollback_subset(records: FleetRecords, subset: str) -> Rollback:
 
 def rollback_batch(records: FleetRecords, batch: str) -> Rollback:
     """Withdraw every model that this batch promoted and that still serves, all in one commit."""
-    batches = [name.removesuffix(".json") for name in records.store.names(f"{records.folder}/batches")]
+    batches = records.batch_ids()
     if batch not in batches:
         hint = did_you_mean(batch, batches) or f" The latest are: {', '.join(batches[-3:]) or 'none'}."
         raise SweepfleetError(f'"{records.fleet}" has no batch {batch!r}.{hint}')
@@ -167,20 +169,25 @@ def _switch(
 def _forecasts_from(records: FleetRecords, models: Sequence[WinnerRecord]) -> list[WithdrawnForecast]:
     """Go through the batches since those models were made. A later forecast takes the place of an earlier one."""
     ids, oldest = {model.id for model in models}, min((model.batch for model in models), default=None)
-    names = [name for name in records.store.names(f"{records.folder}/batches") if oldest and name >= oldest]
     found: dict[tuple[str, str, str], WithdrawnForecast] = {}
-    for name in names:
-        path = f"{records.folder}/batches/{name}"
-        for state in records.store.read_all([path], BatchState, []).values():
-            for each in state.subsets if state.to else ():
-                place, made = (str(state.to), key_of(state.params), each.label), each.forecast
-                if made and made.state in ("done", "fallback"):
-                    found.pop(place, None)
-                # A batch that was killed may have written a forecast that it had no time to record.
-                if made and made.model in ids and (made.state == "done" or not (state.ended or made.has_ended)):
-                    rows = made.rows if made.state == "done" else None
-                    found[place] = WithdrawnForecast(place[0], state.params, each.subset, made.model, state.id, rows)
+    for state in _batches_since(records, oldest) if oldest else ():
+        for each in state.subsets:
+            place, made = (str(state.to), key_of(state.params), each.label), each.forecast
+            if made and made.state in ("done", "fallback"):
+                found.pop(place, None)
+            # A batch that was killed may have written a forecast that it had no time to record.
+            if made and made.model in ids and (made.state == "done" or not (state.ended or made.has_ended)):
+                rows = made.rows if made.state == "done" else None
+                found[place] = WithdrawnForecast(place[0], state.params, each.subset, made.model, state.id, rows)
     return list(found.values())
+
+
+def _batches_since(records: FleetRecords, oldest: str) -> Iterator[BatchState]:
+    """Give those that had a target. The rollback has been made by now, so a damaged one must not fail it."""
+    for batch in (each for each in records.batch_ids() if each >= oldest):
+        with suppress(DamagedRecordError):
+            if (saved := records.saved_batch(batch)) and saved.heading.to:
+                yield saved.state
 
 
 def _is_pinned(last: SubsetOutcome, fix: str) -> UnchangeableError:

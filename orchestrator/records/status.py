@@ -1,28 +1,25 @@
-"""Where a whole fleet stands: the subsets' outcomes, with what its recent batches say laid over them."""
+"""Where a whole fleet stands: the subsets' outcomes, with what its recent batches say laid over them.
 
-import time
+Subsets are counted and ranked by columns. One is read in full only if it is asked for, which a terminal does for few.
+"""
+
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from pathlib import PurePosixPath
-from typing import Literal
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
 
 from sweepfleet.base.collector import collector_paused
 from sweepfleet.base.values import Scalar
-from sweepfleet.cache.backends import FileInfo
 from sweepfleet.cache.store import DamagedRecordError
-from sweepfleet.orchestrator.fleet.subsets import Subset, label_of
-from sweepfleet.orchestrator.records.batches import (
-    FINAL_STATES,
-    SILENCE_SECONDS,
-    STATES,
-    BatchState,
-    ForecastState,
-    State,
-)
+from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.records.batches import STATES, ForecastState, State
 from sweepfleet.orchestrator.records.damage import damage_warning
+from sweepfleet.orchestrator.records.entry_tables import Entry, facts_table
 from sweepfleet.orchestrator.records.export import skip_reason
 from sweepfleet.orchestrator.records.failures import Cause, by_cause
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
@@ -36,66 +33,42 @@ from sweepfleet.orchestrator.records.models import (
     WinnerRecord,
 )
 from sweepfleet.orchestrator.records.nights import next_sweep
-from sweepfleet.orchestrator.records.overview import (
-    ForecastStage,
-    forecast_counts,
-    forecast_of,
-    is_predicting,
-    rows_written,
-    seconds_left,
+from sweepfleet.orchestrator.records.overlay import (
+    FIRST_FINAL,
+    NONE,
+    STAGES,
+    BatchStatus,
+    Column,
+    LastWord,
+    coded,
+    lay_forecasts,
+    lay_training,
+    tally,
 )
+from sweepfleet.orchestrator.records.overview import ForecastStage
 from sweepfleet.orchestrator.records.results import key_order
+from sweepfleet.orchestrator.records.saved_batches import SavedBatch
 
 RECENT_BATCHES = 10
 
-Phase = Literal["running", "finished", "cancelled", "stopped", "died"]
+# Sorting reads every subset. A larger fleet's examples come in the order in which they were first trained.
+_MOST_TO_SORT = 300
+_NEVER_TRAINED = "it has never been trained"
 
-_LEFT_BECAUSE: Mapping[Phase, str] = {
-    "finished": "its batch ended first",
-    "cancelled": "its batch was cancelled",
-    "stopped": "its batch stopped",
-    "died": "its batch died",
-}
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class BatchStatus:
-    """Whether a batch still lives is asked once, so that all that is said of it agrees."""
+class Lazy(Sequence[T]):
+    """`make` of each of `items`, called only for those that are looked at."""
 
-    state: BatchState
-    phase: Phase
+    def __init__(self, items: Sequence[Any], make: Callable[[Any], T]) -> None:
+        self._items, self._make = items, make
 
-    @classmethod
-    def of(cls, state: BatchState) -> "BatchStatus":
-        if state.ended is None:
-            return cls(state, "running" if state.is_running else "died")
-        if state.cancelled:
-            return cls(state, "cancelled")
-        return cls(state, "stopped" if state.error or state.stopped_early else "finished")
+    def __len__(self) -> int:
+        return len(self._items)
 
-    @property
-    def until(self) -> float:
-        """When it ended, or was last heard of."""
-        return self.state.ended or self.state.updated
-
-    @property
-    def error(self) -> str | None:
-        return self.state.error or self.state.stopped_early
-
-    @property
-    def seconds_left(self) -> float | None:
-        return seconds_left(self.state) if self.phase == "running" else None
-
-    def shown(self, state: State) -> State:
-        """What a dead batch had under way is under way no longer."""
-        return state if self.phase == "running" or state in FINAL_STATES else "not_run"
-
-    def counts(self) -> dict[State, int]:
-        return _in_order(Counter(self.shown(each.state) for each in self.state.subsets))
-
-    def forecasts(self) -> list[ForecastState]:
-        is_over = self.phase != "running"
-        return [forecast_of(each, is_over=is_over) for each in self.state.subsets] if self.state.to else []
+    def __getitem__(self, at: Any) -> Any:
+        return list(map(self._make, self._items[at])) if isinstance(at, slice) else self._make(self._items[at])
 
 
 @dataclass(frozen=True)
@@ -107,13 +80,11 @@ class LastForecast:
 
     @property
     def to(self) -> str:
-        return str(self.batch.state.to)
+        return str(self.batch.heading.to)
 
     @property
     def reason(self) -> str | None:
-        if self.made.state == "not_run":
-            return _LEFT_BECAUSE.get(self.batch.phase)
-        return self.made.reason or (self.batch.state.waiting_for if self.made.state == "waiting" else None)
+        return self.batch.reason(self.made.state, self.made.reason)
 
 
 @dataclass(frozen=True)
@@ -170,215 +141,256 @@ class SubsetStatus:
         return self.outcome.error if self.outcome and self.state == "failed" else None
 
 
+# Subsets by their state and the reason for it.
+Groups = dict[tuple[str, str | None], Sequence[SubsetStatus]]
+
+
 @dataclass(frozen=True)
 class TargetStatus:
     """The last forecasts that were meant for one target."""
 
     to: str
-    forecasts: list[tuple[SubsetStatus, LastForecast]]
+    _fleet: "FleetStatus"
+    _word: LastWord
 
-    @property
+    @cached_property
     def batch(self) -> BatchStatus:
-        return max((last.batch for _, last in self.forecasts), key=lambda batch: batch.state.id)
+        return self._fleet.batches[int(self._word.batches[self._word.batches != NONE].min())]
 
     @property
     def rows(self) -> int:
-        return rows_written(last.made for _, last in self.forecasts)
+        return int(self._word.gather(self._fleet.batches, "forecast_rows", 0).sum())
 
     def counts(self) -> dict[ForecastStage, int]:
-        return forecast_counts(last.made for _, last in self.forecasts)
+        return tally(self._word.states, STAGES)
+
+    def unsettled(self) -> Groups:
+        """Group the forecasts that are neither done nor have failed."""
+        word, batches = self._word, self._fleet.batches
+        wanted = ~np.isin(word.states, [NONE, STAGES.index("done")]) & ~word.gather(batches, "forecast_failed", False)
+        return self._fleet.grouped(wanted, word, STAGES, word.gather(batches, "forecast_reason", None))
 
     @cached_property
     def causes(self) -> list[Cause]:
-        return by_cause((each.subset, last.made.error) for each, last in self.forecasts if last.made.error)
+        failed = self._fleet.where(self._word.gather(self._fleet.batches, "forecast_failed", False))
+        made = ((each.subset, last.made) for each in failed for last in each.forecasts if last.to == self.to)
+        return by_cause((subset, each.error) for subset, each in made if each.error)
 
 
-@dataclass(frozen=True)
 class FleetStatus:
-    """`batches` are the recent ones, newest first."""
+    """`batches` are the recent ones, newest first. Side runs are among them, but say nothing of any subset."""
 
-    fleet: str
-    batches: list[BatchStatus]
-    subsets: list[SubsetStatus]
-    damage: list[str] = field(default_factory=list)
+    def __init__(
+        self, fleet: str, batches: list[BatchStatus], entries: Sequence[Entry], summary: FleetSummary, damage: list[str]
+    ) -> None:
+        self.fleet, self.batches, self.damage = fleet, batches, damage
+        self._entries, self._summary, self._read = entries, summary, dict[int, SubsetStatus]()
+        own = [(place, each) for place, each in reversed(list(enumerate(batches))) if not each.heading.no_promote]
+        names = [pa.array([each.subset for each in entries], pa.string())]
+        names += (each.saved.columns["subset"].combine_chunks() for _, each in own)
+        numbered = pa.concat_arrays(names).dictionary_encode()
+        self._ids: list[str] = numbered.dictionary.to_pylist()
+        _, *positions = np.split(np.asarray(numbered.indices), np.cumsum([len(each) for each in names[:-1]], dtype=int))
+        laid = [(place, batch, subsets) for (place, batch), subsets in zip(own, positions, strict=True)]
+
+        facts = facts_table(entries)
+        # A subset that only side runs have trained has no outcome to show.
+        is_shown = np.flatnonzero(coded(facts["status"], ["not_run"]) == NONE)
+        rows = np.full(len(self._ids), NONE)
+        rows[is_shown] = is_shown
+        self._facts = facts.take(pa.array(rows, mask=rows == NONE))
+        self._has_outcome, self._word = rows != NONE, LastWord(coded(self._facts["status"], STATES))
+        lay_training(self._word, self._facts, (each for each in laid if each[1].heading.trains))
+        self._is_trained, self._forecasts = self._word.states != NONE, dict[str, LastWord]()
+        for place, batch, subsets in laid:
+            if to := batch.heading.to:
+                word = self._forecasts.setdefault(to, LastWord(np.full(len(self._ids), NONE)))
+                lay_forecasts(word, batches, place, subsets)
+                not_run = np.full(len(subsets), STATES.index("not_run"))
+                self._word.take(place, subsets, not_run, ~self._is_trained[subsets])
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    @cached_property
+    @collector_paused()
+    def subsets(self) -> list[SubsetStatus]:
+        return sorted(map(self._subset, self._order.tolist()), key=lambda each: key_order(each.subset))
 
     @property
     def is_running(self) -> bool:
         return any(batch.phase == "running" for batch in self.batches)
 
     def counts(self) -> dict[State, int]:
-        return _in_order(Counter(each.state for each in self.subsets))
+        return tally(self._word.states, STATES)
 
     def causes(self) -> list[Cause]:
-        return by_cause((each.subset, each.error) for each in self.subsets if each.error)
+        failed = self.where(self._word.states == STATES.index("failed"))
+        return by_cause((each.subset, each.error) for each in failed if each.error)
 
     @cached_property
     def targets(self) -> list[TargetStatus]:
         """The one that was last predicted to comes first."""
-        found = defaultdict(list)
-        for each in self.subsets:
-            for last in each.forecasts:
-                found[last.to].append((each, last))
-        targets = (TargetStatus(to, forecasts) for to, forecasts in found.items())
-        return sorted(targets, key=lambda target: target.batch.state.id, reverse=True)
+        found = (TargetStatus(to, self, word) for to, word in self._forecasts.items() if (word.batches != NONE).any())
+        return sorted(found, key=lambda target: target.batch.heading.id, reverse=True)
+
+    def unsettled(self) -> Groups:
+        """Group the subsets that are under way, skipped or not run."""
+        word = self._word
+        wanted = (word.states < FIRST_FINAL) | np.isin(word.states, [STATES.index("skipped"), STATES.index("not_run")])
+        reasons = np.where(word.batches == NONE, self._fact("reason"), word.gather(self.batches, "reason", None))
+        groups = self.grouped(wanted & self._is_trained, word, STATES, reasons)
+        untrained = self.where(~self._is_trained)
+        return groups | ({("not_run", _NEVER_TRAINED): untrained} if untrained else {})
+
+    def stale(self) -> dict[str, Sequence[SubsetStatus]]:
+        """By the status of their outcomes."""
+        stale, statuses = self._is("stale"), coded(self._facts["status"], STATES)
+        return {
+            status: self.where(stale & (statuses == STATES.index(status))) for status in tally(statuses[stale], STATES)
+        }
+
+    def unlisted(self) -> Sequence[SubsetStatus]:
+        return self.where(~self._is_listed)
+
+    def with_backtest(self) -> Sequence[SubsetStatus]:
+        return self.where(self._is("backtest"))
 
     def serving_counts(self) -> dict[str, int]:
         """A subset is served by its `latest` winner, by another since that is `held_back`, or by `none`."""
-        found = Counter(
-            "held_back" if each.held_back else "latest" if each.serving else "none" for each in self.subsets
-        )
-        counts = {name: found[name] for name in ("latest", "held_back", "none")}
-        return counts | {"pinned": sum(each.pinned for each in self.subsets)}
+        served, held = int(self._has("since").sum()), int(self._has("lost_by").sum())
+        counts = {"latest": served - held, "held_back": held, "none": len(self) - served}
+        return counts | {"pinned": int(self._is("pinned").sum())}
 
-    def held_back(self) -> list[SubsetStatus]:
+    def served(self) -> Sequence[SubsetStatus]:
+        """The pinned come first, and then those whose models have served longest."""
+        return self.where(self._has("since"), ~self._is("pinned"), np.floor(self._fact("since") / 60))
+
+    def held_back(self) -> Sequence[SubsetStatus]:
         """Those whose `evaluate` or `promote` raised come first, and then those that lost by most."""
+        return self.where(self._has("lost_by"), ~self._is("verdict_failed"), -self._fact("lost_by"))
 
-        def urgency(verdict: Verdict) -> tuple[bool, float]:
-            new, old = verdict.score or 0, verdict.rival_score or 0
-            return verdict.error is None, -abs(new - old) / (abs(old) or 1) if verdict.evaluated else 0
+    def trends(self, *, worst_first: bool) -> Sequence[SubsetStatus]:
+        """The listed subsets that have had more than one night."""
+        return self.where(self._has("worse_by") & self._is_listed, *[-self._fact("worse_by")] * worst_first)
 
-        held = [(urgency(each.held_back), each) for each in self.subsets if each.held_back]
-        return [each for _, each in sorted(held, key=lambda entry: entry[0])]
+    def sweeps_due(self) -> Counter[date]:
+        if not (days := self._summary.retune_days):
+            return Counter()
+        known = zip(self._ids, self._facts["swept_on"].to_pylist(), self._is_listed.tolist(), strict=True)
+        return Counter(next_sweep(each, date.fromordinal(day), days) for each, day, listed in known if day and listed)
 
     def trial_causes(self) -> list[tuple[int, Cause]]:
         """Why trials failed in subsets that still got a winner, and how many."""
-        won = [(each, each.winner) for each in self.subsets if each.winner and each.failed_trials and not each.stale]
-        counts = {each.label: winner.failed_trials for each, winner in won}
-        causes = by_cause((each.subset, Failure.of("", winner.trial_error or "")) for each, winner in won)
+        won = self.where((self._fact("failed_trials") > 0) & ~self._is("stale"))
+        counts = {each.label: each.failed_trials or 0 for each in won}
+        causes = by_cause((each.subset, Failure.of("", each.winner.trial_error or "")) for each in won if each.winner)
         return [(sum(counts[label_of(subset)] for subset, _ in cause.subsets), cause) for cause in causes]
 
     def warnings(self) -> list[str]:
-        own = (batch for batch in self.current_batches() if not batch.state.no_promote)
-        told = (warning for batch in own for warning in batch.state.warnings)
-        return list(dict.fromkeys([*self.damage, *told]))
+        own = (batch.heading for batch in self.current_batches() if not batch.heading.no_promote)
+        return list(dict.fromkeys([*self.damage, *(warning for batch in own for warning in batch.warnings)]))
 
     def current_batches(self) -> list[BatchStatus]:
         """The newest, the newest that trains, those that run, and those that had the last word on some subset."""
-        own = [batch for batch in self.batches if not batch.state.no_promote]
-        newest = [*self.batches[:1], *own[:1], *[batch for batch in own if batch.state.trains][:1]]
-        speaking = {each.batch for each in self.subsets} | {batch.state.id for batch in newest}
-        speaking |= {last.batch.state.id for each in self.subsets for last in each.forecasts}
-        return [batch for batch in self.batches if batch.phase == "running" or batch.state.id in speaking]
+        own = [batch for batch in self.batches if not batch.heading.no_promote]
+        newest = [*self.batches[:1], *own[:1], *[batch for batch in own if batch.heading.trains][:1]]
+        places = {place for word in (self._word, *self._forecasts.values()) for place in word.batches.tolist()}
+        speaking = {batch.heading.id for batch in (*newest, *(self.batches[place] for place in places - {NONE}))}
+        speaking.update(self._facts["batch"].filter(self._word.batches == NONE).unique().to_pylist())
+        return [batch for batch in self.batches if batch.phase == "running" or batch.heading.id in speaking]
+
+    def where(self, wanted: Column, *sort_keys: Column) -> Sequence[SubsetStatus]:
+        positions = self._order[wanted[self._order]]
+        if sort_keys:
+            positions = positions[np.lexsort([key[positions] for key in reversed(sort_keys)])]
+        return Lazy(positions.tolist(), self._subset)
+
+    def grouped(self, wanted: Column, word: LastWord, names: Sequence[str], reasons: Column) -> Groups:
+        positions, found = self._order[wanted[self._order]], defaultdict(list)
+        positions = positions[np.argsort(word.states[positions], kind="stable")]
+        columns = (each[positions].tolist() for each in (word.states, word.batches, reasons))
+        for position, code, place, given in zip(positions.tolist(), *columns, strict=True):
+            reason = given if place == NONE else self.batches[place].reason(names[code], given)
+            found[names[code], reason].append(position)
+        return {key: Lazy(group, self._subset) for key, group in found.items()}
+
+    @cached_property
+    def _order(self) -> Column:
+        positions = np.flatnonzero(self._word.states != NONE)
+        if len(positions) > _MOST_TO_SORT:
+            return positions
+        return np.array(sorted(positions.tolist(), key=lambda each: key_order(self._subset(each).subset)), int)
+
+    @cached_property
+    def _is_listed(self) -> Column:
+        return np.fromiter(map(self._summary.lists, self._ids), bool)
+
+    def _fact(self, name: str) -> Column:
+        return np.asarray(self._facts[name])
+
+    def _is(self, name: str) -> Column:
+        return np.asarray(self._facts[name].fill_null(False))
+
+    def _has(self, name: str) -> Column:
+        return np.asarray(self._facts[name].is_valid())
+
+    def _subset(self, position: int) -> SubsetStatus:
+        if position not in self._read:
+            self._read[position] = self._read_subset(position)
+        return self._read[position]
+
+    def _read_subset(self, position: int) -> SubsetStatus:
+        outcome = self._entries[position].outcome() if self._has_outcome[position] else None
+        key, state, winner = self._ids[position], STATES[self._word.states[position]], outcome and outcome.winner
+        listed, days = self._summary.lists(key), self._summary.retune_days
+        facts: dict[str, Any] = {"outcome": outcome, "listed": listed, "forecasts": [*self._last_forecasts(position)]}
+        facts["next_sweep"] = next_sweep(key, winner.swept_on, days) if winner and days and listed else None
+        if outcome and self._word.batches[position] == NONE:
+            trials, reason = winner.trials if winner and not outcome.stale else 0, skip_reason(outcome)
+            return SubsetStatus(outcome.subset, state, outcome.batch, trials, reason, **facts)
+        batch = self.batches[self._word.batches[position]]
+        entry, heading = batch.saved.subset(self._word.rows[position]), batch.heading
+        if not self._is_trained[position]:
+            return SubsetStatus(entry.subset, state, heading.id, 0, _NEVER_TRAINED, **facts)
+        facts["trials_wanted"] = heading.trials_wanted(entry)
+        return SubsetStatus(entry.subset, state, heading.id, entry.trials, batch.reason(state, entry.reason), **facts)
+
+    def _last_forecasts(self, position: int) -> Iterable[LastForecast]:
+        for word in (word for word in self._forecasts.values() if word.batches[position] != NONE):
+            batch = self.batches[word.batches[position]]
+            yield LastForecast(batch, batch.forecast(word.rows[position]))
 
 
 class StatusReader:
-    """Reads one small file per subset and a few batches. Asked again, it reads only what has changed."""
+    """Reads the journal and a few batches. Asked again, it reads only what has changed."""
 
     def __init__(self, records: FleetRecords) -> None:
         self._records = records
-        self._ended: dict[str, BatchState] = {}
+        self._ended: dict[str, SavedBatch] = {}
 
     @collector_paused()
     def read(self) -> FleetStatus:
-        # An outcome is written before its batch tells of it. In this order, no batch tells of one that is missing.
+        # An outcome is committed before its batch tells of it. In this order, no batch tells of one that is missing.
         records, damaged = self._records, list[DamagedRecordError]()
-        batches = [BatchStatus.of(state) for state in self._read_batches(damaged)]
-        subsets = _combine(
-            records.outcomes(), [each for each in batches if not each.state.no_promote], records.summary()
-        )
-        return FleetStatus(records.fleet, batches, subsets, [damage_warning(records.store, each) for each in damaged])
+        batches = [BatchStatus.of(each) for each in self._read_batches(damaged)]
+        records.catch_up()
+        warnings = [damage_warning(records.store, each) for each in damaged]
+        return FleetStatus(records.fleet, batches, list(records.journal.latest.values()), records.summary(), warnings)
 
-    def _read_batches(self, damaged: list[DamagedRecordError]) -> list[BatchState]:
-        folder = f"{self._records.folder}/batches"
-        names = [name for name in self._records.store.names(folder) if name.endswith(".json")]
-        recent = [f"{folder}/{name}" for name in reversed(names[-RECENT_BATCHES:])]
-        # A long batch may still run when many short ones have come and gone.
-        marks = (file for file in self._listed("running") if file.modified > time.time() - 2 * SILENCE_SECONDS)
-        lively = [f"{folder}/{PurePosixPath(file.path).name}" for file in marks]
-        if len(names) > RECENT_BATCHES:
-            last = {f"{self._records.last_batch(kind)}.json" for kind in ("training", "forecasts")}
-            recent += [f"{folder}/{name}" for name in names[:-RECENT_BATCHES] if name in last]
-        paths = sorted({*recent, *lively}, reverse=True)
-        unread = [path for path in paths if path not in self._ended]
-        found = self._ended | self._records.store.read_all(unread, BatchState, damaged)
-        states = {path: found[path] for path in paths if path in found}
-        self._ended = {path: state for path, state in states.items() if state.ended}
-        return [state for path, state in states.items() if path in recent or not state.ended]
-
-    def _listed(self, folder: str) -> list[FileInfo]:
-        files = self._records.store.walk(f"{self._records.folder}/{folder}")
-        return [file for file in files if file.path.endswith(".json")]
-
-
-def _combine(
-    outcomes: Mapping[str, SubsetOutcome], batches: list[BatchStatus], summary: FleetSummary
-) -> list[SubsetStatus]:
-    subsets = {key: _at_rest(outcome) for key, outcome in outcomes.items() if outcome.status != "not_run"}
-    id_of = _remembered_ids()
-    for batch in (each for each in reversed(batches) if each.state.trains):
-        for entry in batch.state.subsets:
-            key, state = id_of(entry.subset), batch.shown(entry.state)
-            known = subsets.get(key)
-            if known and not _overrules(batch.state, state, known):
-                continue
-            reason = _LEFT_BECAUSE.get(batch.phase) if state == "not_run" else batch.state.why_waiting(entry)
-            outcome = known.outcome if known else None
-            wanted = batch.state.trials_wanted(entry)
-            subsets[key] = SubsetStatus(entry.subset, state, batch.state.id, entry.trials, reason, outcome, wanted)
-    forecasts: dict[str, dict[str | None, LastForecast]] = defaultdict(dict)
-    trained = set(subsets)
-    for batch in reversed(batches):
-        # While a batch trains, the forecasts of the one before it are still the news.
-        if not batch.state.to or (batch.phase == "running" and not is_predicting(batch.state)):
-            continue
-        for entry, made in zip(batch.state.subsets, batch.forecasts(), strict=True):
-            key, last = id_of(entry.subset), LastForecast(batch, made)
-            if key not in trained:
-                subsets[key] = SubsetStatus(entry.subset, "not_run", batch.state.id, 0, "it has never been trained")
-            if (earlier := forecasts[key].get(batch.state.to)) is None or _replaces(last, earlier):
-                forecasts[key][batch.state.to] = last
-    described = (_described(key, each, summary, [*forecasts[key].values()]) for key, each in subsets.items())
-    return sorted(described, key=lambda each: key_order(each.subset))
-
-
-def _remembered_ids() -> Callable[[dict[str, Scalar]], str]:
-    """Every recent batch lists much the same subsets, and an id is a digest."""
-    known: dict[str, str] = {}
-    return lambda subset: known.get(text := repr(subset)) or known.setdefault(text, Subset(subset).id)
-
-
-def _replaces(last: LastForecast, earlier: LastForecast) -> bool:
-    """A failure stays in sight until its own rows, or a later day's, have been tried again."""
-    if not earlier.made.has_ended:
-        return not last.made.has_ended
-    new, old = last.batch.state.params, earlier.batch.state.params
-    covers = new == old or str(new.get("run_date")) > str(old.get("run_date"))
-    if last.made.state == "kept":
-        # It changed no row.
-        return covers and not earlier.made.has_failed
-    if not earlier.made.has_failed:
-        return True
-    is_undated = "run_date" not in new or "run_date" not in old
-    return last.made.has_failed or (last.made.has_ended and last.made.state != "not_run" and (covers or is_undated))
-
-
-def _described(key: str, status: SubsetStatus, summary: FleetSummary, forecasts: list[LastForecast]) -> SubsetStatus:
-    winner, days, listed = status.winner, summary.retune_days, summary.lists(key)
-    due = next_sweep(key, winner.swept_on, days) if winner and days and listed else None
-    return replace(status, listed=listed, next_sweep=due, forecasts=forecasts)
-
-
-def _at_rest(outcome: SubsetOutcome) -> SubsetStatus:
-    trials = outcome.winner.trials if outcome.winner and not outcome.stale else 0
-    return SubsetStatus(outcome.subset, outcome.status, outcome.batch, trials, skip_reason(outcome), outcome)
-
-
-def _overrules(batch: BatchState, state: State, known: SubsetStatus) -> bool:
-    """Say whether a batch's word on a subset counts for more than its outcome and the batches begun before."""
-    if state not in FINAL_STATES:
-        # Of two batches that want one subset, the one that has got further tells what happens to it.
-        return known.state in FINAL_STATES or STATES.index(state) >= STATES.index(known.state)
-    if known.state not in FINAL_STATES:
-        return False
-    outcome = known.outcome
-    if outcome is None:
-        return True
-    is_news = outcome.time < batch.started or (outcome.batch == batch.id and state != "not_run")
-    if state == "not_run":
-        # A failure stays in sight until a sweep has mended it.
-        return is_news and outcome.status != "failed"
-    return is_news and outcome.status == ("done" if state == "unchanged" else state)
-
-
-def _in_order(found: Mapping[State, int]) -> dict[State, int]:
-    return {state: found[state] for state in STATES if state in found}
+    def _read_batches(self, damaged: list[DamagedRecordError]) -> list[SavedBatch]:
+        records, known = self._records, self._records.batch_ids()
+        wanted = set(known[-RECENT_BATCHES:])
+        if len(known) > RECENT_BATCHES:
+            # A long batch may still run when many short ones have come and gone.
+            wanted |= {each.id for each in records.running_batches()}
+            wanted |= {records.last_batch(kind) or "" for kind in ("training", "forecasts")}.intersection(known)
+        found = []
+        for batch in sorted(wanted, reverse=True):
+            try:
+                if saved := self._ended.get(batch) or records.saved_batch(batch):
+                    found.append(saved)
+            except DamagedRecordError as error:
+                damaged.append(error)
+        self._ended = {each.heading.id: each for each in found if each.heading.ended}
+        return found

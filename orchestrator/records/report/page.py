@@ -105,7 +105,6 @@ def _environment() -> jinja2.Environment:
     environment.filters.update(
         counted=counted,
         duration=format_duration,
-        forecast_counts=forecast_counts,
         label=label_of,
         number=lambda count: f"{count:,}",
         packed=_packed,

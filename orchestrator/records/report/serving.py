@@ -31,7 +31,7 @@ def _forecast(last: LastForecast, store: Store) -> dict[str, Any]:
         "state": made.state,
         "rows": made.rows,
         "model": made.model,
-        "batch": last.batch.state.id,
+        "batch": last.batch.heading.id,
         "reason": last.reason,
         "error": error and error.summary,
         "log": store.locate(error.log) if error and error.log else None,

@@ -7,13 +7,14 @@ from typing import Any
 from sweepfleet.base.units import counted
 from sweepfleet.orchestrator.records.batches import LaneState, Span
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.status import BatchStatus, FleetStatus
+from sweepfleet.orchestrator.records.overlay import BatchStatus
+from sweepfleet.orchestrator.records.status import FleetStatus
 
 USES = ("training", "between trials", "evaluating", "predicting", "staging", "start-up", "idle", "not measured")
 TASKS = ("sweep", "refit", "final fit", "evaluate", "forecast")
 
 _HAD_ROWS = ("waiting", "running", "done", "unchanged")
-_ENDED_WELL = ("done", "unchanged", "skipped", "fallback")
+_ENDED_WELL = ("done", "unchanged", "skipped", "fallback", "kept")
 _USE_OF_CALLS = {"evaluate": "evaluating", "forecast": "predicting"}
 _NOUNS = {"evaluate": "evaluation"}
 
@@ -107,7 +108,7 @@ def _lane_seconds(lanes: list[LaneState], until: float) -> dict[str, float]:
 
 
 def _chart(batch: BatchStatus, lanes: list[LaneState], labels: Mapping[int, str]) -> dict[str, Any]:
-    state, until, forecasts = batch.state, batch.until, batch.forecasts()
+    state, until = batch.state, batch.until
     spans = sorted((span for lane in lanes for span in lane.spans), key=lambda span: span.started)
     last_tries = {(span.subset, _task(span)): span for span in spans}
     last_training = {span.subset: span for span in spans if span.task != "forecast"}
@@ -119,7 +120,7 @@ def _chart(batch: BatchStatus, lanes: list[LaneState], labels: Mapping[int, str]
         if span is not last_tries[span.subset, _task(span)]:
             return "interrupted"
         if span.task == "forecast":
-            ending: str = forecasts[span.subset].state
+            ending: str = batch.forecast(span.subset).state
         else:
             ending = batch.shown(state.subsets[span.subset].state) if span is last_training[span.subset] else "done"
         if ending in ("failed", "running"):

@@ -1,10 +1,9 @@
 """A fleet's status, for people and as JSON."""
 
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
+from operator import attrgetter
 from typing import Any
 
 from rich.console import RenderableType
@@ -23,15 +22,13 @@ from sweepfleet.display.words import (
     table,
 )
 from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.records.batches import FINAL_STATES, STATES
 from sweepfleet.orchestrator.records.failures import Cause
-from sweepfleet.orchestrator.records.models import Failure, Night, Verdict, badness
-from sweepfleet.orchestrator.records.overview import forecast_counts, is_predicting
+from sweepfleet.orchestrator.records.models import Failure, Night, Verdict
+from sweepfleet.orchestrator.records.overlay import BatchStatus, Phase
 from sweepfleet.orchestrator.records.status import (
-    BatchStatus,
     FleetStatus,
     LastForecast,
-    Phase,
+    Lazy,
     SubsetStatus,
     TargetStatus,
 )
@@ -40,6 +37,7 @@ _CAUSES_SHOWN = 10
 _LOGS_SHOWN = 5
 _TRENDS_SHOWN = 10
 _SERVING_SHOWN = 10
+_LABEL = attrgetter("label")
 _BARS = "▁▂▃▄▅▆▇█"
 _SWEEP_MARK = "•"
 _STALE_BECAUSE = {"failed": "its last run failed", "empty": "it has no rows now", "skipped": "it was skipped"}
@@ -59,7 +57,7 @@ _PHASE_STYLES: Mapping[Phase, str] = {
 
 
 def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
-    heading = Text.assemble((status.fleet, "bold"), f": {counted(len(status.subsets), 'subset')}")
+    heading = Text.assemble((status.fleet, "bold"), f": {counted(len(status), 'subset')}")
     heading = Text("; ").join(filter(None, (heading, state_counts(status.counts()))))
     yield Text("\n").join([heading, *(forecasts_line(each.to, each.counts(), each.rows) for each in status.targets)])
     if batches := status.current_batches():
@@ -67,17 +65,17 @@ def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
         yield table(("batch", "state", "started", "time", "subsets"), map(_batch_row, batches))
     for batch in batches:
         if batch.phase == "died":
-            kept = ": its finished trials are kept" if batch.state.trains else ""
-            yield Text(f"Batch {batch.state.id} died. Run it again{kept}.", "red")
+            kept = ": its finished trials are kept" if batch.heading.trains else ""
+            yield Text(f"Batch {batch.heading.id} died. Run it again{kept}.", "red")
         elif batch.error:
-            yield Text(harmless(f"Batch {batch.state.id}: {batch.error}"), "red")
+            yield Text(harmless(f"Batch {batch.heading.id}: {batch.error}"), "red")
     for warning in status.warnings():
         yield Text(harmless(f"Warning: {warning}"), "yellow")
     if rows := [*_unsettled_rows(status), *(row for each in status.targets for row in _unsettled_forecasts(each))]:
         yield Text()
         yield table(("state", "subsets", "why", "which"), rows, right=("subsets",))
     yield from _serving_view(status)
-    yield from held_back_view([(each.label, each.held_back) for each in status.held_back() if each.held_back])
+    yield from held_back_view(Lazy(status.held_back(), lambda each: (each.label, each.held_back)))
     yield from _nights_view(status)
     for count, cause in status.trial_causes()[:_CAUSES_SHOWN]:
         labels = some_of([label_of(subset) for subset, _ in cause.subsets])
@@ -101,7 +99,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
         return facts | failure_facts(verdict.error)
 
     def forecast_facts(last: LastForecast) -> dict[str, Any]:
-        made, batch = last.made, last.batch.state
+        made, batch = last.made, last.batch.heading
         facts = {"to": last.to, "status": made.state, "reason": last.reason, "rows": made.rows, "model": made.model}
         return facts | {"batch": batch.id, "params": batch.params} | failure_facts(made.error)
 
@@ -110,23 +108,23 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
         "counts": status.counts(),
         "serving": status.serving_counts(),
         "forecasts": [
-            {"to": each.to, "batch": each.batch.state.id, "counts": each.counts(), "rows": each.rows}
+            {"to": each.to, "batch": each.batch.heading.id, "counts": each.counts(), "rows": each.rows}
             for each in status.targets
         ],
         "batches": [
             {
-                "batch": batch.state.id,
+                "batch": batch.heading.id,
                 "state": batch.phase,
-                "started": _instant(batch.state.started),
-                "ended": batch.state.ended and _instant(batch.state.ended),
+                "started": _instant(batch.heading.started),
+                "ended": batch.heading.ended and _instant(batch.heading.ended),
                 "seconds_left": batch.seconds_left,
                 "counts": batch.counts(),
                 "error": batch.error,
-                "trains": batch.state.trains,
-                "to": batch.state.to,
-                "no_promote": batch.state.no_promote,
-                "accepted": batch.state.accepted,
-                "forecasts": forecast_counts(batch.forecasts()) if batch.state.to else None,
+                "trains": batch.heading.trains,
+                "to": batch.heading.to,
+                "no_promote": batch.heading.no_promote,
+                "accepted": batch.heading.accepted,
+                "forecasts": batch.forecast_counts() if batch.heading.to else None,
             }
             for batch in status.current_batches()
         ],
@@ -177,14 +175,13 @@ def _causes(status: FleetStatus) -> list[tuple[str | None, list[Cause]]]:
 
 
 def _batch_row(batch: BatchStatus) -> tuple[str | Text, ...]:
-    state, took = batch.state, format_duration(batch.until - batch.state.started)
+    state, took = batch.heading, format_duration(batch.until - batch.heading.started)
     if (left := batch.seconds_left) is not None:
-        of_training = " of training" if state.to and not is_predicting(state) else ""
-        took += f", about {format_duration(left)}{of_training} left"
+        took += f", about {format_duration(left)} left"
     counts = [state_counts(batch.counts())] if state.trains else []
-    if forecasts := batch.forecasts():
-        counts.append(Text("forecasts: ") + state_counts(forecast_counts(forecasts)))
-    style = "yellow" if batch.phase == "finished" and state.has_failures else _PHASE_STYLES[batch.phase]
+    if forecasts := batch.forecast_counts():
+        counts.append(Text("forecasts: ") + state_counts(forecasts))
+    style = "yellow" if batch.phase == "finished" and batch.has_failures else _PHASE_STYLES[batch.phase]
     return (
         state.id,
         Text(batch.phase + " (side run)" * state.no_promote, style),
@@ -199,41 +196,39 @@ def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
         is_training = each.state == "running" and not each.reason
         return f"{each.label} ({each.trials} of {counted(each.trials_wanted, 'trial')})" if is_training else each.label
 
-    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for each in sorted(status.subsets, key=lambda each: STATES.index(each.state)):
-        if each.state in ("not_run", "skipped") or each.state not in FINAL_STATES:
-            groups[each.state, each.reason or ""].append(name(each))
-    for each in status.subsets:
-        if each.outcome and each.stale:
-            why = _STALE_BECAUSE[each.outcome.status]
-            groups["stale", f"{why}, so its winner is an earlier one"].append(each.label)
+    groups = list(status.unsettled().items())
     # Users often put a subset's own numbers into the reason for a Skip.
-    for key in [key for key in groups if key[0] == "skipped"][_CAUSES_SHOWN:]:
-        groups["skipped", "other reasons: --json gives them"] += groups.pop(key)
-    for (state, reason), labels in groups.items():
-        yield state_word(state), f"{len(labels):,}", harmless(reason), some_of(labels)
-    if unlisted := [each.label for each in status.subsets if not each.listed]:
-        yield Text("unlisted", "dim"), f"{len(unlisted):,}", "the last full batch did not list it", some_of(unlisted)
+    rare = dict([group for group in groups if group[0][0] == "skipped"][_CAUSES_SHOWN:])
+    for (state, reason), subsets in (group for group in groups if group[0] not in rare):
+        yield _group_row(state_word(state), reason, subsets, name)
+    if others := [(subsets, at) for subsets in rare.values() for at in range(len(subsets))]:
+        skipped = Lazy(others, lambda place: place[0][place[1]])
+        yield _group_row(state_word("skipped"), "other reasons: --json gives them", skipped)
+    for why, subsets in status.stale().items():
+        yield _group_row(state_word("stale"), f"{_STALE_BECAUSE[why]}, so its winner is an earlier one", subsets)
+    if unlisted := status.unlisted():
+        yield _group_row(Text("unlisted", "dim"), "the last full batch did not list it", unlisted)
 
 
 def _unsettled_forecasts(target: TargetStatus) -> Iterator[tuple[str | Text, ...]]:
-    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for each, last in target.forecasts:
-        if last.made.state not in ("done", "failed", "no_model"):
-            groups[last.made.state, last.reason or _FORECAST_BECAUSE.get(last.made.state, "")].append(each.label)
-    for (state, reason), labels in groups.items():
-        yield Text("forecast ") + state_word(state), f"{len(labels):,}", harmless(reason), some_of(labels)
+    for (state, reason), subsets in target.unsettled().items():
+        yield _group_row(Text("forecast ") + state_word(state), reason or _FORECAST_BECAUSE.get(state), subsets)
+
+
+def _group_row(
+    state: Text, reason: str | None, subsets: Sequence[SubsetStatus], name: Callable[[SubsetStatus], str] = _LABEL
+) -> tuple[str | Text, ...]:
+    return state, f"{len(subsets):,}", harmless(reason or ""), some_of(Lazy(subsets, name))
 
 
 def _serving_view(status: FleetStatus) -> Iterator[RenderableType]:
-    served = [(each, each.serving) for each in status.subsets if each.serving]
-    if not served:
+    if not (served := status.served()):
         return
     counts = status.serving_counts()
     parts = (f"{counts[name]:,} {words}" for name, words in _SERVED_BY.items() if counts[name])
     pinned = f"; {counts['pinned']:,} pinned" if counts["pinned"] else ""
     yield Text(f"\nServing: {', '.join(parts)}{pinned}.")
-    shown = sorted(served, key=lambda entry: (not entry[1].pinned, entry[1].since // 60))[:_SERVING_SHOWN]
+    shown = [(each, each.serving) for each in served[:_SERVING_SHOWN] if each.serving]
     rows = (
         (
             each.label,
@@ -250,19 +245,13 @@ def _serving_view(status: FleetStatus) -> Iterator[RenderableType]:
         yield Text(
             f"These {len(shown)} of {len(served):,} are pinned or have served longest. The report and --json have all."
         )
-    if backtests := [each.label for each in status.subsets if each.backtest]:
+    if backtests := Lazy(status.with_backtest(), _LABEL):
         yield Text(f"A newer model from a side run or a backfill does not serve in {some_of(backtests)}.")
 
 
 def _nights_view(status: FleetStatus) -> Iterator[RenderableType]:
-    def worse_by(each: SubsetStatus) -> float:
-        *earlier, last = (badness(night.score, each.winner.mode) for night in each.nights if each.winner)
-        usual = statistics.median(earlier)
-        return (last - usual) / (abs(usual) or 1)
-
-    trends = [each for each in status.subsets if each.listed and len(each.nights) > 1]
-    shown = sorted(trends, key=worse_by, reverse=True)[:_TRENDS_SHOWN] if len(trends) > _TRENDS_SHOWN else trends
-    due = Counter(each.next_sweep for each in status.subsets if each.next_sweep)
+    trends, due = status.trends(worst_first=False), status.sweeps_due()
+    shown = status.trends(worst_first=True)[:_TRENDS_SHOWN] if len(trends) > _TRENDS_SHOWN else trends
     if shown:
         headings = ("subset", f"nights ({_SWEEP_MARK} before a sweep)", "score", "next sweep" if due else "")
         rows = (
