@@ -94,7 +94,7 @@ class Artifacts:
         labels = {Subset(each.subset).id: each.label for each in served[:_MAX_ROWS]}
         outcomes: Mapping[str, SubsetOutcome] = {}
         with suppress(StoreError):
-            outcomes = replace(self._records, store=replace(self._records.store, patience=0)).some_outcomes(labels)
+            outcomes = replace(self._records, store=replace(self._records.store, patience=0)).outcomes(labels)
         promoted, held = sum(each.promoted for each in served), sum(bool(held_back(each)) for each in served)
         description = f"What serves. This batch promoted {counted(promoted, 'model')}; held back: {held:,}."
         if rows := [{"subset": labels[key], **_serving_facts(outcomes[key])} for key in labels if key in outcomes]:

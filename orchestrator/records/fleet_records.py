@@ -49,7 +49,7 @@ class RemovedModelError(UnchangeableError):
 
 @dataclass(frozen=True)
 class FleetRecords:
-    """Threads may share it. `latest` and `summary` answer from memory, as of the last `catch_up`."""
+    """Threads may share it. `latest`, `serving_model` and `summary` answer from memory, as of the last `catch_up`."""
 
     store: Store
     fleet: str
@@ -95,7 +95,6 @@ class FleetRecords:
         return entry.outcome() if (entry := self._opened().latest.get(subset)) else None
 
     def serving_model(self, subset: str) -> WinnerRecord | None:
-        self.catch_up()
         return outcome.serving.model if (outcome := self.latest(subset)) and outcome.serving else None
 
     def summary(self) -> FleetSummary:
@@ -107,9 +106,6 @@ class FleetRecords:
         self.catch_up()
         latest = self.journal.latest.copy()
         return {each: latest[each].outcome() for each in (latest if subsets is None else subsets) if each in latest}
-
-    some_outcomes = outcomes
-    outcome = latest
 
     def history(self, subset: str) -> list[SubsetOutcome]:
         return self.histories([subset]).get(subset, [])

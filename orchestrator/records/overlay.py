@@ -76,7 +76,7 @@ class BatchStatus:
 
     @property
     def has_failures(self) -> bool:
-        return "failed" in self.counts() or bool(self.column("forecast_failed").any())
+        return bool(self.column("has_error").any() or self.column("forecast_failed").any())
 
     @cached_property
     def states(self) -> Column:

@@ -20,6 +20,7 @@ _SCHEMA = pa.schema(
         **dict.fromkeys(("subset", "state", "reason", "forecast", "forecast_reason"), pa.string()),
         "forecast_rows": pa.int64(),
         "forecast_failed": pa.bool_(),
+        "has_error": pa.bool_(),
         "record": pa.binary(),
     }
 )
@@ -71,7 +72,11 @@ def write_batch(store: Store, path: str, state: BatchState) -> None:
     has_ended = state.ended is not None
     if len(state.subsets) > MOST_SUBSETS_INLINE:
         store.replace(_table_path(path), _encoded(state), durable=has_ended)
-        facts: dict[str, Any] = {"subsets": (), "has_table": True, "estimate": None if has_ended else seconds_left(state)}
+        facts: dict[str, Any] = {
+            "subsets": (),
+            "has_table": True,
+            "estimate": None if has_ended else seconds_left(state),
+        }
         state = _Heading.model_construct(**dict(state) | facts)
     store.replace(path, state, durable=has_ended)
 
@@ -80,7 +85,7 @@ def _encoded(state: BatchState) -> bytes:
     def row(each: SubsetState) -> tuple[object, ...]:
         made = each.forecast
         forecast = (made.state, made.reason, made.rows, made.has_failed) if made else (None, None, 0, False)
-        return Subset(each.subset).id, each.state, each.reason, *forecast, each.model_dump_json()
+        return Subset(each.subset).id, each.state, each.reason, *forecast, bool(each.error), each.model_dump_json()
 
     return to_parquet(_SCHEMA, map(row, state.subsets))
 

@@ -35,7 +35,7 @@ def status(command):
 
 
 def outcome(history, region):
-    return history.records.outcome(Subset({"region": region}).id)
+    return history.records.history(Subset({"region": region}).id)[-1]
 
 
 def lines_of(text):

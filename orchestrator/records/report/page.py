@@ -21,7 +21,7 @@ from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.records.damage import damage_warning
 from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.overview import counts_in_words, forecast_counts, reason_for, scored_on
+from sweepfleet.orchestrator.records.overview import counts_in_words, reason_for, scored_on
 from sweepfleet.orchestrator.records.report.ranges import Ranges, read_ranges
 from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
 from sweepfleet.orchestrator.records.report.timeline import Timeline, first_shown, lane_times, read_timelines

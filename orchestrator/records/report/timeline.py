@@ -26,26 +26,31 @@ class Timeline:
         subsets = batch.state.subsets
         lanes = sorted((lane for lane in batch.state.lanes if lane.node), key=_placed)
         nodes_of, seconds_of = defaultdict(set), defaultdict[int, dict[str, float]](dict)
+        sizes: dict[tuple[int, str], int] = {}
         for lane in lanes:
             for span in lane.spans:
+                sizes[span.subset, _task(span)] = span.subsets
                 task, seconds = _task(span), seconds_of[span.subset]
                 nodes_of[span.subset, task].add(lane.node)
                 seconds[task] = round(seconds.get(task, 0) + (span.ended or batch.until) - span.started, 2)
         labels = {position: subsets[position].label for position in seconds_of}
-        trained = {position for position, task in nodes_of if task != "forecast"}
+        trained = {position: size for (position, task), size in sizes.items() if task != "forecast"}
         had_rows = (each for position, each in enumerate(subsets) if each.state in _HAD_ROWS or position in labels)
-        tasks = Counter(task for _, task in nodes_of)
+        tasks, blocks = Counter[str](), {position for (position, _), size in sizes.items() if size > 1}
+        for (_, task), size in sizes.items():
+            tasks[task] += size
         self.batch = batch
         self.pulls_made = sum(each.pulled for each in subsets)
         self.pulls_saved = sum(not each.pulled for each in had_rows)
         self.pull_seconds = sum(each.pull_seconds for each in subsets)
         self.lane_seconds = _lane_seconds(lanes, batch.until)
-        self.subset_seconds = {labels[position]: seconds for position, seconds in seconds_of.items()}
+        # How a block's time was shared among its subsets is not recorded.
+        self.subset_seconds = {labels[at]: seconds for at, seconds in seconds_of.items() if at not in blocks}
         self.lanes = len(lanes)
         self.nodes = len({lane.node for lane in lanes})
         self.tasks = {task: tasks[task] for task in TASKS if tasks[task]}
-        self.trained = len(trained)
-        self.trials = sum(subsets[position].trials for position in trained)
+        self.trained = sum(trained.values())
+        self.trials = sum(subsets[position].trials * size for position, size in trained.items())
         self.moved = sum(len(nodes) > 1 for nodes in nodes_of.values())
         self.chart = _chart(batch, lanes, labels)
 
@@ -130,6 +135,7 @@ def _chart(batch: BatchStatus, lanes: list[LaneState], labels: Mapping[int, str]
     def drawn(span: Span, lane: LaneState) -> dict[str, Any]:
         return {
             "label": labels[span.subset],
+            "more": span.subsets - 1,
             "task": _task(span),
             "outcome": outcome_of(span),
             "start": since(span.started),

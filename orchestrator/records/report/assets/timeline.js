@@ -28,11 +28,11 @@ function* laneBars(lane, where, y) {
   const pause = (part, start, end) => ({ part, y, start, end, tell: () => `${part}, ${duration(end - start)}<br>${where}` });
   yield pause("start-up", lane.start, lane.ready);
   let free = lane.ready;
-  for (const { label, task, outcome, start, end, staging, training } of lane.tasks) {
+  for (const { label, more, task, outcome, start, end, staging, training } of lane.tasks) {
     const tell = () => {
       const times = Object.entries({ staging, training }).filter(([, seconds]) => seconds);
       const parts = times.map(([name, seconds]) => `${name} ${duration(seconds)}`).join(", ");
-      return [`<b>${plain(label)}</b>`, `${task}: ${outcome}, ${duration(end - start)}`, parts, where].filter(Boolean).join("<br>");
+      return [`<b>${plain(label)}</b>${more ? ` and ${more} more` : ""}`, `${task}: ${outcome}, ${duration(end - start)}`, parts, where].filter(Boolean).join("<br>");
     };
     yield pause("idle", free, start);
     yield { part: "staging", y, start, end: start + staging, label, tell };
