@@ -22,6 +22,7 @@ NAMES = (
     "night",
     "nights",
     "year",
+    "journal",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -1,11 +1,14 @@
 """Times the commands that look at a fleet, after 36 nights and after 365.
 
-    python -m benchmarks.year [--subsets 20]
+    python -m benchmarks.year [--subsets 20] [--small 1000]
 
 The fleet binds run_date, sweeps 10 trials every 28 days, refits between, and keeps 5 models. Its nights are played
 with the product's own decisions and made-up trials, into a local folder. gc runs before the last five nights and after
 each of them. The commands are timed in this process, since starting Python would hide a difference. The two stores take
 turns, and each figure is the best of five.
+
+Then a fleet of small subsets has a year of made-up refits in blocks of 100, with a gc each week, and its files and bytes
+are counted. That leaves out its sweeps, logs and snapshots.
 """
 
 import argparse
@@ -19,8 +22,11 @@ from functools import partial
 from pathlib import Path
 
 from sweepfleet import cli
+from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.launch import launched
+from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from tests.support import block_nights
 from tests.support.played_nights import PlayedNights
 
 NIGHTS = (36, 365)
@@ -47,10 +53,25 @@ def unchanged_run(fleet: PlayedNights) -> None:
             raise RuntimeError(f"The batch was to find nothing to do, and ended with {counts}.")
 
 
+def count_a_year(folder: Path, count: int) -> None:
+    records, subsets = FleetRecords(Store(str(folder)), "demand"), block_nights.stores(count)
+    records.store.initialise()
+    records.update_summary(keep=5)
+    for night in range(1, NIGHTS[-1] + 1):
+        block_nights.play_night(records, subsets, night)
+        if night % 7 == 0 or night in NIGHTS:
+            command("gc", "--store", folder)
+        if night in NIGHTS:
+            sizes = [file.size for file in records.store.walk("")]
+            print(f"{count:,} small subsets, {night} nights: {len(sizes):,} files, {sum(sizes) / 1e6:,.0f} MB")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--subsets", type=int, default=20)
-    options = {"subsets": parser.parse_args().subsets, "dated": True, "trials": 10, "retune": "28d", "keep": 5}
+    parser.add_argument("--small", type=int, default=1000)
+    given = parser.parse_args()
+    options = {"subsets": given.subsets, "dated": True, "trials": 10, "retune": "28d", "keep": 5}
     seconds: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
 
     def measure(name: str, nights: int, work: Callable[[], None]) -> None:
@@ -82,6 +103,7 @@ def main() -> None:
             sum("/checkpoints/" in file.path for file in each.store.walk("fleets")) for each in fleets.values()
         )
         print(f"{'checkpoints':<16}{few:12,}{many:12,}{many / few:8.2f}")
+        count_a_year(Path(folder, "small"), given.small)
 
 
 if __name__ == "__main__":

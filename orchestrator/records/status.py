@@ -247,7 +247,8 @@ class FleetStatus:
         """By the status of their outcomes."""
         stale, statuses = self._is("stale"), coded(self._facts["status"], STATES)
         return {
-            status: self.where(stale & (statuses == STATES.index(status))) for status in tally(statuses[stale], STATES)
+            status: self.where(stale & (statuses == STATES.index(status)))
+            for status in reversed(tally(statuses[stale], STATES))
         }
 
     def unlisted(self) -> Sequence[SubsetStatus]:

@@ -200,7 +200,7 @@ class Chaos:
     def living(self, part):
         def before(operation, path):
             getcurrent().parent.switch()
-            if operation in ("put", "writer", "delete") and self.draw.random() < 0.12:
+            if self.draw.random() < {"put": 0.1, "writer": 0.15, "delete": 0.03}.get(operation, 0):
                 self.seen[f"killed in {part.__name__} at {operation} in {path.split('/')[2]}"] += 1
                 raise Killed
 

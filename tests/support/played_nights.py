@@ -140,7 +140,8 @@ class PlayedNights:
                 **{"number": number, "point": point, "config": point, "origin": run.task, "reports": 1, **when},
                 node="node",
                 started=self.time,
-                ended=self.time + 1,
+                # A quicker refit would run in a block, and leave no attempt.
+                ended=self.time + 600,
                 peak_memory=10**8,
                 score=score,
                 metrics={"loss": score, "bias": 0.25},
