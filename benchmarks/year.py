@@ -7,8 +7,8 @@ with the product's own decisions and made-up trials, into a local folder. gc run
 each of them. The commands are timed in this process, since starting Python would hide a difference. The two stores take
 turns, and each figure is the best of five.
 
-Then a fleet of small subsets has a year of made-up refits in blocks of 100, with a gc each week, and its files and bytes
-are counted. That leaves out its sweeps, logs and snapshots.
+Then a fleet of small subsets has a year of made-up refits in blocks of 100, with a gc each week, and its files and
+bytes are counted. That leaves out its sweeps, logs and snapshots.
 """
 
 import argparse

@@ -26,7 +26,7 @@ _SCHEMA = pa.schema(
 )
 
 
-class _Heading(BatchState, frozen=True):
+class _BatchFile(BatchState, frozen=True):
     has_table: bool = False
     estimate: float | None = None
     """The seconds that are left, which only the subsets in the table could tell."""
@@ -40,7 +40,7 @@ class SavedBatch:
 
     @classmethod
     def read(cls, store: Store, path: str) -> "SavedBatch | None":
-        if (heading := store.read(path, _Heading)) is None or not heading.has_table:
+        if (heading := store.read(path, _BatchFile)) is None or not heading.has_table:
             return cls(heading) if heading else None
         try:
             return cls(heading, LazyTable(store.read_bytes(_table_path(path)) or b""))
@@ -61,7 +61,7 @@ class SavedBatch:
 
     @property
     def seconds_left(self) -> float | None:
-        return self.heading.estimate if self._table and isinstance(self.heading, _Heading) else seconds_left(self.state)
+        return self.heading.estimate if self._table and isinstance(self.heading, _BatchFile) else seconds_left(self.state)
 
     def subset(self, row: int) -> SubsetState:
         return SubsetState.model_validate_json(self._table[row]) if self._table else self.heading.subsets[row]
@@ -77,7 +77,7 @@ def write_batch(store: Store, path: str, state: BatchState) -> None:
             "has_table": True,
             "estimate": None if has_ended else seconds_left(state),
         }
-        state = _Heading.model_construct(**dict(state) | facts)
+        state = _BatchFile.model_construct(**dict(state) | facts)
     store.replace(path, state, durable=has_ended)
 
 
