@@ -61,7 +61,9 @@ class SavedBatch:
 
     @property
     def seconds_left(self) -> float | None:
-        return self.heading.estimate if self._table and isinstance(self.heading, _BatchFile) else seconds_left(self.state)
+        return (
+            self.heading.estimate if self._table and isinstance(self.heading, _BatchFile) else seconds_left(self.state)
+        )
 
     def subset(self, row: int) -> SubsetState:
         return SubsetState.model_validate_json(self._table[row]) if self._table else self.heading.subsets[row]

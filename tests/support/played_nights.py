@@ -15,8 +15,8 @@ from sweepfleet.base.values import key_of
 from sweepfleet.cache import prepared
 from sweepfleet.cache.backends import Folder
 from sweepfleet.cache.rows.index import Pull, Snapshot
+from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
-from sweepfleet.orchestrator.batch.subset_reader import SubsetReader
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.policy.training import Finish, decide, first_attempt
