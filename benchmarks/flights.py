@@ -18,8 +18,8 @@ import numpy as np
 from benchmarks.curves import TRIALS, best_so_far, header, mean_curve, row, trials_to_reach
 from benchmarks.harness import run_batch, run_stock, state_of
 from sweepfleet.demo import write_project
-from sweepfleet.orchestrator.records.report.timeline import Timeline
-from sweepfleet.orchestrator.records.status import BatchStatus
+from sweepfleet.orchestrator.results.report.timeline import Timeline
+from sweepfleet.orchestrator.results.status import BatchStatus
 from sweepfleet.orchestrator.search.points import Array
 
 MORE_TRIALS = 4

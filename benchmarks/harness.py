@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 
 from sweepfleet.cache.store import Store
-from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.batches import BatchState
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 
 HERE = Path(__file__).parent
 

@@ -28,10 +28,10 @@ from benchmarks.night_rivals import PROCESSES, plain_loop, ray_data
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Night, RefitBasis, WinnerRecord
-from sweepfleet.orchestrator.records.nights import NIGHTS_KEPT
-from sweepfleet.orchestrator.records.outcomes import News, after_news, unasked
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.models import Night, RefitBasis, WinnerRecord
+from sweepfleet.orchestrator.journal.nights import NIGHTS_KEPT
+from sweepfleet.orchestrator.journal.outcomes import News, after_news, unasked
 from tests.support.warehouse import Warehouse, column, warehouse
 
 DAYS, HORIZON = 730, 28

@@ -13,7 +13,7 @@ import sweepfleet as sf
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.cluster.ray_session import connected
 from sweepfleet.orchestrator.fleet.settings import load_settings
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 
 NIGHTS, SHOPS, TRIALS = 7, 4, 12
 FIRST_NIGHT = date(2026, 3, 1)

@@ -12,11 +12,11 @@ from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import Blob
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.fleet.definition import Fleet
+from sweepfleet.orchestrator.journal.models import Conclusion, SubsetOutcome, Trial, WinnerRecord
+from sweepfleet.orchestrator.journal.nights import BatchDate, nights_after, sweeps_when_worse
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
 from sweepfleet.orchestrator.policy.training import Compare, Run, Training, decide
-from sweepfleet.orchestrator.records.models import Conclusion, SubsetOutcome, Trial, WinnerRecord
-from sweepfleet.orchestrator.records.nights import BatchDate, nights_after, sweeps_when_worse
 from sweepfleet.orchestrator.search.points import Array
 
 # A batch takes 64, but their cost grows with the cube.

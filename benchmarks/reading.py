@@ -17,10 +17,10 @@ from pathlib import Path
 
 import sweepfleet as sf
 from sweepfleet.base.overrides import attributes_set
-from sweepfleet.cache.backends import Folder
+from sweepfleet.cache.store.backends import Folder
 from sweepfleet.display.status import status_document
-from sweepfleet.orchestrator.records.report import write_report
-from sweepfleet.orchestrator.records.status import StatusReader
+from sweepfleet.orchestrator.results.report import write_report
+from sweepfleet.orchestrator.results.status import StatusReader
 from tests.support.history import large_fleet
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from playwright.sync_api import Browser, sync_playwright
 
 from sweepfleet.base.overrides import attributes_set
-from sweepfleet.orchestrator.records.report import write_report
+from sweepfleet.orchestrator.results.report import write_report
 from tests.support.history import large_fleet
 
 SMALL = 100

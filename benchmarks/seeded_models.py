@@ -7,10 +7,10 @@ from pathlib import Path
 
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import WinnerRecord
-from sweepfleet.orchestrator.records.outcomes import News, unasked
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.models import WinnerRecord
+from sweepfleet.orchestrator.journal.outcomes import News, unasked
 
 
 def seed_models(file: Path, checkpoints: Sequence[Path]) -> list[tuple[str, Path]]:

@@ -24,8 +24,8 @@ from pathlib import Path
 from sweepfleet import cli
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.batch.spec import Request
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.launch import launched
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from tests.support import block_nights
 from tests.support.played_nights import PlayedNights
 

@@ -20,8 +20,8 @@ import xxhash
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
-from sweepfleet.cache.backends import LOCAL_CHUNK
 from sweepfleet.cache.store import Blob, DiskFullError, Store, local_disk
+from sweepfleet.cache.store.backends import LOCAL_CHUNK
 
 _PARTIAL = ".partial"
 _CHECKSUM = ".checksum"

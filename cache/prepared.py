@@ -10,9 +10,9 @@ from typing import BinaryIO, NamedTuple
 
 from sweepfleet.base.record import Record
 from sweepfleet.cache import mapped
-from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import Blob, BlobWriter, DamagedRecordError, MissingFileError, Store
+from sweepfleet.cache.store.leases import Lease
 
 SUFFIX = ".pickle"
 _MANIFEST = "manifest.json"

@@ -18,10 +18,10 @@ from prefect.artifacts import create_progress_artifact, create_table_artifact, u
 from sweepfleet.base.units import counted
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.batches import STATES, BatchState, SubsetState
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import Failure, SubsetOutcome
-from sweepfleet.orchestrator.records.overview import (
+from sweepfleet.orchestrator.journal.batches import STATES, BatchState, SubsetState
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.models import Failure, SubsetOutcome
+from sweepfleet.orchestrator.results.overview import (
     counts_in_words,
     forecast_counts,
     forecasts_of,

@@ -22,9 +22,9 @@ from sweepfleet.flows.run_date import scheduled_date
 from sweepfleet.flows.server import Attendance, server_client
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import Project, load_project
+from sweepfleet.orchestrator.journal.batches import new_batch_id
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.launch import launched
-from sweepfleet.orchestrator.records.batches import new_batch_id
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
 from sweepfleet.orchestrator.remote.stored_project import stored_project
 
 BUNDLE_VARIABLE = "SWEEPFLEET_BUNDLE"

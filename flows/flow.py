@@ -17,7 +17,7 @@ from sweepfleet.flows.prefect_internals import drop_queued
 from sweepfleet.flows.server import Attendance, impatient, require_server, without_console_logs
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.launch import BatchCancelledError
-from sweepfleet.orchestrator.records.summary import Result
+from sweepfleet.orchestrator.results.summary import Result
 
 FLOW_NAME = "sweepfleet"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from sweepfleet.base.overrides import steady_environment
 from sweepfleet.orchestrator.batch.running import RunningBatch
-from sweepfleet.orchestrator.records.summary import Result, raise_if_failed, summarise
+from sweepfleet.orchestrator.results.summary import Result, raise_if_failed, summarise
 
 _SIGNAL_POLL_SECONDS = 0.2
 

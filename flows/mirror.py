@@ -22,10 +22,10 @@ from sweepfleet.flows.rationing import Rationing, SubsetStep
 from sweepfleet.flows.server import Attendance
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.journal.batches import STATES, BatchState, ForecastState, SubsetState
 from sweepfleet.orchestrator.launch import BatchCancelledError
-from sweepfleet.orchestrator.records.batches import STATES, BatchState, ForecastState, SubsetState
-from sweepfleet.orchestrator.records.overview import forecast_causes, held_back, in_words, poll_seconds, training_causes
-from sweepfleet.orchestrator.records.summary import Result, raise_if_failed, summarise
+from sweepfleet.orchestrator.results.overview import forecast_causes, held_back, in_words, poll_seconds, training_causes
+from sweepfleet.orchestrator.results.summary import Result, raise_if_failed, summarise
 
 _POLL_SECONDS = 0.2
 _MAX_THREADS = 1_000

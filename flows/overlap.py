@@ -11,11 +11,11 @@ from dataclasses import replace
 
 from sweepfleet.base.record import Record
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.store import StoreError
+from sweepfleet.cache.store.leases import Lease
 from sweepfleet.orchestrator.batch.spec import Request
-from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.batches import SILENCE_SECONDS
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 
 
 class _Started(Record, frozen=True):

@@ -8,8 +8,8 @@ from collections import Counter
 from typing import Literal, NamedTuple
 
 from sweepfleet.flows.pace import Pace
-from sweepfleet.orchestrator.records.batches import BatchState, ForecastState, SubsetState
-from sweepfleet.orchestrator.records.overview import changed
+from sweepfleet.orchestrator.journal.batches import BatchState, ForecastState, SubsetState
+from sweepfleet.orchestrator.results.overview import changed
 
 Ration = Literal["failed", "trained", "predicted", "without work"]
 

@@ -19,11 +19,11 @@ from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.definition import Fleet, retune_days
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.fleet_records import damage
+from sweepfleet.orchestrator.journal.models import WinnerRecord, WorkKind
 from sweepfleet.orchestrator.policy.stored import ChosenRows, StoredSubset, changes
 from sweepfleet.orchestrator.policy.training import Compare, Finish, Run, decide, first_attempt
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.fleet_records import damage
-from sweepfleet.orchestrator.records.models import WinnerRecord, WorkKind
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import sweepfleet as sf
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.launch import launched
-from sweepfleet.orchestrator.records.attempts import Attempt
 from tests.support.workspace import finish, statuses
 
 

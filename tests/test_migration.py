@@ -12,10 +12,10 @@ import sweepfleet as sf
 from sweepfleet.base.processes import Process
 from sweepfleet.cache.store import FORMAT, Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records import migration
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.garbage import migrate
-from sweepfleet.orchestrator.records.unfinished import UnfinishedSweeps
+from sweepfleet.orchestrator.journal import migration
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.garbage import migrate
+from sweepfleet.orchestrator.journal.unfinished import UnfinishedSweeps
 from tests.support.memory_store import Killed, intercepted
 
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -11,9 +11,9 @@ from sweepfleet.cli import app
 from sweepfleet.flows.deployed import run_fleet
 from sweepfleet.flows.deployment import ENTRYPOINT
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings, Limits, Settings, SourceSettings
-from sweepfleet.orchestrator.records.results import Results, Winner
-from sweepfleet.orchestrator.records.serving import Change, LeftAlone, Rollback, WithdrawnForecast
-from sweepfleet.orchestrator.records.summary import BatchResult, PredictResult, SubsetForecast, SubsetResult
+from sweepfleet.orchestrator.journal.serving import Change, LeftAlone, Rollback, WithdrawnForecast
+from sweepfleet.orchestrator.results.results import Results, Winner
+from sweepfleet.orchestrator.results.summary import BatchResult, PredictResult, SubsetForecast, SubsetResult
 
 BATCH_FLAGS = "--subset --subsets-file --param --refresh --force --priority --no-promote"
 RUN = "subsets=None, params=None, refresh=False, force=False, priority=0, predict_to=None, no_promote=False"

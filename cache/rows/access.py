@@ -11,10 +11,10 @@ from typing import Any, Protocol, TypeVar
 import pyarrow as pa
 
 from sweepfleet.cache import sources
-from sweepfleet.cache.leases import Slots
 from sweepfleet.cache.sources import Source
 from sweepfleet.cache.sql import Query
 from sweepfleet.cache.store import Store
+from sweepfleet.cache.store.leases import Slots
 
 T = TypeVar("T")
 

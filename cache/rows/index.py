@@ -12,8 +12,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.backends import FileInfo
 from sweepfleet.cache.store import Blob, DamagedRecordError, Store
+from sweepfleet.cache.store.backends import FileInfo
 
 SNAPSHOTS = "snapshots"
 SCANS = f"{SNAPSHOTS}/scans"

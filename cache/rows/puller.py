@@ -11,7 +11,6 @@ from typing import TypeAlias
 
 import pyarrow as pa
 
-from sweepfleet.cache.packs import Packer
 from sweepfleet.cache.rows.access import SourceAccess
 from sweepfleet.cache.rows.grouping import MAX_KEYS, KeyGroup, grouped
 from sweepfleet.cache.rows.index import Pull, Snapshot
@@ -20,6 +19,7 @@ from sweepfleet.cache.rows.writing import SnapshotWriter, Unpacked
 from sweepfleet.cache.sources import LoginRefusedError, SourceError
 from sweepfleet.cache.sources.base import is_about_the_query, raise_if_cancelled
 from sweepfleet.cache.sql.ordering import Ordering, ordering_of
+from sweepfleet.cache.store.packs import Packer
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,6 @@ from functools import cache
 from typing import Literal
 
 from sweepfleet.base.values import Value, key_of, kind_of, spell
-from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.rows import freshness
 from sweepfleet.cache.rows.access import SourceAccess
 from sweepfleet.cache.rows.grouping import bound_keys, grouped
@@ -21,6 +20,7 @@ from sweepfleet.cache.sources import SourceError
 from sweepfleet.cache.sources.base import raise_if_cancelled
 from sweepfleet.cache.sql import parameters
 from sweepfleet.cache.store import Blob
+from sweepfleet.cache.store.leases import Lease
 
 # Subsets are pulled together if they are at least so many. A scan also needs this share of the batch.
 MANY = 10

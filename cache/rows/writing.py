@@ -9,7 +9,6 @@ from itertools import chain
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sweepfleet.cache.packs import MAX_PART_BYTES, Packer
 from sweepfleet.cache.rows.derive import PREFIX, JoinedQuery
 from sweepfleet.cache.rows.digest import RowDigest
 from sweepfleet.cache.rows.index import Snapshot
@@ -21,6 +20,7 @@ from sweepfleet.cache.sources.transfer import with_retries
 from sweepfleet.cache.sql import Query
 from sweepfleet.cache.sql.ordering import Ordering, ordering_of
 from sweepfleet.cache.store import Blob, BlobWriter, Store
+from sweepfleet.cache.store.packs import MAX_PART_BYTES, Packer
 
 
 @dataclass(frozen=True)

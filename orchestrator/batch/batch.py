@@ -25,7 +25,7 @@ from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
-from sweepfleet.orchestrator.records.batches import BatchState
+from sweepfleet.orchestrator.journal.batches import BatchState
 
 _TICK_SECONDS = 0.5
 

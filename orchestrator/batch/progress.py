@@ -9,8 +9,8 @@ from sweepfleet.base.background import in_background
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.batch.loop.work import Work
-from sweepfleet.orchestrator.records.batches import BatchState, SubsetState
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.batches import BatchState, SubsetState
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 
 _HEARTBEAT_SECONDS = 20
 # A long list is saved less often, so that the bytes written per second stay the same.

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 
 from sweepfleet.base.values import to_json
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.records.batches import BatchState
+from sweepfleet.orchestrator.journal.batches import BatchState
 
 _STOP_SECONDS = 13
 

@@ -29,9 +29,9 @@ from sweepfleet.orchestrator.fleet.subsets import (
 from sweepfleet.orchestrator.fleet.subsets_file import read_subsets_file
 from sweepfleet.orchestrator.fleet.subsets_query import Ask, QueriedSubsets
 from sweepfleet.orchestrator.forecasts import parse_target
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.nights import BatchDate
 from sweepfleet.orchestrator.policy.rules import Policy
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.nights import BatchDate
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from sweepfleet.orchestrator.checks.lines import (
 )
 from sweepfleet.orchestrator.checks.store import impatient_store
 from sweepfleet.orchestrator.fleet.settings import Settings
-from sweepfleet.orchestrator.records.batches import new_batch_id
+from sweepfleet.orchestrator.journal.batches import new_batch_id
 from sweepfleet.orchestrator.remote import job
 from sweepfleet.orchestrator.remote.job_request import place_request, remove_request
 from sweepfleet.orchestrator.remote.jobs_api import JobExit, JobsApi

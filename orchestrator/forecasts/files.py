@@ -5,8 +5,8 @@ from typing import TypeVar
 
 import tenacity
 
-from sweepfleet.cache.backends import is_refusal
-from sweepfleet.cache.versioned import VersionedFolder, open_versioned
+from sweepfleet.cache.store.backends import is_refusal
+from sweepfleet.cache.store.versioned import VersionedFolder, open_versioned
 from sweepfleet.orchestrator.forecasts.base import TargetError
 
 T = TypeVar("T")

@@ -11,13 +11,13 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.numbers import as_score
 from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.model import Model
+from sweepfleet.orchestrator.journal.models import Failure, Verdict, WinnerRecord, badness
+from sweepfleet.orchestrator.journal.outcomes import verdict_on
 from sweepfleet.orchestrator.lanes.faults import FailureError, InfrastructureFault
 from sweepfleet.orchestrator.lanes.host import UserCode
 from sweepfleet.orchestrator.lanes.tasks import DAMAGED_MODEL, TaskContext
 from sweepfleet.orchestrator.policy.stored import StoredSubset
 from sweepfleet.orchestrator.policy.training import Run
-from sweepfleet.orchestrator.records.models import Failure, Verdict, WinnerRecord, badness
-from sweepfleet.orchestrator.records.outcomes import verdict_on
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from typing import Literal
 from sweepfleet.base.errors import Skip
 from sweepfleet.cache.decimals import decimal_hint
 from sweepfleet.orchestrator.fleet.project import user_traceback
+from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes.gpus import is_out_of_gpu_memory
-from sweepfleet.orchestrator.records.models import Failure
 
 Shortage = Literal["memory", "gpu", "disk"]
 SKIP = "sweepfleet.Skip"

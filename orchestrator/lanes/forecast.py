@@ -6,11 +6,11 @@ import pyarrow as pa
 
 from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.model import Model
+from sweepfleet.orchestrator.journal.models import WinnerRecord
 from sweepfleet.orchestrator.lanes.forecast_table import as_table
 from sweepfleet.orchestrator.lanes.host import UserCode
 from sweepfleet.orchestrator.lanes.messages import ForecastRows
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
-from sweepfleet.orchestrator.records.models import WinnerRecord
 
 
 def predict(context: TaskContext, staged: Staged, record: WinnerRecord | None) -> ForecastRows:

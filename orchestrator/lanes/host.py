@@ -16,6 +16,7 @@ import ray
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.store import StoreError
+from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes.faults import classify, failure_of
 from sweepfleet.orchestrator.lanes.fresh_start import FreshStart
 from sweepfleet.orchestrator.lanes.gpus import HostGpu
@@ -25,7 +26,6 @@ from sweepfleet.orchestrator.lanes.openmp import end_pools_before_forks
 from sweepfleet.orchestrator.lanes.output import captured
 from sweepfleet.orchestrator.lanes.shipping import Delivered
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in, look_for_gputil_once
-from sweepfleet.orchestrator.records.models import Failure
 
 LOG = "output.log"
 SHOW_STACKS = signal.SIGQUIT

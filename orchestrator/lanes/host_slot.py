@@ -13,11 +13,11 @@ from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskE
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
 from sweepfleet.cache.store import StoreError
+from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, classify
 from sweepfleet.orchestrator.lanes.health import private_memory
 from sweepfleet.orchestrator.lanes.host import SHOW_STACKS, HostAnswer, HostReport, UserCode
 from sweepfleet.orchestrator.lanes.watchdog import Timeout, Watchdog
-from sweepfleet.orchestrator.records.models import Failure
 
 T = TypeVar("T")
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from sweepfleet.cache.data import Data
 from sweepfleet.orchestrator.fleet.definition import with_data
+from sweepfleet.orchestrator.journal.models import TrialProgress, improves
 from sweepfleet.orchestrator.lanes.faults import disk_has_no_room
 from sweepfleet.orchestrator.lanes.fleet_module import with_own_functions
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.scoring import TRAIN_CHECKPOINT, is_last, score_of, with_plain_numbers
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo
 from sweepfleet.orchestrator.lanes.tune_adapter.trainable import LiveTrainable
-from sweepfleet.orchestrator.records.models import TrialProgress, improves
 
 RESUMED = "resumed"
 

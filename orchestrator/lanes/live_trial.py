@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes.host import LOG
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, TrialStep
@@ -16,7 +17,6 @@ from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo, with_checkpoint
 from sweepfleet.orchestrator.lanes.tune_adapter.controller import folders_of
 from sweepfleet.orchestrator.lanes.watchdog import Timeout
-from sweepfleet.orchestrator.records.models import Failure
 
 _STOP_SECONDS = 60
 

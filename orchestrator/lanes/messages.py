@@ -9,13 +9,7 @@ from typing import Any
 from sweepfleet.base.values import Scalar, Value
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.lanes import watchdog
-from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
-from sweepfleet.orchestrator.lanes.shipping import Code
-from sweepfleet.orchestrator.policy.forecasting import ToForecast
-from sweepfleet.orchestrator.policy.rules import Policy
-from sweepfleet.orchestrator.policy.training import Run, Training
-from sweepfleet.orchestrator.records.models import (
+from sweepfleet.orchestrator.journal.models import (
     Checkpoint,
     Conclusion,
     Failure,
@@ -24,6 +18,12 @@ from sweepfleet.orchestrator.records.models import (
     Verdict,
     WinnerRecord,
 )
+from sweepfleet.orchestrator.lanes import watchdog
+from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
+from sweepfleet.orchestrator.lanes.shipping import Code
+from sweepfleet.orchestrator.policy.forecasting import ToForecast
+from sweepfleet.orchestrator.policy.rules import Policy
+from sweepfleet.orchestrator.policy.training import Run, Training
 
 # A lane begins no further visit of a block after this time. After the second, the batch takes back what it can.
 BLOCK_SECONDS = 10

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from sweepfleet.cache.model import SAVED_FILE
-from sweepfleet.cache.packs import MAX_PACK_BYTES, MAX_PART_BYTES, Packer
 from sweepfleet.cache.store import Blob, Store, local_disk
-from sweepfleet.orchestrator.records.attempts import Attempt, AttemptWriter, checkpoint_of
-from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
+from sweepfleet.cache.store.packs import MAX_PACK_BYTES, MAX_PART_BYTES, Packer
+from sweepfleet.orchestrator.journal.attempts import Attempt, AttemptWriter, checkpoint_of
+from sweepfleet.orchestrator.journal.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
 
 
 class BlockFiles:

@@ -5,10 +5,10 @@ from collections import deque
 from typing import Any
 
 from sweepfleet.orchestrator.fleet.configs import encode
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.models import Conclusion, Failure, StopReason, Trial, TrialProgress, best_trial
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Conclusion, Failure, StopReason, Trial, TrialProgress, best_trial
 from sweepfleet.orchestrator.search import Proposal, label, plain
 
 NO_FINAL_MODEL = Failure.of("No model", "it saved no checkpoint. Send one: tune.report({}, checkpoint=...).")

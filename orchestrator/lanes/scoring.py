@@ -7,8 +7,8 @@ from typing import Any
 
 from sweepfleet.base.errors import did_you_mean
 from sweepfleet.base.numbers import as_number, as_score
+from sweepfleet.orchestrator.journal.models import Failure, Mode, improves
 from sweepfleet.orchestrator.lanes.tune_adapter import is_echo, lookup, own_metrics
-from sweepfleet.orchestrator.records.models import Failure, Mode, improves
 
 # Ray Train's callback reports a checkpoint as a path under this name.
 TRAIN_CHECKPOINT = "checkpoint_path"

@@ -19,6 +19,7 @@ from ray.tune.search import Searcher
 from sweepfleet.base.values import to_json
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.orchestrator.capacity import train_placement
+from sweepfleet.orchestrator.journal.models import Conclusion, Opening, StoredProposal, TrialProgress
 from sweepfleet.orchestrator.lanes.callbacks import Sweep, guarded_callbacks
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
@@ -33,7 +34,6 @@ from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.lanes.tune_adapter.lone_trial import LoneTrial, new_trial_id
 from sweepfleet.orchestrator.policy.stored import StoredSubset
 from sweepfleet.orchestrator.policy.training import Run
-from sweepfleet.orchestrator.records.models import Conclusion, Opening, StoredProposal, TrialProgress
 from sweepfleet.orchestrator.search import Observation, Proposal, SweepSearcher, make_scheduler, preload
 
 # A trial whose host has died this often is taken to be the cause, and fails.

@@ -10,6 +10,9 @@ from sweepfleet.cache.model import Model
 from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import MissingFileError
 from sweepfleet.orchestrator.capacity import LaneShape
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.models import Failure, WinnerRecord
+from sweepfleet.orchestrator.journal.stored_models import fetch_model
 from sweepfleet.orchestrator.lanes.drain import DrainWatch
 from sweepfleet.orchestrator.lanes.faults import FailureError, Shortage
 from sweepfleet.orchestrator.lanes.host import LOG, UserCode
@@ -18,9 +21,6 @@ from sweepfleet.orchestrator.lanes.messages import LaneConfig, Visit, VisitResul
 from sweepfleet.orchestrator.lanes.output import read_log
 from sweepfleet.orchestrator.lanes.packed import BlockFiles
 from sweepfleet.orchestrator.lanes.watchdog import Timeout
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Failure, WinnerRecord
-from sweepfleet.orchestrator.records.stored_models import fetch_model
 
 T = TypeVar("T")
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sweepfleet.cache.store import MissingFileError
+from sweepfleet.orchestrator.journal.attempts import AttemptWriter, download_checkpoint
+from sweepfleet.orchestrator.journal.models import Checkpoint, Mode, TrialProgress
 from sweepfleet.orchestrator.lanes.hosted_trial import TrialStep
 from sweepfleet.orchestrator.lanes.scoring import BestScores, numbers_in
-from sweepfleet.orchestrator.records.attempts import AttemptWriter, download_checkpoint
-from sweepfleet.orchestrator.records.models import Checkpoint, Mode, TrialProgress
 
 
 @dataclass

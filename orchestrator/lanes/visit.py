@@ -11,6 +11,9 @@ from ray.exceptions import RayError
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.store import DamagedRecordError, DiskFullError, MissingFileError, StoreError
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.fleet_records import damage
+from sweepfleet.orchestrator.journal.models import Conclusion, Failure, WinnerRecord
 from sweepfleet.orchestrator.lanes import staging
 from sweepfleet.orchestrator.lanes.evaluation import evaluate
 from sweepfleet.orchestrator.lanes.faults import FailureError, InfrastructureFault, classify
@@ -25,9 +28,6 @@ from sweepfleet.orchestrator.lanes.tasks import TaskContext
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.policy.forecasting import ToForecast, model_for
 from sweepfleet.orchestrator.policy.training import Finish, Run, Training
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.fleet_records import damage
-from sweepfleet.orchestrator.records.models import Conclusion, Failure, WinnerRecord
 
 T = TypeVar("T")
 

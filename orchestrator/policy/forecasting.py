@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from sweepfleet.orchestrator.journal.models import Failure, SubsetOutcome, WinnerRecord
+from sweepfleet.orchestrator.journal.nights import BatchDate
+from sweepfleet.orchestrator.journal.outcomes import ROLLED_BACK
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import ChosenRows
-from sweepfleet.orchestrator.records.models import Failure, SubsetOutcome, WinnerRecord
-from sweepfleet.orchestrator.records.nights import BatchDate
-from sweepfleet.orchestrator.records.outcomes import ROLLED_BACK
 
 NO_MODEL = "No model"
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from sweepfleet.base.values import key_of
 from sweepfleet.orchestrator.fleet.definition import Fleet, retune_days
 from sweepfleet.orchestrator.fleet.resources import Resources
-from sweepfleet.orchestrator.records.models import Mode, SubsetOutcome, WinnerRecord
-from sweepfleet.orchestrator.records.nights import BatchDate
+from sweepfleet.orchestrator.journal.models import Mode, SubsetOutcome, WinnerRecord
+from sweepfleet.orchestrator.journal.nights import BatchDate
 
 
 @dataclass(frozen=True)

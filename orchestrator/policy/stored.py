@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.rows.index import Snapshot
-from sweepfleet.orchestrator.records.models import Conclusion, RefitBasis, Serving, SubsetOutcome, WinnerRecord
+from sweepfleet.orchestrator.journal.models import Conclusion, RefitBasis, Serving, SubsetOutcome, WinnerRecord
 
 # The parts of a sweep's key whose change calls only for a refit.
 NIGHTLY_PARTS = ("rows", "the query's params")

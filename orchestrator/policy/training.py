@@ -5,9 +5,7 @@ from typing import Literal
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.values import key_of
-from sweepfleet.orchestrator.policy.rules import Policy
-from sweepfleet.orchestrator.policy.stored import Attempts, StoredSubset, changes
-from sweepfleet.orchestrator.records.models import (
+from sweepfleet.orchestrator.journal.models import (
     Conclusion,
     Failure,
     RefitBasis,
@@ -17,8 +15,10 @@ from sweepfleet.orchestrator.records.models import (
     best_trial,
     commonest_error,
 )
-from sweepfleet.orchestrator.records.nights import next_sweep, worsening
-from sweepfleet.orchestrator.records.outcomes import unasked, verdict_on
+from sweepfleet.orchestrator.journal.nights import next_sweep, worsening
+from sweepfleet.orchestrator.journal.outcomes import unasked, verdict_on
+from sweepfleet.orchestrator.policy.rules import Policy
+from sweepfleet.orchestrator.policy.stored import Attempts, StoredSubset, changes
 
 TaskKind = WorkKind | Literal["final fit", "evaluate"]
 

@@ -7,8 +7,8 @@ from typing import Any
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
 from sweepfleet.base.values import Kind, Value, as_value, kind_of, parse, spell
-from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.store import Store
+from sweepfleet.cache.store.leases import Lease
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.remote.jobs_api import is_jobs_api
 

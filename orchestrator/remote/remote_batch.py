@@ -10,8 +10,8 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, BatchState, new_batch_id
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.batches import SILENCE_SECONDS, BatchState, new_batch_id
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.remote import job
 from sweepfleet.orchestrator.remote.job_request import (
     caller_lease,

@@ -17,6 +17,8 @@ from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.models import WinnerRecord
+from sweepfleet.orchestrator.journal.stored_models import fetch_model
 from sweepfleet.orchestrator.lanes.evaluation import score_with
 from sweepfleet.orchestrator.lanes.faults import classify
 from sweepfleet.orchestrator.lanes.forecast import forecast_with
@@ -24,8 +26,6 @@ from sweepfleet.orchestrator.lanes.recorder import NO_FINAL_MODEL
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL, BestScores
 from sweepfleet.orchestrator.lanes.staging import on_this_node, prepare_here
 from sweepfleet.orchestrator.policy.stored import ChosenRows
-from sweepfleet.orchestrator.records.models import WinnerRecord
-from sweepfleet.orchestrator.records.stored_models import fetch_model
 from sweepfleet.orchestrator.single_trial.in_process import TrialInProcess, TriedTrial, train_placement_here
 
 __all__ = ["Call", "TriedTrial", "try_once"]

@@ -19,6 +19,7 @@ from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.definition import Fleet, with_data
 from sweepfleet.orchestrator.fleet.settings import ClusterSettings
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes.scoring import (
     TRAIN_CHECKPOINT,
     BestScores,
@@ -29,7 +30,6 @@ from sweepfleet.orchestrator.lanes.scoring import (
 )
 from sweepfleet.orchestrator.lanes.tune_adapter import own_metrics
 from sweepfleet.orchestrator.lanes.tune_adapter.session import reporting_to
-from sweepfleet.orchestrator.records.models import Failure
 
 
 @dataclass

@@ -9,7 +9,7 @@ if _typing.TYPE_CHECKING:
     from sweepfleet.cache.data import Data
     from sweepfleet.orchestrator.fleet.definition import Fleet
     from sweepfleet.orchestrator.fleet.resources import Resources
-    from sweepfleet.orchestrator.records.results import results
+    from sweepfleet.orchestrator.results.results import results
 
 __all__ = ["Data", "Fleet", "Resources", "Skip", "SweepfleetError", "predict", "promote", "results", "rollback", "run"]
 
@@ -22,7 +22,7 @@ _HOMES = {
     "predict": "api",
     "promote": "api",
     "rollback": "api",
-    "results": "orchestrator.records.results",
+    "results": "orchestrator.results.results",
     "run": "api",
 }
 

@@ -11,8 +11,8 @@ from sweepfleet.orchestrator.fleet.definition import Fleet
 
 if TYPE_CHECKING:
     from sweepfleet.orchestrator.batch.spec import Request
-    from sweepfleet.orchestrator.records.serving import Change, Rollback
-    from sweepfleet.orchestrator.records.summary import BatchResult, PredictResult, Result
+    from sweepfleet.orchestrator.journal.serving import Change, Rollback
+    from sweepfleet.orchestrator.results.summary import BatchResult, PredictResult, Result
 
 FleetReference: TypeAlias = Fleet | str | os.PathLike[str]
 
@@ -92,8 +92,8 @@ def promote(
         pin: True keeps any batch from replacing the model. False takes the pin off and, with no `model`, does no more.
         store: The store's folder or URL. By default, the settings name it.
     """
-    from sweepfleet.orchestrator.records import serving
-    from sweepfleet.orchestrator.records.results import find_outcome, records_of
+    from sweepfleet.orchestrator.journal import serving
+    from sweepfleet.orchestrator.results.results import find_outcome, records_of
 
     records = records_of(fleet, store)
     return serving.promote(records, find_outcome(records, subset)[0], model, pin=pin)
@@ -110,8 +110,8 @@ def rollback(
 
     The result's `forecasts` are those that came from the withdrawn models. They stay until you predict again.
     """
-    from sweepfleet.orchestrator.records import serving
-    from sweepfleet.orchestrator.records.results import find_outcome, records_of
+    from sweepfleet.orchestrator.journal import serving
+    from sweepfleet.orchestrator.results.results import find_outcome, records_of
 
     if (subset is None) == (batch is None):
         raise SweepfleetError("Say what to roll back: either one subset, or one batch. `status` lists the batches.")

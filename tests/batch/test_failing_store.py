@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 from sweepfleet.base import processes
-from sweepfleet.cache.backends import Folder
 from sweepfleet.cache.store import StoreError
+from sweepfleet.cache.store.backends import Folder
 from tests.support import failing_store
 from tests.support.workspace import by_region
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
-from sweepfleet.orchestrator.records.status import StatusReader
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.results.report.sweeps import read_sweeps
+from sweepfleet.orchestrator.results.status import StatusReader
 from tests.support.workspace import by_region
 
 CODE = """

@@ -7,7 +7,7 @@ import pytest
 import ray
 from ray.core.generated import autoscaler_pb2
 
-from sweepfleet.orchestrator.records.garbage import find_garbage, remove
+from sweepfleet.orchestrator.journal.garbage import find_garbage, remove
 from tests.support.waiting import wait_until
 from tests.support.workspace import by_region, finish, finish_command
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from sweepfleet.orchestrator.records.summary import summarise
+from sweepfleet.orchestrator.results.summary import summarise
 from tests.support.workspace import by_region, statuses
 
 CODE = """

@@ -4,7 +4,7 @@ import pytest
 
 import sweepfleet as sf
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from tests.support.forecasts import read_forecasts
 from tests.support.workspace import by_region, statuses
 

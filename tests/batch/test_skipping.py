@@ -2,8 +2,8 @@
 
 import pytest
 
+from sweepfleet.orchestrator.journal.garbage import find_garbage, remove
 from sweepfleet.orchestrator.preview import preview
-from sweepfleet.orchestrator.records.garbage import find_garbage, remove
 from tests.support.workspace import by_region, finish, statuses
 
 CODE = """

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from sweepfleet.base.errors import CancelledError
-from sweepfleet.cache.leases import Lease, Slots
+from sweepfleet.cache.store.leases import Lease, Slots
 from tests.support.waiting import wait_until
 
 NEVER = threading.Event()
@@ -21,7 +21,7 @@ def holder(store, contender):
     """Another process, which holds `contender` until it is killed."""
     program = f"""
 import sys, threading
-from sweepfleet.cache.leases import Lease, Slots
+from sweepfleet.cache.store.leases import Lease, Slots
 from sweepfleet.cache.store import Store
 store = Store({store.url!r})
 with {contender}.held(threading.Event()):

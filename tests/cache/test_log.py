@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from sweepfleet.cache import log as log_module
-from sweepfleet.cache.log import Log
 from sweepfleet.cache.store import DamagedRecordError, Store, StoreError
+from sweepfleet.cache.store import log as log_module
+from sweepfleet.cache.store.log import Log
 
 
 class Words:

@@ -6,8 +6,8 @@ import os
 import pytest
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.store import Store
+from sweepfleet.cache.store.leases import Lease
 
 
 class Note(Record, frozen=True):

@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from sweepfleet.cache.backends import Folder
+from sweepfleet.cache.store.backends import Folder
 from sweepfleet.orchestrator.checks.checklist import Checklist, Line
 from tests.support.findings import Findings
 from tests.support.waiting import free_port

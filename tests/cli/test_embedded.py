@@ -17,7 +17,7 @@ import ray
 
 import tests.support
 from sweepfleet import SweepfleetError
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from tests.support.daemons import BIN
 from tests.support.waiting import wait_until
 from tests.support.workspace import COMMAND, finish_command

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from tests.deploy.conftest import LIMIT, POOL, SECRET
 from tests.support.daemons import BIN, daemon, is_gone
 from tests.support.waiting import wait_until

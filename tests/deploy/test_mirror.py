@@ -15,8 +15,8 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from sweepfleet.flows.flow import follow
 from sweepfleet.flows.rationing import LIMITS
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.serving import promote
-from sweepfleet.orchestrator.records.summary import SubsetsFailedError
+from sweepfleet.orchestrator.journal.serving import promote
+from sweepfleet.orchestrator.results.summary import SubsetsFailedError
 from tests.support import finished_batch
 from tests.support.finished_batch import FinishedBatch
 from tests.support.history import History

@@ -10,8 +10,8 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from sweepfleet.flows.flow import follow
 from sweepfleet.flows.pace import Pace
 from sweepfleet.flows.rationing import AT_ONCE, LIMITS, PER_SECOND, Rationing, SubsetStep
-from sweepfleet.orchestrator.records.batches import ForecastState
-from sweepfleet.orchestrator.records.summary import SubsetsFailedError
+from sweepfleet.orchestrator.journal.batches import ForecastState
+from sweepfleet.orchestrator.results.summary import SubsetsFailedError
 from tests.support.finished_batch import FinishedBatch
 from tests.support.history import History
 from tests.support.waiting import wait_until

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from sweepfleet import SweepfleetError
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.remote import job_request
 from tests.support.daemons import is_gone
 from tests.support.waiting import free_port, wait_until

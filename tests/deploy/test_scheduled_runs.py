@@ -16,7 +16,7 @@ from sweepfleet.flows import deployed
 from sweepfleet.flows.overlap import unless_covered
 from sweepfleet.orchestrator import launch
 from sweepfleet.orchestrator.batch.spec import Request
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from tests.support.workspace import Workspace
 
 LONDON = {"cron": "30 0 * * *", "timezone": "Europe/London"}

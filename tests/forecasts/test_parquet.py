@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache.versioned import VersionedFolder, open_versioned
+from sweepfleet.cache.store.versioned import VersionedFolder, open_versioned
 from sweepfleet.orchestrator.forecasts import Forecast
 from tests.forecasts.places import DAY, WRITTEN, Place, as_each_reader_sees, forecast
 

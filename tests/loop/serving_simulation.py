@@ -13,13 +13,13 @@ from greenlet import getcurrent, greenlet
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal import serving
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords, UnchangeableError
+from sweepfleet.orchestrator.journal.models import Failure
+from sweepfleet.orchestrator.journal.outcomes import News, ServingChangedError, verdict_on
 from sweepfleet.orchestrator.lanes.messages import Forecasted, ForecastRows
 from sweepfleet.orchestrator.policy.forecasting import ToForecast, model_for
 from sweepfleet.orchestrator.policy.stored import ChosenRows
-from sweepfleet.orchestrator.records import serving
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords, UnchangeableError
-from sweepfleet.orchestrator.records.models import Failure
-from sweepfleet.orchestrator.records.outcomes import News, ServingChangedError, verdict_on
 from tests.loop.simulation import HEADING, World, earlier_night
 from tests.support.memory_store import intercepted, memory_store
 

@@ -25,6 +25,10 @@ from sweepfleet.orchestrator.capacity.admission import decide
 from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
 from sweepfleet.orchestrator.fleet.settings import Limits
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.batches import BatchState
+from sweepfleet.orchestrator.journal.models import Checkpoint, Conclusion, Failure, SubsetOutcome, Trial
+from sweepfleet.orchestrator.journal.nights import BatchDate
+from sweepfleet.orchestrator.journal.outcomes import News, after_news
 from sweepfleet.orchestrator.lanes.faults import SKIP, InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult, VisitResult
@@ -32,10 +36,6 @@ from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import SMALL_BYTES, Attempts, ChosenRows, StoredSubset
 from sweepfleet.orchestrator.policy.training import Finish, Run, with_attempts
 from sweepfleet.orchestrator.policy.training import decide as decide_subset
-from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.models import Checkpoint, Conclusion, Failure, SubsetOutcome, Trial
-from sweepfleet.orchestrator.records.nights import BatchDate
-from sweepfleet.orchestrator.records.outcomes import News, after_news
 from tests.capacity.helpers import GB, kind
 
 FLEET = sf.Fleet("demand", query="select", subsets=[], train=lambda config, data: None, space={}, metric="m", trials=1)

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.journal.attempts import Attempt, download_checkpoint
 from sweepfleet.orchestrator.lanes.hosted_trial import TrialStep
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.lanes.recorder import Recorder
 from sweepfleet.orchestrator.lanes.trial_checkpoints import TrialCheckpoints
-from sweepfleet.orchestrator.records.attempts import Attempt, download_checkpoint
 from sweepfleet.orchestrator.search import Proposal
 
 SETTINGS = SweepSettings("demand", "loss", "min", trials=2, patience=None, trial_timeout=None, checkpoint_every=0)

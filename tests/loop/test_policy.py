@@ -10,10 +10,10 @@ import sweepfleet as sf
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import Blob
+from sweepfleet.orchestrator.journal.models import Skipped, SubsetOutcome
+from sweepfleet.orchestrator.journal.nights import NIGHTS_KEPT, next_sweep, nights_after, sweeps_when_worse
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
 from sweepfleet.orchestrator.policy.training import Compare, Run, decide, first_attempt
-from sweepfleet.orchestrator.records.models import Skipped, SubsetOutcome
-from sweepfleet.orchestrator.records.nights import NIGHTS_KEPT, next_sweep, nights_after, sweeps_when_worse
 from tests.loop.simulation import FLEET, TODAY, conclusion, policy_of
 
 ROWS = ChosenRows(Snapshot(digest="", rows=1, memory=1, file=Blob(path="", size=1, checksum="")), 0)

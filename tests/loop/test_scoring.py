@@ -12,9 +12,9 @@ import torch
 
 from sweepfleet.base.numbers import as_score
 from sweepfleet.cache.store import Store
+from sweepfleet.orchestrator.journal.attempts import Attempt, download_checkpoint
 from sweepfleet.orchestrator.lanes.faults import classify
 from sweepfleet.orchestrator.lanes.scoring import limit_is_reached
-from sweepfleet.orchestrator.records.attempts import Attempt, download_checkpoint
 from tests.search.test_schedulers import iterations, made
 from tests.support.workspace import Workspace
 

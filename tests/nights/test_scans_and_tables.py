@@ -11,8 +11,8 @@ from sweepfleet import SweepfleetError
 from sweepfleet.cache.rows.scan_query import ScanMismatchError
 from sweepfleet.cache.sources import FilesSource
 from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
+from sweepfleet.orchestrator.journal import garbage
 from sweepfleet.orchestrator.preview import preview
-from sweepfleet.orchestrator.records import garbage
 from tests.support.workspace import Workspace, by_region, statuses
 
 # Only these two have rows, since a subset that is empty needs no lane.

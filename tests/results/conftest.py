@@ -12,7 +12,7 @@ def history(tmp_path, monkeypatch):
 
 @pytest.fixture
 def files_read(monkeypatch):
-    from sweepfleet.cache.backends import Folder
+    from sweepfleet.cache.store.backends import Folder
 
     paths, read = [], Folder.read
     monkeypatch.setattr(Folder, "read", lambda folder, path: paths.append(path) or read(folder, path))

@@ -11,10 +11,10 @@ import pytest
 
 import sweepfleet as sf
 from sweepfleet.display.status import status_document, status_view
-from sweepfleet.orchestrator.records.garbage import find_garbage
-from sweepfleet.orchestrator.records.report import page
-from sweepfleet.orchestrator.records.results import open_records
-from sweepfleet.orchestrator.records.status import StatusReader
+from sweepfleet.orchestrator.journal.garbage import find_garbage
+from sweepfleet.orchestrator.results.report import page
+from sweepfleet.orchestrator.results.results import open_records
+from sweepfleet.orchestrator.results.status import StatusReader
 
 DAMAGES = {
     "empty": lambda file: file.write_bytes(b""),

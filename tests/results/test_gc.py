@@ -5,8 +5,8 @@ import time
 import pytest
 
 from sweepfleet.cache.store import Store
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.garbage import migrate
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.garbage import migrate
 
 
 @pytest.fixture

@@ -9,10 +9,10 @@ from greenlet import getcurrent, greenlet
 
 import sweepfleet as sf
 from sweepfleet.cache.store import Store
-from sweepfleet.orchestrator.records import journal, saved_batches, serving
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords, UnchangeableError
-from sweepfleet.orchestrator.records.garbage import find_garbage, remove
-from sweepfleet.orchestrator.records.outcomes import News, ServingChangedError, SupersededError, unasked
+from sweepfleet.orchestrator.journal import journal, saved_batches, serving
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords, UnchangeableError
+from sweepfleet.orchestrator.journal.garbage import find_garbage, remove
+from sweepfleet.orchestrator.journal.outcomes import News, ServingChangedError, SupersededError, unasked
 from tests.support import block_nights as nights
 from tests.support.memory_store import Killed, intercepted
 

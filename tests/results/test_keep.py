@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 
 import sweepfleet as sf
-from sweepfleet.cache.backends import Folder
+from sweepfleet.cache.store.backends import Folder
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.garbage import find_garbage, remove
-from sweepfleet.orchestrator.records.journal import Journal
+from sweepfleet.orchestrator.journal.batches import BatchState
+from sweepfleet.orchestrator.journal.garbage import find_garbage, remove
+from sweepfleet.orchestrator.journal.journal import Journal
 from tests.support.history import publish
 from tests.support.played_nights import PlayedNights
 

@@ -8,8 +8,8 @@ import pytest
 import sweepfleet as sf
 from sweepfleet.orchestrator.fleet.configs import encode
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
-from sweepfleet.orchestrator.records.status import StatusReader
+from sweepfleet.orchestrator.results.report.sweeps import read_sweeps
+from sweepfleet.orchestrator.results.status import StatusReader
 from tests.support.history import publish
 from tests.support.played_nights import PlayedNights
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from ray import tune
 
-from sweepfleet.orchestrator.records.report.ranges import read_ranges, spread_of
-from sweepfleet.orchestrator.records.report.sweeps import read_sweeps
-from sweepfleet.orchestrator.records.report.timeline import Timeline, first_shown, lane_times, read_timelines
-from sweepfleet.orchestrator.records.status import RECENT_BATCHES, BatchStatus, StatusReader
+from sweepfleet.orchestrator.results.report.ranges import read_ranges, spread_of
+from sweepfleet.orchestrator.results.report.sweeps import read_sweeps
+from sweepfleet.orchestrator.results.report.timeline import Timeline, first_shown, lane_times, read_timelines
+from sweepfleet.orchestrator.results.status import RECENT_BATCHES, BatchStatus, StatusReader
 from sweepfleet.orchestrator.search.space import Space, generator
 from tests.support.history import SPACE
 

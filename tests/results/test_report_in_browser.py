@@ -6,8 +6,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.report import write_report
-from sweepfleet.orchestrator.records.serving import promote
+from sweepfleet.orchestrator.journal.serving import promote
+from sweepfleet.orchestrator.results.report import write_report
 from tests.support.history import SPACE, History
 from tests.support.played_nights import PlayedNights
 

@@ -6,8 +6,8 @@ import pytest
 
 import sweepfleet as sf
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.garbage import find_garbage, remove
+from sweepfleet.orchestrator.journal.batches import BatchState
+from sweepfleet.orchestrator.journal.garbage import find_garbage, remove
 from tests.support.played_nights import PlayedNights
 
 STORE, FLAG = {"store": 0}, ("--subset", "store=0")

@@ -10,8 +10,8 @@ from rich.console import Console
 from sweepfleet.display.ending import print_ending
 from sweepfleet.display.progress import live_view, showing
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS, ForecastState
-from sweepfleet.orchestrator.records.status import RECENT_BATCHES
+from sweepfleet.orchestrator.journal.batches import SILENCE_SECONDS, ForecastState
+from sweepfleet.orchestrator.results.status import RECENT_BATCHES
 
 WHY = "it is over 10% worse on the same rows"
 

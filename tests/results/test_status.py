@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from sweepfleet.base.processes import Process
-from sweepfleet.orchestrator.records.batches import SILENCE_SECONDS
-from sweepfleet.orchestrator.records.failures import by_cause
-from sweepfleet.orchestrator.records.models import Failure
-from sweepfleet.orchestrator.records.status import RECENT_BATCHES, StatusReader
+from sweepfleet.orchestrator.journal.batches import SILENCE_SECONDS
+from sweepfleet.orchestrator.journal.models import Failure
+from sweepfleet.orchestrator.results.failures import by_cause
+from sweepfleet.orchestrator.results.status import RECENT_BATCHES, StatusReader
 
 
 @pytest.fixture

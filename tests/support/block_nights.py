@@ -7,11 +7,11 @@ from datetime import date, timedelta
 
 from sweepfleet.base.processes import Process
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.packs import Packer
+from sweepfleet.cache.store.packs import Packer
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.batches import BatchState, ForecastState, SubsetState, new_batch_id
-from sweepfleet.orchestrator.records.models import Checkpoint, RefitBasis, WinnerRecord
-from sweepfleet.orchestrator.records.outcomes import News, unasked
+from sweepfleet.orchestrator.journal.batches import BatchState, ForecastState, SubsetState, new_batch_id
+from sweepfleet.orchestrator.journal.models import Checkpoint, RefitBasis, WinnerRecord
+from sweepfleet.orchestrator.journal.outcomes import News, unasked
 
 FIRST_NIGHT = date(2026, 1, 1)
 PARTS = {name: key_of(name) for name in ("prepare", "train", "space", "metric", "mode", "search", "stop", "seed")}

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import ray
 
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from tests.support.cluster import open_groups, ray_cluster
 from tests.support.waiting import wait_until
 from tests.support.workspace import Workspace, finish_command

@@ -24,14 +24,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tests.support.isolation  # noqa: F401
-from sweepfleet.cache.log import Log
 from sweepfleet.cache.store import Store
+from sweepfleet.cache.store.log import Log
 from sweepfleet.cli import main
 from sweepfleet.orchestrator.batch.loop import lane_steps, waiting
 from sweepfleet.orchestrator.forecasts.parquet.target import ParquetTarget
-from sweepfleet.orchestrator.records import garbage, journal
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.stored_models import fetch_model
+from sweepfleet.orchestrator.journal import garbage, journal
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.stored_models import fetch_model
 from tests.support import no_cluster
 from tests.support.forecasts import read_forecasts
 

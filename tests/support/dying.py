@@ -4,8 +4,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from sweepfleet.cache.backends import Folder
 from sweepfleet.cache.store import StoreError
+from sweepfleet.cache.store.backends import Folder
 
 
 @contextmanager

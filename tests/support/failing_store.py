@@ -6,7 +6,7 @@ It is copied to a folder on the nodes' PYTHONPATH as sitecustomize.py, and count
 import errno
 from pathlib import Path
 
-from sweepfleet.cache.backends import Folder
+from sweepfleet.cache.store.backends import Folder
 
 
 def failing_writer(folder):

@@ -5,8 +5,8 @@ import threading
 
 from sweepfleet.base.processes import Process
 from sweepfleet.cache.store import Store
-from sweepfleet.orchestrator.records.batches import BatchState, SubsetState
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.batches import BatchState, SubsetState
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 
 
 class FinishedBatch:

@@ -11,10 +11,10 @@ from sweepfleet.base.processes import Process
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.batches import BatchState, ForecastState, LaneState, Span, SubsetState
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import (
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.batches import BatchState, ForecastState, LaneState, Span, SubsetState
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.models import (
     Conclusion,
     Failure,
     Opening,
@@ -24,7 +24,7 @@ from sweepfleet.orchestrator.records.models import (
     best_trial,
     commonest_error,
 )
-from sweepfleet.orchestrator.records.outcomes import News, unasked, verdict_on
+from sweepfleet.orchestrator.journal.outcomes import News, unasked, verdict_on
 
 SPACE = {
     "dropout": {"kind": "float", "low": 0.0, "high": 0.5, "log": False, "step": None},
@@ -228,7 +228,7 @@ class PlayedBatch:
         return Attempt(self._records.store, f"{self._records.sweep_folder(subset.id, key_of(self.id))}/1")
 
     def _publish(self, subset, status, at, **outcome):
-        with mock.patch("sweepfleet.orchestrator.records.fleet_records.time", mock.Mock(time=lambda: at)):
+        with mock.patch("sweepfleet.orchestrator.journal.fleet_records.time", mock.Mock(time=lambda: at)):
             publish(self._records, subset, status, self.id, **outcome)
 
 

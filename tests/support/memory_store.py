@@ -4,8 +4,8 @@ import io
 import time
 from contextlib import contextmanager
 
-from sweepfleet.cache.backends import FileInfo
 from sweepfleet.cache.store import Store
+from sweepfleet.cache.store.backends import FileInfo
 
 
 class Killed(BaseException):

@@ -26,12 +26,12 @@ from sweepfleet.orchestrator.batch.executors import lane_executor
 from sweepfleet.orchestrator.capacity import Amount
 from sweepfleet.orchestrator.capacity.admission import decide
 from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
+from sweepfleet.orchestrator.journal.models import Conclusion, Opening, Trial, best_trial
 from sweepfleet.orchestrator.lanes.block import Block
 from sweepfleet.orchestrator.lanes.faults import classify
 from sweepfleet.orchestrator.lanes.messages import BlockResult
 from sweepfleet.orchestrator.lanes.packed import BlockFiles
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
-from sweepfleet.orchestrator.records.models import Conclusion, Opening, Trial, best_trial
 from tests.capacity.helpers import GB, kind
 
 visit = importlib.import_module("sweepfleet.orchestrator.lanes.visit")

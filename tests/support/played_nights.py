@@ -13,17 +13,17 @@ from sweepfleet.base.overrides import attributes_set
 from sweepfleet.base.processes import Process
 from sweepfleet.base.values import key_of
 from sweepfleet.cache import prepared
-from sweepfleet.cache.backends import Folder
 from sweepfleet.cache.rows.index import Pull, Snapshot
+from sweepfleet.cache.store.backends import Folder
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import load_project
+from sweepfleet.orchestrator.journal.attempts import Attempt, AttemptWriter
+from sweepfleet.orchestrator.journal.batches import BatchState, SubsetState
+from sweepfleet.orchestrator.journal.models import Conclusion, Opening, Trial
+from sweepfleet.orchestrator.journal.outcomes import News
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.policy.training import Finish, decide, first_attempt
-from sweepfleet.orchestrator.records.attempts import Attempt, AttemptWriter
-from sweepfleet.orchestrator.records.batches import BatchState, SubsetState
-from sweepfleet.orchestrator.records.models import Conclusion, Opening, Trial
-from sweepfleet.orchestrator.records.outcomes import News
 
 FLEET_FILE = """
 import sweepfleet as sf

@@ -16,8 +16,8 @@ import sweepfleet as sf
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.fleet.settings import load_settings
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import Trial
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.models import Trial
 from tests.support.journal import Journal
 
 COMMAND = str(Path(sys.executable).with_name("sweepfleet"))

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 import ray
 
-from sweepfleet.orchestrator.records.batches import BatchState
+from sweepfleet.orchestrator.journal.batches import BatchState
 from tests.support.autoscaler import autoscaling_cluster
 from tests.support.cluster import open_groups
 from tests.support.waiting import wait_until

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from sweepfleet import SweepfleetError
-from sweepfleet.orchestrator.records.batches import BatchState
+from sweepfleet.orchestrator.journal.batches import BatchState
 from tests.support.cluster import open_groups, ray_cluster
 from tests.support.waiting import wait_until
 from tests.support.warehouse import PASSWORD

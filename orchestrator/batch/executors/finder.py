@@ -13,9 +13,9 @@ from sweepfleet.orchestrator.batch.executors.unlisted import UnlistedSubsets
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.policy.forecasting import Past, ToForecast, needs_the_past
 from sweepfleet.orchestrator.policy.stored import ChosenRows
-from sweepfleet.orchestrator.records.models import Failure
 
 _LOOK_UPS_AT_ONCE = 4
 

@@ -13,7 +13,7 @@ from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.forecasts import Author, Forecast, Labels, Target, open_target
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 
 # A write costs nearly the same for one forecast as for many. So a few wait for more, for a tenth of the time that the
 # batch has taken so far and no longer than this many seconds.

@@ -11,12 +11,12 @@ from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, LocalDispatcher
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.models import Conclusion, StoredProposal
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit, VisitResult
 from sweepfleet.orchestrator.policy.training import Run
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal
 
 # A smaller file is copied sooner than the driver can be asked to copy it.
 _WORTH_PREFETCHING = 256 * 2**10

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.work import Work
-from sweepfleet.orchestrator.records.batches import BatchState
-from sweepfleet.orchestrator.records.models import Skipped
-from sweepfleet.orchestrator.records.outcomes import News, ServingChangedError, SupersededError
+from sweepfleet.orchestrator.journal.batches import BatchState
+from sweepfleet.orchestrator.journal.models import Skipped
+from sweepfleet.orchestrator.journal.outcomes import News, ServingChangedError, SupersededError
 
 # The results of a block come in one burst, which takes the loop about this long to pass on.
 _GATHERING_SECONDS = 0.02

@@ -5,14 +5,17 @@ from collections.abc import Collection, Mapping, Sequence
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.store import DamagedRecordError
+from sweepfleet.cache.store.leases import Lease
 from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
 from sweepfleet.orchestrator.batch.loop.costs import Cost, largest_first
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.models import RefitBasis, Serving, SubsetOutcome, WinnerRecord, best_trial
+from sweepfleet.orchestrator.journal.unfinished import UnfinishedSweeps
 from sweepfleet.orchestrator.policy.stored import (
     NIGHTLY_PARTS,
     SMALL_BYTES,
@@ -23,9 +26,6 @@ from sweepfleet.orchestrator.policy.stored import (
     changes,
 )
 from sweepfleet.orchestrator.policy.training import Run, Training, first_attempt, with_attempts
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import RefitBasis, Serving, SubsetOutcome, WinnerRecord, best_trial
-from sweepfleet.orchestrator.records.unfinished import UnfinishedSweeps
 
 # A side run's work lies apart, so that no other batch resumes it or takes its result.
 _SIDE = "-side"

@@ -8,7 +8,7 @@ from sweepfleet.base.values import spell
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.fleet.subsets_query import Ask
-from sweepfleet.orchestrator.records.models import Failure
+from sweepfleet.orchestrator.journal.models import Failure
 
 # Comparing a key with every other takes long, so only so many get the nearest by their letters.
 _SEARCHES = 20

@@ -8,8 +8,8 @@ from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.attempts import Attempt
-from sweepfleet.orchestrator.records.models import Conclusion, StoredProposal, Trial, WinnerRecord
+from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.models import Conclusion, StoredProposal, Trial, WinnerRecord
 
 _SIBLINGS = 64
 

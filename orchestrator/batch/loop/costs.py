@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.records.models import WinnerRecord
+from sweepfleet.orchestrator.journal.models import WinnerRecord
 
 _NEIGHBOURS = 3
 _MOSTLY_LIBRARIES = 500_000_000

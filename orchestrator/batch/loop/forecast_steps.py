@@ -4,9 +4,9 @@ from sweepfleet.base.frozen import replace
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop import queues
 from sweepfleet.orchestrator.batch.loop.state import LoopState
+from sweepfleet.orchestrator.journal.batches import ForecastState
+from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.policy.forecasting import NO_MODEL, model_for, needs_the_past
-from sweepfleet.orchestrator.records.batches import ForecastState
-from sweepfleet.orchestrator.records.models import Failure
 
 
 def go_on(state: LoopState, position: int) -> LoopState:

@@ -7,9 +7,9 @@ from sweepfleet.orchestrator.batch.loop import forecast_steps, queues
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.batch.loop.waiting import Waiter
 from sweepfleet.orchestrator.batch.loop.work import Work
+from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC
-from sweepfleet.orchestrator.records.failures import by_cause
-from sweepfleet.orchestrator.records.models import Failure
+from sweepfleet.orchestrator.results.failures import by_cause
 
 ALIKE_FAILURES = 5
 

@@ -8,8 +8,8 @@ from sweepfleet.orchestrator.batch.loop.queues import room_to_grow
 from sweepfleet.orchestrator.batch.loop.state import BatchLane, LoopState
 from sweepfleet.orchestrator.batch.loop.waiting import LEAST_BLOCK_SECONDS, MAX_BLOCK_SUBSETS, Waiter, WaitingLine
 from sweepfleet.orchestrator.capacity import Grant, HeldLane, LaneRequest
+from sweepfleet.orchestrator.journal.batches import LaneState, Span
 from sweepfleet.orchestrator.lanes.messages import BlockResult
-from sweepfleet.orchestrator.records.batches import LaneState, Span
 
 MAX_FAILED_STARTS = 5
 

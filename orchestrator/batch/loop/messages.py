@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeAlias
 
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.capacity import Grant, LanePermit, LaneRequest
+from sweepfleet.orchestrator.journal.models import Failure, SubsetOutcome
 from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.messages import BlockResult, ForecastRows
 from sweepfleet.orchestrator.policy.forecasting import ToForecast
 from sweepfleet.orchestrator.policy.stored import StoredSubset
-from sweepfleet.orchestrator.records.models import Failure, SubsetOutcome
 
 
 class LookUp(NamedTuple):

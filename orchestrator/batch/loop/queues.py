@@ -9,11 +9,11 @@ from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.loop.waiting import Waiter, WaitingLine
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.capacity import LaneShape, NeverFitsError, lane_for
+from sweepfleet.orchestrator.journal.batches import ForecastState, SubsetState
+from sweepfleet.orchestrator.journal.models import Failure, WinnerRecord
 from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.policy.stored import SMALL_BYTES
 from sweepfleet.orchestrator.policy.training import Finish
-from sweepfleet.orchestrator.records.batches import ForecastState, SubsetState
-from sweepfleet.orchestrator.records.models import Failure, WinnerRecord
 
 _RESIZE_AT = 1.2
 

@@ -19,9 +19,9 @@ from sweepfleet.orchestrator.batch.loop.work import Stage, Work
 from sweepfleet.orchestrator.capacity import LanePermit, NodeType
 from sweepfleet.orchestrator.fleet.resources import Resources
 from sweepfleet.orchestrator.fleet.settings import Limits
+from sweepfleet.orchestrator.journal.batches import LaneState
 from sweepfleet.orchestrator.policy.rules import Policy
-from sweepfleet.orchestrator.records.batches import LaneState
-from sweepfleet.orchestrator.records.failures import FailedSubset
+from sweepfleet.orchestrator.results.failures import FailedSubset
 
 LaneStage = Literal["placing", "starting", "idle", "busy", "releasing"]
 

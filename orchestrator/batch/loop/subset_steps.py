@@ -7,12 +7,12 @@ from sweepfleet.orchestrator.batch.loop import forecast_steps, giving_up, queues
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.capacity import LaneShape
+from sweepfleet.orchestrator.journal.batches import ForecastState
+from sweepfleet.orchestrator.journal.fleet_records import damage
+from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes.faults import SKIP
 from sweepfleet.orchestrator.lanes.messages import VisitResult
 from sweepfleet.orchestrator.policy.training import Finish, Training, first_attempt
-from sweepfleet.orchestrator.records.batches import ForecastState
-from sweepfleet.orchestrator.records.fleet_records import damage
-from sweepfleet.orchestrator.records.models import Failure
 
 # A subset that meets so many faults of the machine, with no trial scored between them, is taken to be their cause.
 MAX_FAULTS = 6

@@ -8,11 +8,11 @@ from sweepfleet.orchestrator.batch.loop import giving_up, queues
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.batch.loop.work import Work
+from sweepfleet.orchestrator.journal.models import Conclusion, Failure, commonest_error
+from sweepfleet.orchestrator.journal.nights import sweeps_when_worse
 from sweepfleet.orchestrator.lanes.messages import OVERDUE_SECONDS, VisitResult
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL
 from sweepfleet.orchestrator.policy.training import Compare, Finish, Run
-from sweepfleet.orchestrator.records.models import Conclusion, Failure, commonest_error
-from sweepfleet.orchestrator.records.nights import sweeps_when_worse
 
 
 def decide(state: LoopState, position: int, *, is_read: bool = False) -> LoopState:

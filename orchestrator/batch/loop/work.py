@@ -5,12 +5,12 @@ from functools import cached_property
 from typing import Literal
 
 from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.batches import ForecastState, ForecastStatus, State, Status, SubsetState
+from sweepfleet.orchestrator.journal.models import WinnerRecord, WorkKind
 from sweepfleet.orchestrator.lanes.messages import Forecasted
 from sweepfleet.orchestrator.policy.forecasting import ToForecast
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.policy.training import Finish, Run, Training
-from sweepfleet.orchestrator.records.batches import ForecastState, ForecastStatus, State, Status, SubsetState
-from sweepfleet.orchestrator.records.models import WinnerRecord, WorkKind
 
 Stage = Literal[
     "reading",

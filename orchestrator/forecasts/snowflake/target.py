@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfleet.base.values import key_of, spell
-from sweepfleet.cache.leases import Lease
 from sweepfleet.cache.sources.base import SourceError, TransientError
 from sweepfleet.cache.sources.snowflake.login import find_login
 from sweepfleet.cache.sources.snowflake.sessions import BadValueError
 from sweepfleet.cache.store import Store
+from sweepfleet.cache.store.leases import Lease
 from sweepfleet.orchestrator.forecasts.base import MODEL_ID, RUN_DATE, ChangedError, TargetError
 from sweepfleet.orchestrator.forecasts.casts import JSON
 from sweepfleet.orchestrator.forecasts.columns import Columns, slot_of

@@ -15,7 +15,7 @@ from sweepfleet.base.errors import SweepfleetError
 
 if TYPE_CHECKING:
     from sweepfleet.orchestrator.batch.spec import Request
-    from sweepfleet.orchestrator.records.fleet_records import FleetRecords
+    from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 
 FleetFile = Annotated[str, Parameter(help="The fleet's file: demand.py, or demand.py:name.")]
 FleetOrName = Annotated[str, Parameter(help="The fleet's file, or its name.")]
@@ -101,7 +101,7 @@ class Output:
 
 
 def records_of(fleet: str, store: str | None) -> "FleetRecords":
-    from sweepfleet.orchestrator.records import results
+    from sweepfleet.orchestrator.results import results
 
     return results.records_of(fleet, store)
 

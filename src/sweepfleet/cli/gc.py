@@ -19,8 +19,8 @@ def gc(
     json: Json = False,
 ) -> None:
     """Free old snapshots, orphans and the models beyond `keep`, in the whole store. Safe beside a running batch."""
-    from sweepfleet.orchestrator.records.garbage import find_garbage, migrate, remove
-    from sweepfleet.orchestrator.records.results import open_store
+    from sweepfleet.orchestrator.journal.garbage import find_garbage, migrate, remove
+    from sweepfleet.orchestrator.results.results import open_store
 
     seconds = parse_duration(older_than, "--older-than")
     opened = records_of(fleet, store).store if fleet else open_store(store)

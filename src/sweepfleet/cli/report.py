@@ -18,7 +18,7 @@ def report(
     store: StoreOption = None,
 ) -> None:
     """Write one HTML file with the outcomes, the timeline, the trials and the failures. It needs no network."""
-    from sweepfleet.orchestrator.records.report import write_report
+    from sweepfleet.orchestrator.results.report import write_report
 
     write_report(records_of(fleet, store), out)
     print(f"The report is in {out.absolute()}")

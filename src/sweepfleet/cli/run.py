@@ -91,7 +91,7 @@ def _watch(batch: "RunningBatch") -> None:
     from sweepfleet.display.ending import print_ending
     from sweepfleet.display.progress import showing
     from sweepfleet.display.words import console
-    from sweepfleet.orchestrator.records.summary import SubsetsFailedError, summarise
+    from sweepfleet.orchestrator.results.summary import SubsetsFailedError, summarise
 
     fault = None
     try:

@@ -10,7 +10,7 @@ from sweepfleet.cli.common import FleetOrName, Json, Output, StoreOption, record
 
 if TYPE_CHECKING:
     from sweepfleet.cache.store import Store
-    from sweepfleet.orchestrator.records.status import FleetStatus, StatusReader
+    from sweepfleet.orchestrator.results.status import FleetStatus, StatusReader
 
 _REFRESH_SECONDS = 2
 
@@ -28,7 +28,7 @@ def status(
 
     from sweepfleet.display.status import status_document, status_view
     from sweepfleet.display.words import console
-    from sweepfleet.orchestrator.records.status import StatusReader
+    from sweepfleet.orchestrator.results.status import StatusReader
 
     records = records_of(fleet, store)
     reader = StatusReader(records)

@@ -21,10 +21,10 @@ from sweepfleet.display.words import (
     table,
 )
 from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.records.batches import BatchState, ForecastState, SubsetState
-from sweepfleet.orchestrator.records.failures import Cause
-from sweepfleet.orchestrator.records.models import Failure
-from sweepfleet.orchestrator.records.overview import (
+from sweepfleet.orchestrator.journal.batches import BatchState, ForecastState, SubsetState
+from sweepfleet.orchestrator.journal.models import Failure
+from sweepfleet.orchestrator.results.failures import Cause
+from sweepfleet.orchestrator.results.overview import (
     forecast_causes,
     forecast_counts,
     forecasts_of,

@@ -14,7 +14,7 @@ from rich.text import Text
 from sweepfleet.base.background import in_background
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.display.words import console, harmless, number, state_counts
-from sweepfleet.orchestrator.records.batches import (
+from sweepfleet.orchestrator.journal.batches import (
     FINAL_STATES,
     STATES,
     BatchState,
@@ -22,8 +22,8 @@ from sweepfleet.orchestrator.records.batches import (
     LaneState,
     SubsetState,
 )
-from sweepfleet.orchestrator.records.models import Failure
-from sweepfleet.orchestrator.records.overview import (
+from sweepfleet.orchestrator.journal.models import Failure
+from sweepfleet.orchestrator.results.overview import (
     changed,
     forecast_counts,
     forecasts_of,
@@ -31,7 +31,6 @@ from sweepfleet.orchestrator.records.overview import (
     is_predicting,
     poll_seconds,
     reason_for,
-    seconds_left,
 )
 
 _REFRESH_SECONDS = 0.5
@@ -155,7 +154,7 @@ def _failed(error: Failure) -> str:
 
 def _times(state: BatchState) -> str:
     elapsed = f"{format_duration(state.updated - state.started)} so far"
-    if (left := seconds_left(state)) is None:
+    if (left := state.seconds_left()) is None:
         return elapsed
     return f"{elapsed}, about {format_duration(left)} left"
 

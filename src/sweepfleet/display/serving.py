@@ -6,7 +6,7 @@ from collections import defaultdict
 from sweepfleet.base.units import counted
 from sweepfleet.display.words import harmless
 from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.records.serving import Change, Rollback, WithdrawnForecast
+from sweepfleet.orchestrator.journal.serving import Change, Rollback, WithdrawnForecast
 
 _SUBSETS_IN_A_COMMAND = 20
 

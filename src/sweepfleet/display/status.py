@@ -22,10 +22,10 @@ from sweepfleet.display.words import (
     table,
 )
 from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.records.failures import Cause
-from sweepfleet.orchestrator.records.models import Failure, Night, Verdict
-from sweepfleet.orchestrator.records.overlay import BatchStatus, Phase
-from sweepfleet.orchestrator.records.status import (
+from sweepfleet.orchestrator.journal.models import Failure, Night, Verdict
+from sweepfleet.orchestrator.results.failures import Cause
+from sweepfleet.orchestrator.results.overlay import BatchStatus, Phase
+from sweepfleet.orchestrator.results.status import (
     FleetStatus,
     LastForecast,
     Lazy,

@@ -9,9 +9,9 @@ from rich.text import Text
 from sweepfleet.base.units import counted
 from sweepfleet.display.words import console, harmless, number, settings_line, state_word, table
 from sweepfleet.orchestrator.fleet.subsets import Subset, label_of
-from sweepfleet.orchestrator.records.export import night_facts, serves, winner_facts
-from sweepfleet.orchestrator.records.fleet_records import FleetRecords
-from sweepfleet.orchestrator.records.models import FleetSummary, SubsetOutcome
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.journal.models import FleetSummary, SubsetOutcome
+from sweepfleet.orchestrator.results.export import night_facts, serves, winner_facts
 
 
 def print_winners(outcomes: Sequence[SubsetOutcome], summary: FleetSummary, *, in_full: bool) -> None:

@@ -10,10 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from sweepfleet.base.units import counted
-from sweepfleet.orchestrator.records.batches import State
-from sweepfleet.orchestrator.records.export import flatten
-from sweepfleet.orchestrator.records.models import Verdict
-from sweepfleet.orchestrator.records.overview import ForecastStage, reason_for, scored_on
+from sweepfleet.orchestrator.journal.batches import State
+from sweepfleet.orchestrator.journal.models import Verdict
+from sweepfleet.orchestrator.results.export import flatten
+from sweepfleet.orchestrator.results.overview import ForecastStage, reason_for, scored_on
 
 STYLES: Mapping[str, str] = {
     "queued": "dim",

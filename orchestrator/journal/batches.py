@@ -1,0 +1,215 @@
+"""The state of a batch: one document that the terminal, Prefect, `status` and the report all read."""
+
+import time
+import uuid
+from collections import Counter
+from datetime import UTC, datetime
+from typing import Any, Literal
+
+from pydantic import Field
+
+from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.base.processes import Process
+from sweepfleet.base.record import Record
+from sweepfleet.base.values import Scalar
+from sweepfleet.orchestrator.fleet.definition import Fleet
+from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.journal.models import Failure, Mode, Verdict, WorkKind
+
+Status = Literal["done", "unchanged", "empty", "skipped", "failed", "not_run"]
+State = Literal["queued", "pulling", "waiting", "running"] | Status
+ForecastStatus = Literal["done", "fallback", "kept", "empty", "no_model", "failed", "not_run"]
+
+STATES: tuple[State, ...] = (
+    "queued",
+    "pulling",
+    "waiting",
+    "running",
+    "done",
+    "unchanged",
+    "empty",
+    "skipped",
+    "failed",
+    "not_run",
+)
+FINAL_STATES = frozenset(STATES[4:])
+
+# A running batch rewrites its state well within this time, so a longer silence means that it has died.
+SILENCE_SECONDS = 300
+
+
+class ForecastState(Record, frozen=True):
+    state: Literal["queued", "pulling", "waiting", "running"] | ForecastStatus = "queued"
+    reason: str | None = None
+    """Why it waits, or why the target's rows were kept."""
+    rows: int = 0
+    model: str | None = None
+    error: Failure | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in STATES[:4]
+
+    @property
+    def has_failed(self) -> bool:
+        return self.error is not None
+
+
+class SubsetState(Record, frozen=True):
+    """`state` is that of its training or, in a batch that only predicts, follows that of its forecast."""
+
+    subset: dict[str, Scalar]
+    state: State = "queued"
+    reason: str | None = None
+    """Why it waits, or why it was skipped."""
+    work: WorkKind | None = None
+    work_reason: str | None = None
+    pulled: bool = False
+    pull_seconds: float = 0
+    trials: int = 0
+    score: float | None = None
+    config: dict[str, Any] | None = None
+    exact_config: Any = None
+    failed_trials: int = 0
+    trial_error: str | None = None
+    error: Failure | None = None
+    model: str | None = None
+    """The id of the model that these rows and this code give."""
+    serving: str | None = None
+    promoted: bool = False
+    """Whether this batch made that model serve."""
+    verdict: Verdict | None = None
+    """Why that model serves or is held back."""
+    forecast: ForecastState | None = None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.subset)
+
+
+class Span(Record, frozen=True):
+    """One block on a lane. `subset` is the position of its first subset in the batch's list."""
+
+    subset: int
+    subsets: int = 1
+    started: float
+    ended: float | None = None
+    staging_seconds: float = 0
+    trial_seconds: float = 0
+    task: str | None = None
+    """What the first visit began with: a "sweep", "refit", "final fit", "evaluate" or "forecast". None is a sweep."""
+
+
+class LaneState(Record, frozen=True):
+    """`hosts` trials run at once on a lane, so its trial time is at most that many times its life."""
+
+    id: str
+    hosts: int
+    opened: float
+    node: str | None = None
+    placed: float | None = None
+    ready: float | None = None
+    closed: float | None = None
+    spans: tuple[Span, ...] = ()
+
+
+class BatchState(Record, frozen=True):
+    id: str
+    fleet: str
+    metric: str
+    mode: Mode
+    trials: int
+    process: Process
+    started: float
+    updated: float
+    ended: float | None = None
+    cancelled: bool = False
+    error: str | None = None
+    stopped_early: str | None = None
+    waiting_for: str | None = None
+    warnings: tuple[str, ...] = ()
+    subsets: tuple[SubsetState, ...] = ()
+    lanes: tuple[LaneState, ...] = ()
+    trains: bool = True
+    to: str | None = None
+    """The target, if the batch predicts."""
+    params: dict[str, Scalar] = Field(default_factory=dict)
+    no_promote: bool = False
+    accepted: bool = False
+
+    @classmethod
+    def new(cls, fleet: Fleet, batch: str | None, **more: Any) -> "BatchState":
+        now = time.time()
+        facts: dict[str, Any] = {
+            "fleet": fleet.name,
+            "metric": fleet.metric,
+            "mode": fleet.mode,
+            "trials": fleet.trials,
+            **more,
+        }
+        return cls(id=batch or new_batch_id(), **facts, process=Process.current(), started=now, updated=now)
+
+    def at_end(self, error: BaseException | None, *, cancelled: bool) -> "BatchState":
+        """The last word on a batch: what it had under way was not run."""
+        return self.model_copy(
+            update={
+                "subsets": tuple(map(_given_up, self.subsets)),
+                "ended": self.ended or time.time(),
+                "waiting_for": None,
+                "cancelled": self.cancelled or cancelled,
+                "error": error and (str(error) if isinstance(error, SweepfleetError) else repr(error)),
+            }
+        )
+
+    @property
+    def is_running(self) -> bool:
+        return self.ended is None and time.time() - self.updated < SILENCE_SECONDS and not self.process.known_dead()
+
+    @property
+    def has_failures(self) -> bool:
+        return any(each.error or (each.forecast and each.forecast.has_failed) for each in self.subsets)
+
+    def counts(self) -> dict[State, int]:
+        found = Counter(subset.state for subset in self.subsets)
+        return {state: found[state] for state in STATES if found[state]}
+
+    def trials_wanted(self, subset: SubsetState) -> int:
+        return 1 if subset.work == "refit" else self.trials
+
+    def why_waiting(self, subset: SubsetState) -> str | None:
+        return subset.reason or (self.waiting_for if subset.state == "waiting" else None)
+
+    def seconds_left(self) -> float | None:
+        """Estimate what is left of the training or, once that is over, of the forecasts."""
+        if self.trains and any(each.state not in FINAL_STATES for each in self.subsets):
+            return self._training_left()
+        starts = [span.started for lane in self.lanes for span in lane.spans if span.task == "forecast"]
+        forecasts = [each.forecast for each in self.subsets if each.forecast]
+        left = sum(not each.has_ended for each in forecasts)
+        made = sum(each.state in ("done", "fallback", "kept") for each in forecasts)
+        return (self.updated - min(starts)) / made * left if starts and made else None
+
+    def _training_left(self) -> float | None:
+        """Estimate from the pace of the sweeps so far, on as many lanes as are open."""
+        spans = [span for lane in self.lanes for span in lane.spans if span.ended and span.task != "forecast"]
+        finished = {span.subset: span.subsets for span in spans if self.subsets[span.subset].state == "done"}
+        lanes = sum(lane.closed is None for lane in self.lanes)
+        if not finished or not lanes:
+            return None
+        spent = sum((span.ended or 0) - span.started for span in spans if span.subset in finished)
+        per_trial = spent / max(1, sum(self.subsets[position].trials * count for position, count in finished.items()))
+        left = sum(
+            max(0, self.trials_wanted(each) - each.trials) for each in self.subsets if each.state not in FINAL_STATES
+        )
+        return per_trial * left / lanes
+
+
+def _given_up(subset: SubsetState) -> SubsetState:
+    if subset.forecast and not subset.forecast.has_ended:
+        subset = subset.model_copy(update={"forecast": ForecastState(state="not_run")})
+    return subset if subset.state in FINAL_STATES else subset.model_copy(update={"state": "not_run", "reason": None})
+
+
+def new_batch_id() -> str:
+    """Ids sort by the time at which their batches began."""
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3] + uuid.uuid4().hex[:5]

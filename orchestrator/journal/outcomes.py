@@ -1,0 +1,154 @@
+"""How a subset's outcome follows from the one before: pure functions. fleet_records.py commits what they give.
+
+The winner, the serving model and the pin are in one record, so that whoever changes any of them has seen the others.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.models import (
+    Failure,
+    RollbackModel,
+    Serving,
+    Skipped,
+    SubsetOutcome,
+    Verdict,
+    WinnerRecord,
+)
+from sweepfleet.orchestrator.journal.nights import BatchDate, nights_after
+
+ROLLED_BACK = "it was rolled back to"
+
+
+class SupersededError(Exception):
+    """Another batch has published a result on newer rows."""
+
+
+class ServingChangedError(Exception):
+    """What serves has changed since a model was judged against it, so the verdict is void."""
+
+
+@dataclass(frozen=True)
+class News:
+    """What a batch found of a subset. A winner that the store does not know yet needs a verdict."""
+
+    subset: Subset
+    status: Literal["done", "empty", "skipped", "failed"]
+    batch: str
+    winner: WinnerRecord | None = None
+    error: Failure | None = None
+    skipped: Skipped | None = None
+    as_of: float | None = None
+    verdict: Verdict | None = None
+    date: BatchDate | None = None
+    began: float = 0
+    """When the batch began."""
+    no_promote: bool = False
+    accepted: bool = False
+    has_rival: bool = False
+    """Whether another batch is training, perhaps on older rows. Then even an unchanged subset's `as_of` is news."""
+
+
+def after_news(last: SubsetOutcome | None, news: News, now: float) -> SubsetOutcome:
+    """Gives `last` itself if it says so already. Without a new winner, the earlier one stays."""
+    earlier, winner = last.winner if last else None, news.winner
+    is_new = winner is not None and (earlier is None or winner.id != earlier.id)
+    if news.no_promote or (news.date and news.date.is_backfill(last)):
+        last = last or _untrained(news, now)
+        is_known = winner is None or not is_new or (last.backtest and last.backtest.id == winner.id)
+        return last if is_known else following(last, backtest=winner)
+    is_same = last and not is_new and (last.status, last.error, last.skipped) == (news.status, news.error, news.skipped)
+    if last and _is_older(news, last, now):
+        if is_same:
+            return last
+        raise SupersededError
+    if last and is_same and not news.has_rival:
+        return last
+    fields: dict[str, object] = {name: getattr(news, name) for name in ("status", "error", "skipped")}
+    fields |= {} if is_same else {"batch": news.batch, "accepted": news.accepted}
+    fields |= {"subset": news.subset.json, "kinds": news.subset.kinds, "time": now}
+    fields |= {"as_of": news.as_of} if news.as_of else {}
+    fields |= {"run_date": news.date.day} if news.date and winner else {}
+    if winner and is_new:
+        previous = earlier.score if earlier and earlier.metric == winner.metric else None
+        nights = nights_after(last.nights if last else (), earlier, winner)
+        fields |= {"winner": winner, "previous_score": previous, "nights": nights, "backtest": None}
+        fields |= _judged(last, winner, news, now)
+    return following(last or _untrained(news, now), **fields)
+
+
+def _is_older(news: News, last: SubsetOutcome, now: float) -> bool:
+    """Say whether another batch has meanwhile published a result on newer rows, for as late a date."""
+    if not news.as_of or not last.as_of or last.time < news.began:
+        return False
+    is_later_night = news.date and last.run_date and news.date.day > last.run_date
+    # A time in the future comes from a wrong clock, and must not hold back every result until then.
+    return news.as_of < last.as_of <= now and not is_later_night
+
+
+def _untrained(news: News, now: float) -> SubsetOutcome:
+    names = {"subset": news.subset.json, "kinds": news.subset.kinds, "batch": news.batch, "time": now}
+    return SubsetOutcome.model_validate(
+        {"sequence": 0, "status": "not_run", "error": None, "winner": None, "previous_score": None, **names}
+    )
+
+
+def unasked(serving: Serving | None, model: WinnerRecord) -> Verdict:
+    """The verdict on a model where the fleet has no rule of its own."""
+    if serving and serving.pinned:
+        return verdict_on(model, serving, False, "the subset is pinned")
+    return verdict_on(model, serving, True, "it is the latest winner" if serving else "it is the first model")
+
+
+def verdict_on(model: WinnerRecord, serving: Serving | None, serves: bool, why: str) -> Verdict:
+    rival = {"rival": serving.model.id, "rival_score": serving.model.score} if serving else {}
+    return Verdict.model_validate({"serves": serves, "why": why, "model": model.id, "score": model.score, **rival})
+
+
+def after_promotion(last: SubsetOutcome, model: WinnerRecord, now: float, *, pinned: bool) -> SubsetOutcome:
+    """A promotion by hand. For the model that serves already, it only sets the pin."""
+    serving = last.serving
+    if serving is None or serving.model.id != model.id:
+        serving = _taking_over(last, model, verdict_on(model, serving, True, "it was promoted by hand"), None, now)
+    elif serving.pinned == pinned:
+        return last
+    return _served_by(last, serving.model_copy(update={"pinned": pinned}))
+
+
+def after_rollback(last: SubsetOutcome, earlier: Serving, now: float) -> SubsetOutcome:
+    """The model that comes back keeps its own `before`, so a second rollback goes further back."""
+    verdict = verdict_on(earlier.model, last.serving, True, ROLLED_BACK)
+    return _served_by(last, earlier.model_copy(update={"since": now, "verdict": verdict, "pinned": False}))
+
+
+def following(last: SubsetOutcome, **changes: object) -> SubsetOutcome:
+    return last.model_copy(update={"sequence": last.sequence + 1, **changes})
+
+
+def _served_by(last: SubsetOutcome, serving: Serving) -> SubsetOutcome:
+    winner, held_back = last.winner, last.held_back
+    if winner is None or winner.id == serving.model.id:
+        held_back = None
+    elif held_back is None or held_back.rival != serving.model.id:
+        held_back = verdict_on(winner, serving, False, "another model was chosen by hand")
+    return following(last, serving=serving, held_back=held_back)
+
+
+def _judged(last: SubsetOutcome | None, winner: WinnerRecord, news: News, now: float) -> dict[str, object]:
+    serving = last.serving if last else None
+    if serving and serving.model.id == winner.id:
+        return {"serving": serving, "held_back": None}
+    verdict, rival = news.verdict, serving.model.id if serving else None
+    if verdict is None or verdict.rival != rival or (verdict.serves and serving and serving.pinned):
+        raise ServingChangedError
+    if not verdict.serves:
+        return {"serving": serving, "held_back": verdict}
+    return {"serving": _taking_over(last, winner, verdict, news.batch, now), "held_back": None}
+
+
+def _taking_over(
+    last: SubsetOutcome | None, model: WinnerRecord, verdict: Verdict, batch: str | None, now: float
+) -> Serving:
+    before = RollbackModel(id=last.serving.model.id, sequence=last.sequence) if last and last.serving else None
+    return Serving(model=model, since=now, verdict=verdict, batch=batch, before=before)

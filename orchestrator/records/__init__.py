@@ -1,1 +1,0 @@
-"""What the store remembers of sweeps and batches."""

@@ -1,5 +1,0 @@
-"""The report: one HTML file, made from the store alone, that loads nothing else."""
-
-from sweepfleet.orchestrator.records.report.page import write_report
-
-__all__ = ["write_report"]

@@ -1,0 +1,1 @@
+"""What people read of a fleet: its status, its winners and its report."""
