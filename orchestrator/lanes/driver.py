@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -18,7 +18,7 @@ from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_i
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.capacity import LaneShape
-from sweepfleet.orchestrator.lanes import staging
+from sweepfleet.orchestrator.lanes import staging, trash
 from sweepfleet.orchestrator.lanes.block import Block
 from sweepfleet.orchestrator.lanes.drain import DrainWatch
 from sweepfleet.orchestrator.lanes.environment import WITHOUT_TASK_EVENTS, host_environment
@@ -121,7 +121,8 @@ class Driver:
             visit(context)
         finally:
             self._context = None
-            shutil.rmtree(self._work, ignore_errors=True)
+            with suppress(OSError):
+                trash.discard(self._work.rename(self._scratch / uuid.uuid4().hex))
         return context.result
 
     def _make_room(self) -> bool:

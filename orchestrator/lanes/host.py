@@ -25,7 +25,7 @@ from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, HostedTrial, 
 from sweepfleet.orchestrator.lanes.openmp import end_pools_before_forks
 from sweepfleet.orchestrator.lanes.output import captured
 from sweepfleet.orchestrator.lanes.shipping import Delivered
-from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in, look_for_gputil_once
+from sweepfleet.orchestrator.lanes.tune_adapter.trainable import keep_staging_in, spare_trainables_their_imports
 
 LOG = "output.log"
 SHOW_STACKS = signal.SIGQUIT
@@ -63,7 +63,7 @@ class Host:
         self._surroundings = ExitStack()
         self._trial_is_well = self._has_been_reset = False
         keep_staging_in(staging)
-        look_for_gputil_once()
+        spare_trainables_their_imports()
         end_pools_before_forks()
         faulthandler.register(SHOW_STACKS, file=2)
         # By default it lies in the temporary folder, which is a trial's own. The staging folder's parent is the lane's.

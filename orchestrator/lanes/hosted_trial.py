@@ -21,7 +21,7 @@ from sweepfleet.orchestrator.lanes.tune_adapter.trainable import LiveTrainable
 
 RESUMED = "resumed"
 
-_GATHERING_SECONDS = 0.1
+_GATHERING_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Assignment:
     uses_ray_train: bool
     limits: Mapping[str, float] | None = None
     """The stop rule of a trial that no Tuner watches. The host applies it, and so need not send each result at once."""
+    can_resume: bool = True
+    """If not, it starts over after a crash, and the driver need not hear of each checkpoint at once."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class HostedTrial:
         limits, deadline = self._assignment.limits, time.monotonic() + _GATHERING_SECONDS
         while True:
             yield (step := self._step(save=save))
-            if limits is None or step.checkpoint or is_last(step.result, limits) or time.monotonic() > deadline:
+            is_urgent = step.checkpoint and self._assignment.can_resume
+            if limits is None or is_urgent or is_last(step.result, limits) or time.monotonic() > deadline:
                 return
 
     def _step(self, *, save: bool) -> TrialStep:

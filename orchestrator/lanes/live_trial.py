@@ -1,6 +1,5 @@
 """One trial on one host, as the driver sees it: its steps, its time limit, and why it ended."""
 
-import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import ray
 
 from sweepfleet.orchestrator.journal.models import Failure
+from sweepfleet.orchestrator.lanes import trash
 from sweepfleet.orchestrator.lanes.host import LOG
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, TrialStep
@@ -70,8 +70,8 @@ class LiveTrial:
 
     def release(self, answer: "ray.ObjectRef[Any]") -> tuple[str, ...]:
         """Remove the trial's files and free its slot. Returns the host's warnings."""
-        for folder in (self._assignment.folder, *folders_of(self._assignment.arguments)):
-            shutil.rmtree(folder, ignore_errors=True)
+        folder, others = self._assignment.folder, folders_of(self._assignment.arguments)
+        trash.discard(folder, *(each for each in others if not each.is_relative_to(folder)))
         return self.slot.finished(answer)
 
     def output(self) -> bytes:

@@ -26,6 +26,7 @@ from sweepfleet.orchestrator.lanes.host_slot import HostSlot
 from sweepfleet.orchestrator.lanes.hosted_trial import RESUMED, Assignment
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
+from sweepfleet.orchestrator.lanes.packed import PackedAttempt
 from sweepfleet.orchestrator.lanes.recorder import Recorder
 from sweepfleet.orchestrator.lanes.scoring import UNKNOWN_METRIC, is_last, limit_is_reached
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
@@ -138,7 +139,8 @@ class SweepRunner(Searcher):
                 train_placement(shape, self._context.node), 0 < shape.trial.gpu < 1, folder / "train"
             )
         data = Data(self._staged, train)
-        assignment = Assignment(self._settings, arguments, data, folder, resume, bool(train), self._limits)
+        can_resume = not isinstance(self._context.attempt, PackedAttempt)
+        assignment = Assignment(self._settings, arguments, data, folder, resume, bool(train), self._limits, can_resume)
         self._live[trial_id] = LiveTrial(proposed.slot, checkpoints, assignment)
         return self._live[trial_id]
 
@@ -208,11 +210,12 @@ class SweepRunner(Searcher):
         return tuning.scheduler is not None or not isinstance(tuning.search, str) or len(self._context.slots) > 1
 
     def _run_lone_trials(self) -> None:
-        name, folder, resources = self._name(), self._context.scratch / "tune", self._resources()
+        name, resources = self._name(), self._resources()
         while (config := self.suggest(trial_id := new_trial_id())) != Searcher.FINISHED:
             if config is None:
                 self._context.slots[0].is_ready(timeout=_TICK_SECONDS)
             else:
+                folder = self._context.scratch / trial_id
                 trial = LoneTrial(trial_id, f"{name}-{self._numbers[trial_id]}", name, resources, config, folder)
                 trial.run(self, partial(is_last, limits=self._limits or {}))
 

@@ -1,12 +1,12 @@
 """Follows one trial's reports: its score so far, and the two checkpoints that it still needs."""
 
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from sweepfleet.cache.store import MissingFileError
 from sweepfleet.orchestrator.journal.attempts import AttemptWriter, download_checkpoint
 from sweepfleet.orchestrator.journal.models import Checkpoint, Mode, TrialProgress
+from sweepfleet.orchestrator.lanes import trash
 from sweepfleet.orchestrator.lanes.hosted_trial import TrialStep
 from sweepfleet.orchestrator.lanes.scoring import BestScores, numbers_in
 
@@ -63,8 +63,7 @@ class TrialCheckpoints:
         self._update(reports=self.reports, seconds=step.result.get("time_total_s", 0))
         if self.scores.with_checkpoint != before.with_checkpoint:
             self._best = self._latest
-        for folder in earlier - self._local_folders():
-            shutil.rmtree(folder, ignore_errors=True)
+        trash.discard(*earlier - self._local_folders())
 
     def save_progress(self, *, lost: bool = False) -> None:
         self._update(

@@ -33,13 +33,14 @@ class LoneTrial:
     experiment_dir_name: str
     placement_group_factory: tune.PlacementGroupFactory
     config: dict[str, Any]
-    storage_path: Path
+    folder: Path
 
     def __str__(self) -> str:
         return self.name
 
     def run(self, provider: HostProvider, is_last: Callable[[dict[str, Any]], bool]) -> None:
         trial = provider.start(self.trial_id, self._arguments())
+        answer = None
         try:
             answer = trial.step()
             provider.stepping()
@@ -49,13 +50,37 @@ class LoneTrial:
             provider.abort()
             raise
         finally:
-            provider.stopped(self.trial_id, _awaited(trial.stop(), provider))
+            # A host that has reset itself has said so in its last answer.
+            end = trial.stop()
+            provider.stopped(self.trial_id, end if end is answer else _awaited(end, provider))
 
     def _arguments(self) -> dict[str, Any]:
-        storage = StorageContext(self.storage_path, self.experiment_dir_name, trial_dir_name=self.trial_id)
+        storage = _OneFolder(self.folder, self.experiment_dir_name, trial_dir_name=self.trial_id)
         Path(storage.trial_driver_staging_path).mkdir(parents=True)
         info = _TrialInfo(self)  # type: ignore[arg-type]
         return {"config": {**copy.deepcopy(self.config), TRIAL_INFO: info}, "storage": storage}
+
+
+class _OneFolder(StorageContext):
+    """Tune would make a dozen folders for a trial, and test that it can write to them."""
+
+    @property
+    def trial_fs_path(self) -> str:
+        return str(self.storage_fs_path)
+
+    @property
+    def trial_driver_staging_path(self) -> str:
+        return f"{self.storage_fs_path}/{self.trial_dir_name}"
+
+    @property
+    def trial_working_directory(self) -> str:
+        return f"{self.storage_fs_path}/work"
+
+    def _create_validation_file(self) -> None:
+        pass
+
+    def _check_validation_file(self) -> None:
+        pass
 
 
 def _awaited(answer: "ray.ObjectRef[Any]", provider: HostProvider) -> "ray.ObjectRef[Any]":

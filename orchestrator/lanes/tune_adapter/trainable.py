@@ -26,9 +26,10 @@ def keep_staging_in(folder: Path) -> None:
     ray.train._internal.storage.logger.setLevel(logging.WARNING)
 
 
-def look_for_gputil_once() -> None:
-    """Each new trainable would search the whole import path for this library, which few have installed."""
+def spare_trainables_their_imports() -> None:
+    """Each new trainable would look for GPUtil, and import IPython only to end a shell that a host never has."""
     ray.tune.utils.util._import_gputil = functools.cache(_import_gputil)
+    vars(inspect.getmodule(tune.Trainable)).update(disable_ipython=lambda: None)
 
 
 class LiveTrainable:
