@@ -1,24 +1,24 @@
-"""Times the reading of a large fleet: its winners, its status and its report, beside a plain read of the same files.
+"""Times the reading of a large fleet: its winners, its status and its report.
 
     python -m benchmarks.reading [--subsets 1000] [--trials 20]
 
-The store is a local folder with two batches of made-up records. A plain read opens the same files one after another
-and gives each to json.loads. Each figure is the best of five.
+The store is a local folder with two batches of made-up records. Each figure is the best of five.
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
 import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import sweepfleet as sf
 from sweepfleet.base.overrides import attributes_set
 from sweepfleet.cache.store.backends import Folder
 from sweepfleet.display.status import status_document
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.results.report import write_report
 from sweepfleet.orchestrator.results.status import StatusReader
 from tests.support.history import large_fleet
@@ -32,11 +32,10 @@ def measure(name: str, work: Callable[[], object], store: Path, command: list[st
     files, read = [], Folder.read
     with attributes_set(Folder, read=lambda folder, path: files.append(store / path) or read(folder, path)):
         work()
-    files = [file for file in files if file.exists()]
-    plain, ours = best_time(lambda: [json.loads(file.read_bytes()) for file in files]), best_time(work)
+    ours = best_time(work)
     line = [sys.executable, "-m", "sweepfleet", *command, "--store", str(store)]
     whole = best_time(lambda: subprocess.run(line, check=True, stdout=subprocess.DEVNULL))
-    print(f"{name:<16}{len(files):7,}{plain:10.3f} s{ours:10.3f} s{ours / plain:8.1f}{whole:14.2f} s", flush=True)
+    print(f"{name:<16}{len(files):7,}{ours:10.3f} s{whole:14.2f} s", flush=True)
 
 
 def main() -> None:
@@ -48,12 +47,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         store, report = Path(folder, "store"), Path(folder, "report.html")
         records = large_fleet(store, sizes.subsets, sizes.trials).records
-        print(f"{'':<16}{'files':>7}{'plain read':>12}{'in Python':>12}{'ratio':>8}{'whole command':>16}")
+        print(f"{'':<16}{'files':>7}{'in Python':>12}{'whole command':>16}")
         measure("winners", lambda: sf.results("demand", store=store).table(), store, ["best", "demand"])
-        measure(
-            "status", lambda: status_document(StatusReader(records).read(), records.store), store, ["status", "demand"]
-        )
-        measure("report", lambda: write_report(records, report), store, ["report", "demand", "--out", str(report)])
+        reopened = partial(FleetRecords, records.store, records.fleet)
+
+        def status() -> object:
+            return status_document(StatusReader(reopened()).read(), records.store)
+
+        measure("status --json", status, store, ["status", "demand", "--json"])
+        measure("report", lambda: write_report(reopened(), report), store, ["report", "demand", "--out", str(report)])
         print(f"\nThe report is {report.stat().st_size / 1e6:.1f} MB.")
 
 
