@@ -11,7 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from pydantic import Field
+
 from sweepfleet.base.record import Record
+from sweepfleet.cache.rows.profile import Profile
 from sweepfleet.cache.store import Blob, DamagedRecordError, Store
 from sweepfleet.cache.store.backends import FileInfo
 
@@ -25,6 +28,7 @@ class Snapshot(Record, frozen=True):
     rows: int
     memory: int
     file: Blob
+    profile: Profile = Field(default_factory=Profile)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Streams a query's rows into a Parquet file, and takes their digest on the way."""
+"""Streams a query's rows into a Parquet file, and takes their digest and their profile on the way."""
 
 import io
 import threading
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfleet.cache.rows.digest import RowDigest
+from sweepfleet.cache.rows.profile import Profile, Profiler
 from sweepfleet.cache.sources.base import Source, SourceError, raise_if_cancelled
 from sweepfleet.cache.sources.transfer import with_retries
 from sweepfleet.cache.sql import Query
@@ -29,6 +30,7 @@ class Written:
     digest: str
     rows: int
     memory: int
+    profile: Profile
 
 
 def pull(
@@ -52,6 +54,7 @@ def write_rows(
     """Write Parquet. The sort columns that `ordering` added count in the digest, and are not written."""
     digest = RowDigest(schema, ordering.clause, by_position=ordering.by_position)
     memory, sink, stored = 0, _Sink(file), ordering.stored(schema)
+    profiler = Profiler(stored)
     # Parquet makes several small writes for each column, and each call into Python waits for the interpreter.
     buffered = pa.BufferedOutputStream(pa.PythonFile(sink, "w"), _BUFFER_BYTES)
     with buffered, pq.ParquetWriter(buffered, stored, compression=COMPRESSION) as writer:
@@ -60,6 +63,7 @@ def write_rows(
                 raise_if_cancelled(cancel)
                 for batch in group.to_batches():
                     digest.update(batch)
+                    profiler.update(batch)
                 kept = group.select(stored.names)
                 memory += kept.nbytes
                 writer.write_table(kept)
@@ -69,7 +73,7 @@ def write_rows(
             sink.abandon()
             raise
     sink.raise_if_failed()
-    return Written(digest.hexdigest(), digest.rows, memory)
+    return Written(digest.hexdigest(), digest.rows, memory, *profiler.profiles())
 
 
 def row_groups(reader: Iterable[pa.RecordBatch], group_bytes: int | None = None) -> Iterator[pa.Table]:

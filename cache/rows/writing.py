@@ -13,6 +13,7 @@ from sweepfleet.cache.rows.derive import PREFIX, JoinedQuery
 from sweepfleet.cache.rows.digest import RowDigest
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.rows.parquet import Written, pull, require_storable, row_groups, write_rows
+from sweepfleet.cache.rows.profile import Profile, Profiler
 from sweepfleet.cache.rows.spill import Spill, spill_file
 from sweepfleet.cache.sources import Source
 from sweepfleet.cache.sources.base import raise_if_cancelled
@@ -57,9 +58,12 @@ class SnapshotWriter:
                         break
                 else:
                     digest = RowDigest(reader.schema, ordering.clause, by_position=ordering.by_position)
+                    profiler = Profiler(ordering.stored(reader.schema))
                     for batch in head:
                         digest.update(batch)
-                    return _unpacked(pa.Table.from_batches(head, reader.schema), ordering, digest.hexdigest())
+                        profiler.update(batch)
+                    rows = pa.Table.from_batches(head, reader.schema)
+                    return _unpacked(rows, ordering, digest.hexdigest(), *profiler.profiles())
                 unread = [chain(head, reader)]
 
                 def write(blob: BlobWriter) -> Written:
@@ -121,8 +125,10 @@ class SnapshotWriter:
         rows, counts = spill.load(window), spill.rows[window.start : window.stop]
         digests = RowDigest(spill.schema, ordering.clause, by_position=ordering.by_position).of_parts(rows, counts)
         table, start = pa.Table.from_batches([rows]), 0
-        for count, digest in zip(counts.tolist(), digests, strict=True):
-            yield _unpacked(table.slice(start, count), ordering, digest)
+        profiler = Profiler(ordering.stored(spill.schema), len(counts))
+        profiler.update(rows, counts.tolist())
+        for count, digest, profile in zip(counts.tolist(), digests, profiler.profiles(), strict=True):
+            yield _unpacked(table.slice(start, count), ordering, digest, profile)
             start += count
 
     def _new_path(self) -> str:
@@ -141,15 +147,15 @@ def _write(
         return write_rows(rows, schema, ordering, file, cancel)
 
 
-def _unpacked(rows: pa.Table, ordering: Ordering, digest: str) -> Unpacked:
+def _unpacked(rows: pa.Table, ordering: Ordering, digest: str, profile: Profile) -> Unpacked:
     kept, sink = rows.select(range(rows.num_columns - ordering.added)), pa.BufferOutputStream()
     # For so few rows, dictionaries, statistics and zstd cost more time than they save space.
     with pq.ParquetWriter(
         sink, kept.schema, compression="snappy", use_dictionary=False, write_statistics=False
     ) as file:
         file.write_table(kept)
-    return Unpacked(Written(digest, kept.num_rows, kept.nbytes), sink.getvalue().to_pybytes())
+    return Unpacked(Written(digest, kept.num_rows, kept.nbytes, profile), sink.getvalue().to_pybytes())
 
 
 def _snapshot(file: Blob, written: Written) -> Snapshot:
-    return Snapshot(digest=written.digest, rows=written.rows, memory=written.memory, file=file)
+    return Snapshot(digest=written.digest, rows=written.rows, memory=written.memory, file=file, profile=written.profile)
