@@ -24,6 +24,7 @@ test-oldest test-newest: test-%: .venv-%/has-dev .venv-fakesnow/has-server
 test-lowest: TESTS := tests/cache tests/fleet tests/forecasts tests/loop tests/results tests/search tests/sources
 test-lowest: TESTS += tests/test_format_*.py tests/cli/test_check.py tests/deploy/test_scheduled_runs.py
 test-lowest-brief: TESTS := tests/sources/test_files.py tests/fleet/test_released_digests.py tests/fleet/test_settings.py
+test-lowest-brief: TESTS += tests/test_format_1.py
 test-lowest test-lowest-brief: .venv/has-dev .venv-lowest/has-libraries .venv-fakesnow/has-server
 	PYTHONPATH="$(CURDIR)/.venv-lowest" PYTEST_ADDOPTS="-p no:platformdirs" \
 		$(BIN)/python -m pytest -m "not slow" $(TESTS) tests/batch/test_tune_adapter.py $(ARGS)

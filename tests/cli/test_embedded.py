@@ -25,9 +25,11 @@ from tests.support.workspace import COMMAND, finish_command
 CODE = """
 def train(config, data):
     print("a trial's own output")
-    time.sleep(0.5)
+    time.sleep(SECONDS)
     assert data.subset["region"] != "amer", "no [bold]model[/bold] for amer"
     report(config["x"], saved=data.subset["region"])
+
+SECONDS = 0
 """
 ONE_CPU = ("taskset", "--cpu-list", str(min(os.sched_getaffinity(0))))
 # What the product must switch off by itself.
@@ -54,6 +56,7 @@ def start(command, environment, **streams):
 
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_batch_on_one_cpu_stays_on_loopback_and_prints_one_document(workspace, environment, tmp_path):
+    workspace.configure(limits={"sweeps": 1})
     workspace.write_fleet(CODE, resources="sf.Resources(cpu=0.5)")
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,sendto,sendmmsg", "-o", tmp_path / "calls"]
 
@@ -70,7 +73,7 @@ def test_a_batch_on_one_cpu_stays_on_loopback_and_prints_one_document(workspace,
 
 
 def test_a_terminal_shows_the_lanes_and_then_the_winners_and_failures(workspace, environment):
-    workspace.write_fleet(CODE, trials=4)
+    workspace.write_fleet(f"{CODE}SECONDS = 0.5", trials=4)
     ours, theirs = pty.openpty()
     process = start([COMMAND, "run", "fleet.py"], environment | {"TERM": "xterm"}, stdout=theirs, stderr=theirs)
     os.close(theirs)
@@ -162,6 +165,7 @@ def test_a_ray_that_does_not_start_in_time_gives_one_line(workspace, monkeypatch
 
 
 def test_run_works_twice_in_one_process_and_with_ray_already_started(workspace):
+    workspace.configure(limits={"sweeps": 1})
     workspace.write_fleet(CODE, trials=1)
     script = """
     import ray

@@ -45,10 +45,11 @@ class FinishedBatch:
 
 if __name__ == "__main__":
     from sweepfleet.cli import _show_only_our_warnings
-    from sweepfleet.flows import flow
+    from sweepfleet.flows import flow, server
 
     _show_only_our_warnings()
     flow._PATIENCE_SECONDS = float(sys.argv[2])
+    server._ANSWER_SECONDS = 1
     batch = FinishedBatch(".", sys.argv[1], done=10)
     threading.Thread(target=lambda: (sys.stdin.read(), batch.ended.set()), daemon=True).start()
     print(len(flow.follow(batch).subsets))

@@ -77,9 +77,11 @@ def test_the_demo_runs_from_the_wheel_beats_the_baseline_and_predicts(wheel, tmp
     command, _ = install(wheel, tmp_path)
     write = "import pathlib, sweepfleet.demo as demo; demo.write_project(pathlib.Path('sweepfleet-demo'))"
     run(command.with_name("python"), "-P", "-c", write, cwd=tmp_path / "work")
-    # The demo keeps a project that is there, so one destination can stand for the eight.
+    # The demo keeps a project that is there, so one destination and half the trials can stand for the whole.
     fleet = tmp_path / "work" / "sweepfleet-demo" / "flights.py"
-    fleet.write_text(fleet.read_text().replace('"destinations": 8', '"destinations": 1'))
+    fleet.write_text(
+        fleet.read_text().replace('"destinations": 8', '"destinations": 1').replace("trials=12", "trials=6")
+    )
 
     printed = run(command, "demo", cwd=tmp_path / "work")
 
@@ -95,7 +97,7 @@ def test_the_demo_runs_from_the_wheel_beats_the_baseline_and_predicts(wheel, tmp
     assert re.search(rf"^ORD .* {model}$", printed, re.MULTILINE)
 
     # The steps that it suggests: a challenger, which `evaluate` must score as `train` did, and a rollback.
-    fleet.write_text(fleet.read_text().replace("trials=12", "trials=2"))
+    fleet.write_text(fleet.read_text().replace("trials=6", "trials=1"))
     status, challenge, rollback = (shlex.split(line, comments=True)[1:] for line in printed.splitlines()[-3:])
     run(command, *challenge, cwd=fleet.parent)
     [ord_] = json.loads(run(command, *status, "--json", cwd=fleet.parent))["subsets"]
