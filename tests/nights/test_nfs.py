@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+import sweepfleet as sf
 from sweepfleet.base.record import Record
 from sweepfleet.cache.store import Store
 from sweepfleet.cache.store.leases import Lease
@@ -14,8 +15,8 @@ class Note(Record, frozen=True):
     writer: str
 
 
-@pytest.fixture
-def store(tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def _lost_answers(monkeypatch):
     link = os.link
 
     def sent_twice(source, target):
@@ -23,6 +24,10 @@ def store(tmp_path, monkeypatch):
         raise FileExistsError(errno.EEXIST, "File exists", target)
 
     monkeypatch.setattr(os, "link", sent_twice)
+
+
+@pytest.fixture
+def store(tmp_path):
     store = Store(str(tmp_path))
     store.initialise()
     return store
@@ -39,3 +44,13 @@ def test_a_lease_goes_to_one_contender_and_then_to_the_next(store):
     first.release()
     assert second.try_acquire()
     second.release()
+
+
+def test_nights_train_commit_and_write_each_thing_once(make_shop, trials):
+    shop = make_shop()
+    for day, units in ((2, 10), (3, 20)):
+        shop.sell(units, day - 1)
+        shop.run(day)
+
+    assert shop.units() == {2: 10, 3: 20}
+    assert (len(trials), len(sf.results("demand").history({"region": "emea"}))) == (4, 2)
