@@ -36,7 +36,8 @@ from tests.support.forecasts import read_forecasts
 from tests.support.warehouse import Warehouse
 from tests.support.warehouse import warehouse as start_warehouse
 
-SUBSETS = 16
+# Enough for several Parquet files, so that a kill can land between two.
+SUBSETS = 200
 YESTERDAY, TODAY = date(2026, 1, 30), date(2026, 1, 31)
 KILLS_IN_A_ROW = 5
 PATIENCE = 900  # seconds
@@ -59,13 +60,13 @@ def meet_the_other_batch(store):
         time.sleep(0.002)
 
 def count(store, round):
-    return 50 + (37 * round + 11 * store) % 200
+    return 5 + (37 * round + 11 * store) % 20
 
 def train(config, data):
     raise AssertionError("The models are seeded.")
 
 def predict(model, data):
-    time.sleep(0.05)
+    time.sleep(0.005)
     rows = count(data.subset["store"], ROUND)
     table = pa.table({{"round": [ROUND] * rows, "row": range(rows)}})
     if MEETING:
@@ -112,7 +113,7 @@ class FolderWatch:
 class TableWatch:
     """Sees the same for a table, in the warehouse's log of statements."""
 
-    name, pause, most_writes, target = "Snowflake", 0.01, 2, "snowflake:db.public.forecasts"
+    name, pause, most_writes, target = "Snowflake", 0.02, 1, "snowflake:db.public.forecasts"
 
     def __init__(self, warehouse: Warehouse, dice: random.Random) -> None:
         self._warehouse, self._dice = warehouse, dice
@@ -120,7 +121,7 @@ class TableWatch:
     def begin(self) -> None:
         self._warehouse.reset()
         self._verb = self._dice.choice(["put", "copy", "delete", "delete", "insert", "insert"])
-        self._warehouse.slow(0.05, matching=f"{self._verb} ")
+        self._warehouse.slow(0.3, matching=f"{self._verb} ")
 
     def writing(self) -> tuple[int, str | None]:
         verbs = [query.sql.split()[0] for query in self._warehouse.queries()]
@@ -135,7 +136,8 @@ def run_batch(file: Path, target: str, variables: dict[str, str]) -> None:
     with attributes_set(Preflight, check=lambda *_, **__: None), launched(load_project(file), request) as batch:
         batch.wait(PATIENCE)
         batch.raise_if_broken()
-        assert {each.forecast.state for each in batch.state().subsets} <= {"done", "kept"}, batch.state()
+        unwritten = [each for each in batch.state().subsets if each.forecast.state not in ("done", "kept")]
+        assert not unwritten, unwritten[0]
 
 
 class Chaos:

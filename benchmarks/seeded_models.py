@@ -3,8 +3,10 @@
 import itertools
 import time
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 
+from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
@@ -18,6 +20,7 @@ def seed_models(file: Path, checkpoints: Sequence[Path]) -> list[tuple[str, Path
     project = load_project(file)
     fleet, store = project.fleet, project.settings.open_store()
     store.initialise()
+    code = BatchSpec(project, Request()).policy.code
     records, models = FleetRecords(store, fleet.name), []
     for subset, local in zip(map(Subset, fleet.subsets), itertools.cycle(checkpoints)):
         attempt = Attempt(store, f"{records.sweep_folder(subset.id, 'seeded')}/1")
@@ -37,8 +40,10 @@ def seed_models(file: Path, checkpoints: Sequence[Path]) -> list[tuple[str, Path
             checkpoint=checkpoint,
             attempt=attempt.folder,
             parts={},
-            code="seeded",
+            code=code,
             batch="seeded",
+            # No model forecasts for a date before its own.
+            run_date=date(2026, 1, 1),
         )
         records.publish(News(subset, "done", winner.batch, winner, verdict=unasked(None, winner)))
         models.append((winner.id, Path(store.locate(checkpoint.folder))))
