@@ -4,18 +4,19 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from subprocess import list2cmdline
 from typing import Any
 
+import ray
 from ray._private import ray_constants, services, utils, worker
 from ray._private.client_mode_hook import client_mode_should_convert
 from ray._private.node import Node
 from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._private.state import state
-from ray._raylet import GcsClient  # type: ignore[attr-defined]
+from ray._raylet import Config, GcsClient  # type: ignore[attr-defined]
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.core.generated import autoscaler_pb2
 
@@ -130,6 +131,24 @@ def on_loopback(launcher: str, variables: Mapping[str, str]) -> Iterator[None]:
         attributes_set(services, ConsolePopen=start_process),
     ):
         yield
+
+
+def can_fork_workers() -> bool:
+    """Ray 2.55 reads a worker's job and raylet only as it is imported. It is known to work from 2.61 on."""
+    return tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61)
+
+
+def after_fork(on_start: Callable[[], None]) -> None:
+    """Prepare a forked process to become a worker. `on_start` is called once it has joined its node."""
+    # Ray's core has read its settings, such as whether there is a token, as it was imported.
+    Config.initialize("")
+    main_loop: Any = worker.Worker.main_loop
+
+    def announced(self: object) -> None:
+        on_start()
+        main_loop(self)
+
+    worker.Worker.main_loop = announced  # type: ignore[method-assign]
 
 
 def without_uv() -> AbstractContextManager[object]:

@@ -91,8 +91,7 @@ def _serve(plan: list[tuple[int, dict[str, Any]]]) -> dict[str, Any] | None:
                 if template.variables.items() <= request["environment"].items() and not is_taken:
                     served[mark] = os.fork()
                     if served[mark] == 0:
-                        return request
-                    client.sendall(b"1")
+                        return {**request, "client": client.dup()}
     _kill_descendants(psutil.Process())
     return None
 
@@ -113,7 +112,13 @@ def _load(template: Template) -> None:
                 importlib.import_module(module)
 
 
-def _become(command: list[str], environment: Mapping[str, str]) -> None:
+def _become(command: list[str], environment: Mapping[str, str], client: socket.socket) -> None:
+    """If this process ends before it has answered, the client starts one in the usual way."""
+
+    def answer() -> None:
+        with client:
+            client.sendall(b"1")
+
     # Ray ends a process together with its group.
     os.setpgid(0, 0)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -126,6 +131,12 @@ def _become(command: list[str], environment: Mapping[str, str]) -> None:
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
+    if "ray" in sys.modules:
+        from sweepfleet.orchestrator.capacity.ray_internals import after_fork
+
+        after_fork(answer)
+    else:
+        answer()
     sys.argv = command
     runpy.run_path(command[0], run_name="__main__")
 

@@ -17,6 +17,7 @@ import ray
 
 import tests.support
 from sweepfleet import SweepfleetError
+from sweepfleet.orchestrator.capacity.ray_internals import can_fork_workers
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from tests.support.daemons import BIN
 from tests.support.waiting import wait_until
@@ -117,6 +118,7 @@ def test_a_batch_runs_under_uv_and_when_it_is_killed_nothing_stays(workspace, en
     assert not Path(trial["folder"]).exists()
 
 
+@pytest.mark.skipif(not can_fork_workers(), reason="This Ray starts each process afresh.")
 def test_lanes_are_forked_and_each_process_has_only_the_libraries_that_it_needs(workspace, environment):
     code = """
     import psutil, sys

@@ -60,6 +60,18 @@ def test_a_process_is_forked_only_where_it_is_as_good_as_a_new_one(start):
     wait_until(lambda: not any(_runs(each["pid"]) for each in (driver, first, second)))
 
 
+def test_a_fork_that_ends_before_it_has_joined_its_node_is_started_again_in_the_usual_way(tmp_path):
+    (tmp_path / "worker.py").write_text("import sys\nprint('ray' in sys.modules, file=open(sys.argv[1], 'a'))")
+    (tmp_path / "setup.py").write_text("import runpy, sys\ndel sys.argv[0]\nrunpy.run_path(sys.argv[0])")
+
+    with serving([Template(["ray"], {})], os.environ) as [server]:
+        context = f"--serialized-runtime-env-context={json.dumps({'env_vars': {FORK_SERVER: server}})}"
+        command = [sys.executable, fork_client.__file__, "setup.py", tmp_path / "worker.py", tmp_path / "had", context]
+        subprocess.run(command, cwd=tmp_path, check=True)
+
+    assert (tmp_path / "had").read_text().split() == ["True", "False"]
+
+
 def _runs(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

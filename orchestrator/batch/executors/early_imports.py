@@ -8,6 +8,7 @@ from dataclasses import replace
 from sweepfleet.orchestrator import lanes
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import LaneShape
+from sweepfleet.orchestrator.capacity.ray_internals import can_fork_workers
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.cluster.fork_server import Template, serving
 from sweepfleet.orchestrator.fleet.identity import libraries_of
@@ -29,13 +30,16 @@ _SAFE_TO_FORK = {"lightgbm", "scipy", "sklearn", "statsmodels", "torch"}
 def importing_early(config: LaneConfig, spec: BatchSpec, shape: LaneShape) -> Iterator[LaneConfig]:
     """Give a config whose lanes are forked from processes that have their libraries already."""
     # A runtime environment may change what an import gives.
-    if config.runtime_env or not ray_session.is_embedded(spec.settings.cluster):
+    if config.runtime_env or not (ray_session.is_embedded(spec.settings.cluster) and can_fork_workers()):
         yield config
         return
     ours = [each.name for each in pkgutil.iter_modules(lanes.__path__, f"{lanes.__name__}.")]
     # CUDA does not survive a fork, and torch may touch it as it is imported.
     libraries = [] if shape.total.gpu else _libraries(spec)
-    templates = [Template(ours, DRIVER_ENVIRONMENT), Template(libraries, host_environment(shape), once_for=MARK)]
+    templates = [
+        Template(ours, DRIVER_ENVIRONMENT),
+        Template(libraries, host_environment(shape), once_for=MARK),
+    ]
     environment = ray_session.embedded_environment() | {"CUDA_VISIBLE_DEVICES": ""}
     environment["PYTHONPATH"] = python_path(config.code.import_paths)
     with serving(templates, environment) as (drivers, hosts):
