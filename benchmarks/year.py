@@ -72,6 +72,8 @@ def main() -> None:
     parser.add_argument("--small", type=int, default=1000)
     given = parser.parse_args()
     options = {"subsets": given.subsets, "dated": True, "trials": 10, "retune": "28d", "keep": 5}
+    # The source would not confirm the made-up rows.
+    options["max_age"] = "7d"
     seconds: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
 
     def measure(name: str, nights: int, work: Callable[[], None]) -> None:
