@@ -47,7 +47,9 @@ def under(parent, names):
 
 def test_nothing_else_is_exported():
     assert dir(sf) == sf.__all__
-    assert " ".join(sf.__all__) == "Data Fleet Resources Skip SweepfleetError predict promote results rollback run"
+    assert " ".join(sf.__all__) == (
+        "Actuals Data Fleet Resources Skip SweepfleetError predict promote results rollback run"
+    )
     assert all(inspect.ismodule(value) for name, value in vars(sf).items() if not name.startswith("_"))
 
 
@@ -61,8 +63,10 @@ def test_nothing_else_is_exported():
             "checkpoint_every='5m', max_age=None, watermark=None, warm_start=True, seed=0, version=None, "
             "prepare_timeout=None, retune=None, retune_if_worse=None, final_fit=False, keep=None, promote='always', "
             "tolerance=0.1, evaluate=None, predict=None, predict_query=None, fallback=None, scan=None, "
-            "predict_scan=None, tables=None)",
+            "predict_scan=None, tables=None, actuals=None)",
         ),
+        (sf.Actuals, "(query, *, on, value, forecast=None, season='7d', quantiles=None)"),
+        (Results.accuracy, "(*, by='subset', last=None, against=())"),
         (
             sf.Resources,
             "(*, cpu=1, gpu=0, memory=None, parallel_trials=1, workers_per_trial=None, actors_per_trial=())",
@@ -87,7 +91,7 @@ def test_signatures(function, expected):
     [
         (sf.Data, "subset path table prepared params final scaling_config run_config torch_config save"),
         (Model, "id path config score metrics rows params trained_at saved"),
-        (Results, "best history table trials"),
+        (Results, "best history table trials accuracy"),
         (Winner, f"subset config stale download {WINNER} metrics params rows work listed id serves"),
         (BatchResult, "fleet batch subsets warnings to_json to"),
         (PredictResult, "fleet batch to subsets warnings to_json"),
@@ -135,6 +139,7 @@ def test_commands_and_flags():
         "deploy": "--pool --serve --cron --timezone --image --predict-to --no-promote --json",
         "status": "--watch --store --json",
         "best": "--subset --history --model --download --out --store --json",
+        "accuracy": "--last --by --against --param --out --store --json",
         "report": "--out --store",
         "gc": "--store --older-than --dry-run --json",
     }

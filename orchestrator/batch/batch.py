@@ -16,6 +16,7 @@ from sweepfleet.orchestrator.batch.executors.forecast_writer import ForecastWrit
 from sweepfleet.orchestrator.batch.executors.lane_executor import LaneExecutor
 from sweepfleet.orchestrator.batch.executors.lane_messages import lane_config
 from sweepfleet.orchestrator.batch.executors.publisher import Publisher
+from sweepfleet.orchestrator.batch.executors.scorer import expect_forecasts, score
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
@@ -25,6 +26,7 @@ from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import BatchState
 
 _TICK_SECONDS = 0.5
@@ -100,12 +102,14 @@ class Batch(RunningBatch):
         writer = stack.enter_context(open_writer(spec, subsets, tell, self._abort)) if spec.target else None
         self._writer = writer
         spec.describe_fleet(subsets)
+        expect_forecasts(spec, batch)
         reader = SubsetReader(spec, snapshots, subsets)
-        finder = stack.enter_context(closing(Finder(reader, snapshots, subsets, tell)))
-        publisher = stack.enter_context(closing(Publisher(self._shown, reader, tell)))
+        executors = stack.enter_context(ExitStack())
+        finder = executors.enter_context(closing(Finder(reader, snapshots, subsets, tell)))
+        publisher = executors.enter_context(closing(Publisher(self._shown, reader, tell)))
         lanes = LaneExecutor(config, cluster, reader, tell)
-        stack.callback(lanes.close)
-        stack.callback(self._abort.set)
+        executors.callback(lanes.close)
+        executors.callback(self._abort.set)
 
         def execute(command: m.Command) -> None:
             match command:
@@ -121,3 +125,13 @@ class Batch(RunningBatch):
 
         state, commands = begin(rules, subsets, reader.costs, time.time())
         self._loop(state.warn(spec.warnings), commands, execute)
+        executors.close()
+        self._score(snapshots, subsets)
+
+    def _score(self, snapshots: Snapshots, subsets: list[Subset]) -> None:
+        # The executors have stopped, so from here on only a cancel cuts anything short.
+        self._abort.clear()
+        if self._state and self._spec.scores and not (self._error or self._cancelled.is_set()):
+            standing = score(self._spec, snapshots, subsets, self._shown.id)
+            if standing.error:
+                self._state = self._state.warn([f"Scoring failed. {standing.error}"])

@@ -18,18 +18,19 @@ class BatchParams:
     """`own` are those that the user named, and `values` has the built-in one too."""
 
     def __init__(self, fleet: Fleet, given: Mapping[str, Any], today: date) -> None:
-        self.own: dict[str, Value] = {name: as_value(value) for name, value in (fleet.params or {}).items()}
+        self.defaults: dict[str, Value] = {name: as_value(value) for name, value in (fleet.params or {}).items()}
+        self.own = dict(self.defaults)
         statements = [fleet.query, fleet.watermark, fleet.subsets, fleet.predict_query, fleet.scan, fleet.predict_scan]
         statements += (fleet.tables or {}).values()
         self._bound = {name for sql in statements if isinstance(sql, str) for name in parameters(sql)}
         is_declared = RUN_DATE in self.own
-        known = {*self._bound, *self.own, RUN_DATE}
+        known = {*self._bound, *self.own, RUN_DATE, *(parameters(fleet.actuals.query) if fleet.actuals else ())}
         for name, value in given.items():
             if name not in known:
                 fix = did_you_mean(name, known) or f' To pass it to your code, add params={{"{name}": ...}}.'
                 raise SweepfleetError(f'The fleet\'s SQL has no ":{name}" for that param, nor have its params.{fix}')
             self.own[name] = conform(value, kind_of(self.own.get(name)), name)
-        day = _as_date(value := self.own.get(RUN_DATE, today))
+        day = as_date(value := self.own.get(RUN_DATE, today))
         if not is_declared and RUN_DATE in given:
             if day and value in (day, day.isoformat()):
                 self.own[RUN_DATE] = day
@@ -51,7 +52,7 @@ class BatchParams:
         }
 
 
-def _as_date(value: Value) -> date | None:
+def as_date(value: Value) -> date | None:
     with suppress(ValueError):
         value = datetime.fromisoformat(value) if isinstance(value, str) and "-" in value else value
     return value.date() if isinstance(value, datetime) else value if isinstance(value, date) else None

@@ -116,6 +116,11 @@ class BatchSpec:
         )
 
     @property
+    def scores(self) -> bool:
+        """Say whether the batch ends by scoring the fleet's forecasts."""
+        return self.fleet.actuals is not None and not self.request.no_promote
+
+    @property
     def doubt(self) -> str | None:
         """Say why the batch needs --accept before it may begin."""
         if not self.date.is_ahead(self.date.day):
@@ -138,7 +143,9 @@ class BatchSpec:
 
     def listed_subsets(self, ask: Ask) -> list[Subset]:
         """Give the subsets that the fleet lists."""
-        if not isinstance(own := self.fleet.subsets, str):
+        if (own := self.fleet.subsets) is None:
+            return [Subset({})]
+        if not isinstance(own, str):
             return make_subsets(own, kinds_of(own))
         queried = self._query_subsets(own, ask, keys_only=False)
         return make_subsets(queried.rows, queried.kinds)
@@ -178,6 +185,10 @@ class BatchSpec:
 
     def _chosen_subsets(self, ask: Ask) -> list[Subset]:
         request, own = self.request, self.fleet.subsets
+        if own is None:
+            if request.subsets_file or any(request.subsets or ()):
+                raise SweepfleetError(f'"{self.fleet.name}" is one pooled model, so it has no subsets to choose from.')
+            return [Subset({})]
         queried = self._query_subsets(own, ask, keys_only=True) if isinstance(own, str) else None
         kinds: Kinds = queried.kinds if queried else kinds_of(own)  # type: ignore[arg-type]
         kinds = kinds or kinds_of(request.subsets or []) or self._keys_in_query()

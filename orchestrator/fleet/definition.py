@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import parse_duration
+from sweepfleet.orchestrator.fleet.actuals import Actuals
 from sweepfleet.orchestrator.fleet.resources import Resources, require_count
 
 MAX_TRIALS = 10_000
@@ -24,7 +25,7 @@ class Fleet:
     Args:
         name: Names the fleet in the store and in Prefect.
         query: The SQL for one subset's rows. Each `:name` is bound to a subset key or to one of `params`.
-        subsets: A list of dicts, or SQL that gives one row per subset.
+        subsets: A list of dicts, or SQL that gives one row per subset. None gives one pooled model.
         train: `train(config, data)`, or a `tune.Trainable` class with `setup(self, config, data)`.
         space: A Tune search space.
         metric: The reported value that scores a trial.
@@ -59,12 +60,13 @@ class Fleet:
         scan: SQL that gives every subset's rows, with their keys. It serves if no such query can be derived.
         predict_scan: The same for `predict_query`.
         tables: Further queries by name, for `data.table(name)`.
+        actuals: What really happened, as `sf.Actuals(...)`. Each batch scores the fleet's forecasts against it.
     """
 
     name: str
     _: KW_ONLY
     query: str
-    subsets: str | Sequence[Mapping[str, Any]]
+    subsets: str | Sequence[Mapping[str, Any]] | None
     train: Callable[..., Any]
     space: Mapping[str, Any]
     metric: str
@@ -99,12 +101,14 @@ class Fleet:
     scan: str | None = None
     predict_scan: str | None = None
     tables: Mapping[str, str] | None = None
+    actuals: Actuals | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_module", _calling_module())
         check_name(self.name)
         self._require("query", _is_sql(self.query), "the SQL for one subset")
-        self._require("subsets", isinstance(self.subsets, str | list | tuple), "a list of dicts, or SQL")
+        are_subsets = isinstance(self.subsets, str | list | tuple | None)
+        self._require("subsets", are_subsets, "a list of dicts, or SQL, or None for one pooled model")
         self._require(
             "train",
             _is_trainable(self.train),
@@ -157,9 +161,10 @@ class Fleet:
         self._require("tolerance", _is_fraction(self.tolerance), "a fraction of 0 or more, such as 0.1")
         if self.promote == "guarded":
             self._require("evaluate", self.evaluate, 'a function evaluate(model, data), since promote is "guarded"')
-        for name in ("predict_query", "predict_scan", "fallback"):
+        self._require("actuals", isinstance(self.actuals, Actuals | None), "sf.Actuals(...)")
+        for name in ("predict_query", "predict_scan", "fallback", "actuals"):
             if getattr(self, name) is not None:
-                self._require("predict", self.predict, f"a function predict(model, data), since there is a {name}")
+                self._require("predict", self.predict, f"a function predict(model, data), since {name} is set")
 
     def _check_queries(self) -> None:
         for name in ("predict_query", "scan", "predict_scan"):

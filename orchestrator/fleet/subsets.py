@@ -12,6 +12,8 @@ from sweepfleet.base.values import Kind, Scalar, Value, as_value, key_of, kind_o
 
 MAX_SUBSETS = 100_000
 MAX_KEY_LENGTH = 4_096
+# The label of a pooled fleet's one subset, which has no keys.
+POOLED = "all"
 
 Kinds = Mapping[str, Kind | None]
 
@@ -51,13 +53,15 @@ def label_of(subset: Mapping[str, Scalar]) -> str:
     """Name a subset for people, as `--subset` takes it: region=emea,store=7, or JSON where that would mislead."""
     texts = {name: spell(value) for name, value in subset.items()}
     if all(text and text == text.strip() and text.isprintable() and "," not in text for text in texts.values()):
-        return ",".join(f"{name}={text}" for name, text in texts.items())
+        return ",".join(f"{name}={text}" for name, text in texts.items()) or POOLED
     unescaped = json.dumps(subset, ensure_ascii=False)
     return unescaped if unescaped.isprintable() else json.dumps(subset)
 
 
 def parse_subset(text: str) -> dict[str, Any]:
     """Read what `label_of` writes."""
+    if text.strip() == POOLED:
+        return {}
     if text.lstrip().startswith("{"):
         try:
             return dict(json.loads(text, parse_float=Decimal))
@@ -84,7 +88,7 @@ def kinds_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, Kind | None]:
 
 
 def check_shape(rows: object) -> None:
-    if not isinstance(rows, list | tuple) or not all(isinstance(row, Mapping) and row for row in rows):
+    if not isinstance(rows, list | tuple) or not all(isinstance(row, Mapping) for row in rows):
         raise SweepfleetError(f'Subsets are a list of dicts, such as [{{"region": "emea"}}], not {rows!r:.80}.')
     if len(rows) > MAX_SUBSETS:
         raise SweepfleetError(f"There are {len(rows):,} subsets, and a batch takes {MAX_SUBSETS:,}. Split the fleet.")
@@ -105,7 +109,7 @@ def make_subset(row: Mapping[str, Any], kinds: Kinds) -> Subset:
     if named.keys() != kinds.keys():
         hint = "".join(did_you_mean(str(name), kinds) for name in named.keys() - kinds.keys())
         raise SweepfleetError(
-            f"A subset has the keys {', '.join(map(str, row))}, but this fleet's keys are {', '.join(kinds)}.{hint}"
+            f"A subset has {_named_keys(row)}, but this fleet's keys are {', '.join(kinds) or 'none'}.{hint}"
         )
     subset = Subset({name: conform(named[name], kind, name) for name, kind in kinds.items()})
     if (length := sum(len(spell(value) or "") for value in subset.values.values())) > MAX_KEY_LENGTH:
@@ -114,6 +118,10 @@ def make_subset(row: Mapping[str, Any], kinds: Kinds) -> Subset:
             f"{MAX_KEY_LENGTH:,}. Choose a shorter key column."
         )
     return subset
+
+
+def _named_keys(row: Mapping[str, Any]) -> str:
+    return f"the keys {', '.join(map(str, row))}" if row else "no keys"
 
 
 def conform(given: object, kind: Kind | None, name: str) -> Value:

@@ -58,6 +58,25 @@ class Target(ABC):
                     outcomes[forecast], tries = outcome, 0
         return [outcomes[each] for each in forecasts]
 
+    def issued_days(self, labels: Sequence[Labels]) -> list[str]:
+        """Give the run dates that may have rows. It comes before `issued`, and in place of `check`."""
+        self._first = Columns.first(self.name, labels)
+        return sorted(self._days()) if self._read_columns() else []
+
+    def issued(self, day: str) -> pa.Table:
+        """Give a date's rows, but for those of other fleets and of side runs."""
+        columns, rows = self._read_columns(), self._rows(day)
+        # Read after the rows, the stamps cover them all.
+        others = {series for series, stamp in self._stamps(day).items() if not self._author.heeds(stamp)}
+        if not (columns and rows and others):
+            return rows
+        wanted = {name.lower() for name in columns.labels}
+        labels = rows.select([name for name in rows.column_names if name.lower() in wanted])
+        groups = labels.append_column("", pa.array(range(len(rows)))).group_by(labels.column_names)
+        found = groups.aggregate([("", "list")]).to_pylist()
+        own = (places for each in found if (places := each.pop("_list")) and slot_of(each).series not in others)
+        return rows.take(pa.array([place for places in own for place in places], pa.int64()))
+
     @abstractmethod
     def close(self) -> None: ...
 
@@ -163,6 +182,10 @@ class Target(ABC):
     @abstractmethod
     def _days(self, after: str | None = None) -> set[str]:
         """Give the run dates that may have rows. Those up to `after` may be left out."""
+
+    @abstractmethod
+    def _rows(self, day: str) -> pa.Table:
+        """Give all of a date's rows."""
 
     @abstractmethod
     def _is_stamped(self, day: str) -> bool:

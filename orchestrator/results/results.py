@@ -5,15 +5,16 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.values import Kind, Scalar, Value, spell
 from sweepfleet.cache.store import DamagedRecordError, MissingFileError, Store, is_url
+from sweepfleet.orchestrator.accuracy.ledger import Ledger
 from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.fleet.definition import Fleet, check_name
 from sweepfleet.orchestrator.fleet.project import load_project
@@ -31,6 +32,9 @@ from sweepfleet.orchestrator.results.export import (
     winner_facts,
     winners_table,
 )
+
+if TYPE_CHECKING:
+    from sweepfleet.orchestrator.accuracy.figures import Accuracy
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,22 @@ class Results:
         for error in damaged:
             warnings.warn(damage_warning(self._records.store, error), stacklevel=2)
         return table
+
+    def accuracy(
+        self, *, by: str = "subset", last: str | timedelta | None = None, against: str | Sequence[str] = ()
+    ) -> "Accuracy":
+        """Give the errors of the forecasts as they were issued, as of the fleet's last scoring.
+
+        Args:
+            by: What each group is: "subset", "horizon", "run_date" or "model".
+            last: Only this long back from the newest scored run date, such as "28d".
+            against: The names of other fleets in the store, to compare with.
+        """
+        from sweepfleet.orchestrator.accuracy.figures import accuracy_of
+
+        store, names = self._records.store, [against] if isinstance(against, str) else against or ()
+        rivals = [Ledger(store, open_records(name, store.url).fleet) for name in names]
+        return accuracy_of(Ledger(store, self._records.fleet), by=by, last=last, against=rivals)
 
 
 def winner_of(records: FleetRecords, outcome: SubsetOutcome) -> Winner:

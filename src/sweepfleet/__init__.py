@@ -7,13 +7,27 @@ if _typing.TYPE_CHECKING:
     from sweepfleet.api import predict, promote, rollback, run
     from sweepfleet.base.errors import Skip, SweepfleetError
     from sweepfleet.cache.data import Data
+    from sweepfleet.orchestrator.fleet.actuals import Actuals
     from sweepfleet.orchestrator.fleet.definition import Fleet
     from sweepfleet.orchestrator.fleet.resources import Resources
     from sweepfleet.orchestrator.results.results import results
 
-__all__ = ["Data", "Fleet", "Resources", "Skip", "SweepfleetError", "predict", "promote", "results", "rollback", "run"]
+__all__ = [
+    "Actuals",
+    "Data",
+    "Fleet",
+    "Resources",
+    "Skip",
+    "SweepfleetError",
+    "predict",
+    "promote",
+    "results",
+    "rollback",
+    "run",
+]
 
 _HOMES = {
+    "Actuals": "orchestrator.fleet.actuals",
     "Data": "cache.data",
     "Fleet": "orchestrator.fleet.definition",
     "Resources": "orchestrator.fleet.resources",

@@ -121,7 +121,7 @@ class ParquetTarget(Target):
     def _create(self, schema: pa.Schema) -> None:
         self._files.swap(HEAD, layout.encode(schema.empty_table(), Head(self._first.labels)), None)
 
-    # Reading the stamps
+    # Reading
 
     def _days(self, after: str | None = None) -> set[str]:
         return {*self._head.days, *self._head.old_days}
@@ -131,14 +131,26 @@ class ParquetTarget(Target):
 
     def _stamps(self, day: str, placed: Sequence[Placed] | None = None) -> Mapping[str, Stamp]:
         if placed is None or (seen := self._seen.get(day)) is None:
-            names = self._files.names(layout.part_prefix(day)) if day in self._head.days else []
-            if day in self._head.old_days:
-                names += [name for name, its_day in self._files.dated(self._schema, layout.SINGLES) if its_day == day]
-            seen = _Day()
+            names, seen = self._names(day), _Day()
             for name, part in zip(names, self._files.threads.map(self._files.read_part, names), strict=True):
                 seen.note(name, part)
             self._seen.setdefault(day, seen)
         return seen.stamps
+
+    def _names(self, day: str) -> list[str]:
+        names = self._files.names(layout.part_prefix(day)) if day in self._head.days else []
+        if day in self._head.old_days:
+            names += [name for name, its_day in self._files.dated(self._schema, layout.SINGLES) if its_day == day]
+        return names
+
+    def _rows(self, day: str) -> pa.Table:
+        def rows_in(name: str) -> list[pa.Table]:
+            found = self._files.read(name)
+            with self._files.parsing(name):
+                return [widening.conformed(layout.rows_of(found[0]), self._schema)] if found else []
+
+        parts = self._files.threads.map(rows_in, self._names(day))
+        return joined([rows for each in parts for rows in each], self._schema)
 
     # Writing forecasts
 

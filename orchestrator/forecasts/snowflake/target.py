@@ -1,5 +1,6 @@
 """Writes a Snowflake target. Rows are loaded into a temporary table, and swapped in by one transaction."""
 
+import sys
 import tempfile
 import threading
 import uuid
@@ -10,9 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfleet.base.values import key_of, spell
-from sweepfleet.cache.sources.base import SourceError, TransientError
+from sweepfleet.cache.sources import SnowflakeSource, fetch
+from sweepfleet.cache.sources.base import SourceError, TransientError, blaming
 from sweepfleet.cache.sources.snowflake.login import find_login
 from sweepfleet.cache.sources.snowflake.sessions import BadValueError
+from sweepfleet.cache.sql import Query
 from sweepfleet.cache.store import Store
 from sweepfleet.cache.store.leases import Lease
 from sweepfleet.orchestrator.forecasts.base import MODEL_ID, RUN_DATE, ChangedError, TargetError
@@ -45,7 +48,7 @@ class SnowflakeTarget(Target):
         self._session = TargetSession(name, parts[:2], connection, cancel)
         self._table = TargetTable(name, parts, self._session, lambda: Lease(store, folder).held(cancel))
         self._log, self._run = StampLog(store.locate(folder)), self._session.run
-        self._columns = self._first
+        self._columns, self._source, self._cancel = self._first, SnowflakeSource(connection), cancel
         # The rows that each forecast of a date would replace, when they were last counted.
         self._counts: dict[str, dict[str, int]] = {}
 
@@ -81,6 +84,14 @@ class SnowflakeTarget(Target):
         sql = f"select distinct {quoted(field.name)} from {self._table.sql_name}{later}"
         found = self._session.attempt(lambda: self._run(sql, [after] if after else None).fetchall())
         return {spell(day) or "" for (day,) in found}
+
+    def _rows(self, day: str) -> pa.Table:
+        field, sql = self._columns.fields.get(RUN_DATE), f"select * from {self._table.sql_name}"
+        if field and day:
+            sql += f" where {quoted(field.name)} = cast(:day as {sql_type(field.type)})"
+        query = Query(sql, {"day": day}, {"fleet": self._author.fleet})
+        with blaming(f"Reading the target {self.name}"):
+            return fetch(self._source, query, self._cancel, max_rows=sys.maxsize)
 
     def _is_stamped(self, day: str) -> bool:
         return bool(self._table.first_fleet or self._log.read(day))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from cyclopts import App, CycloptsError, Parameter
 
 from sweepfleet.base.errors import BAD_INPUT, INTERRUPTED, SweepfleetError
-from sweepfleet.cli import best, check, deploy, gc, plan, project, report, run, serving, status, trial
+from sweepfleet.cli import accuracy, best, check, deploy, gc, plan, project, report, run, serving, status, trial
 from sweepfleet.cli.common import Output
 
 app = App(
@@ -31,6 +31,7 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "deploy": deploy.deploy,
     "status": status.status,
     "best": best.best,
+    "accuracy": accuracy.accuracy,
     "promote": serving.promote,
     "rollback": serving.rollback,
     "report": report.report,

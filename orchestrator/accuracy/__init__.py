@@ -1,0 +1,1 @@
+"""Scores the forecasts that a fleet issued against what really happened."""
