@@ -66,3 +66,29 @@ def test_an_idle_trial_fails_and_its_log_shows_where_it_waited(workspace):
 
 def test_an_idle_forecast_fails(workspace):
     assert "predict used no CPU or GPU" in workspace.subsets["predict_sleeps"].forecast.error.summary
+
+
+@pytest.mark.slow
+def test_a_ray_train_worker_keeps_its_trial_alive_only_while_it_computes(make_workspace):
+    workspace = make_workspace()
+    code = """
+    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+    def loop(config):
+        end = time.monotonic() + 20
+        while time.monotonic() < end:
+            pass
+        note(config["data"], "computed")
+        time.sleep(3600)
+
+    def train(config, data):
+        configs = dict(scaling_config=data.scaling_config(), run_config=data.run_config())
+        DataParallelTrainer(loop, train_loop_config={"data": data}, **configs).fit()
+    """
+    workspace.write_fleet(code, trials=1, resources="sf.Resources(workers_per_trial=1)")
+
+    with mock.patch.object(watchdog, "IDLE_SECONDS", 15):
+        workspace.run()
+
+    assert len(workspace.journal.read(event="computed")) == 1
+    assert "used no CPU or GPU" in workspace.trials("emea")[0].error.summary
