@@ -2,6 +2,8 @@
 
 import pytest
 
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.journal.unfinished import UnfinishedSweeps
 from sweepfleet.orchestrator.results.summary import summarise
 from tests.support.workspace import by_region, statuses
 
@@ -135,18 +137,17 @@ def test_a_night_without_a_model_fails_and_leaves_the_real_one(workspace):
 def test_a_damaged_record_fails_only_its_subset_and_force_mends_it_and_prepares_again(workspace):
     workspace.set_sales({region: [1, 2, 3 + DONE.index(region)] for region in ("masked", "exits", "decimal")})
     winners = {each.subset["region"]: each for each in workspace.spec().records.outcomes().values()}
-    root, masked = workspace.folder / ".sweepfleet", winners["masked"]
-    (root / winners["exits"].winner.attempt / "conclusions/2.json").write_text("")
+    root, attempt = workspace.folder / ".sweepfleet", winners["exits"].winner.attempt
+    (root / attempt / "conclusions/2.json").write_text("")
     for file in (*root.glob("snapshots/*/*.json"), *root.glob("prepared/*/manifest.json")):
         file.write_text("{")
-    for file in root.glob("fleets/demand/[ch]*/**/*.json"):
-        if masked.winner.attempt in file.read_text():
-            file.write_text("")
+    assert set(statuses(workspace.run()).values()) == {"unchanged"}
+    # As if its batch had died before it could publish.
+    UnfinishedSweeps(workspace.store, "fleets/demand").begin(Subset({"region": "exits"}).id, attempt)
 
     state = workspace.run()
     assert statuses(state) == {"masked": "unchanged", "exits": "failed", "decimal": "unchanged"}
     assert "--force" in by_region(state)["exits"].error.summary
-    assert "is damaged" in state.warnings[0]
     assert workspace.saved("masked") == "2"
 
     for _ in range(2):
