@@ -134,6 +134,8 @@ class _TaskRuns:
             if details := "\n".join(filter(None, (error.traceback, log))):
                 get_run_logger().error("%s", details)
             return Failed(message=error.summary)
+        if step.state == "suspect":
+            return Failed(name="Suspect", message=step.reason)
         if step.state == "empty":
             return Completed(name="Empty", message="The query gave no rows.")
         if step.state == "skipped":

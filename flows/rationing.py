@@ -67,7 +67,7 @@ class Rationing:
 def _ration(batch: BatchState, step: SubsetStep) -> Ration | None:
     """None if it has not begun, or never will since the batch was stopped."""
     state = step.of(batch).state
-    if state in ("failed", "no_model"):
+    if state in ("failed", "no_model", "suspect"):
         return "failed"
     if state in ("running", "done", "fallback"):
         return "predicted" if step.is_forecast else "trained"

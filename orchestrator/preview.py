@@ -3,6 +3,7 @@
 import math
 import statistics
 import threading
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from sweepfleet.cache.rows.query_rows import QueryRows
 from sweepfleet.cache.store import Blob, DamagedRecordError, is_url
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.loop.costs import Costs
+from sweepfleet.orchestrator.batch.norm import StoredNorm
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for, node_types, plan, this_machine
 from sweepfleet.orchestrator.cluster import ray_session
@@ -22,6 +24,7 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.fleet_records import damage
 from sweepfleet.orchestrator.journal.models import WinnerRecord, WorkKind
+from sweepfleet.orchestrator.journal.objections import Objection
 from sweepfleet.orchestrator.policy.stored import ChosenRows, StoredSubset, changes
 from sweepfleet.orchestrator.policy.training import Compare, Finish, Run, decide, first_attempt
 
@@ -63,10 +66,13 @@ class Preview:
     seconds: float | None = None
     node_hours: float | None = None
     lane_hours: LaneHours | None = None
+    objections: Sequence[Objection] = ()
+    """Those that the list of subsets, and the rows that need no pull, already call for."""
 
     @property
     def explanation(self) -> list[str]:
-        return [*self.plan.explanation, *self.notes, *self.warnings]
+        objections = (each.headline(self.fleet) for each in self.objections)
+        return [*self.plan.explanation, *self.notes, *self.warnings, *objections]
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -79,6 +85,7 @@ class Preview:
             "lane_hours": self.lane_hours and asdict(self.lane_hours),
             "explanation": self.explanation,
             "warnings": self.warnings,
+            "objections": [each.model_dump() for each in self.objections],
             "subsets": [
                 {"subset": each.subset.json, "action": each.action, "work": each.work, "reason": each.reason}
                 for each in self.subsets
@@ -111,7 +118,10 @@ def preview(spec: BatchSpec) -> Preview:
         notes.append("Nothing has been pulled yet, so memory is planned as for a small subset.")
     if (largest := fit(max(sizes, default=0))[1]).concurrent_sweeps < typical.concurrent_sweeps:
         notes.append(f"The largest subset needs more memory: {largest.concurrent_sweeps} of its size run at once.")
-    found = Preview(fleet.name, shape, typical, planned, notes, [*spec.warnings, *filter(None, [spec.doubt])])
+    at_hand = {each.id: pull.snapshot for each in subsets if (pull := reader.rows.own(each).at_hand(each))}
+    objections = StoredNorm(spec).checks(subsets).queries[0].objections(at_hand)
+    warnings = [*spec.warnings, *filter(None, [spec.doubt])]
+    found = Preview(fleet.name, shape, typical, planned, notes, warnings, objections=objections)
     if not reader.costs:
         return found
 

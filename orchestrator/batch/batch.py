@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.cache.rows.snapshots import Snapshots
@@ -18,9 +19,11 @@ from sweepfleet.orchestrator.batch.executors.lane_messages import lane_config
 from sweepfleet.orchestrator.batch.executors.publisher import Publisher
 from sweepfleet.orchestrator.batch.executors.scorer import expect_forecasts, score
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.loop import check_steps
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.loop.step import begin, step
+from sweepfleet.orchestrator.batch.norm import StoredNorm
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
@@ -66,7 +69,9 @@ class Batch(RunningBatch):
                 replace(self.records, store=replace(self._spec.store, patience=5)).save_batch(self._shown)
         self._ended.set()
 
-    def _loop(self, state: LoopState, commands: tuple[m.Command, ...], execute: Callable[[m.Command], None]) -> None:
+    def _loop(
+        self, state: LoopState, commands: tuple[m.Command, ...], execute: Callable[[m.Command], None]
+    ) -> LoopState:
         # Time is measured on a clock that cannot jump, and counted from the time of day.
         epoch, next_tick = state.now - time.monotonic(), 0.0
         while not state.has_ended:
@@ -83,6 +88,7 @@ class Batch(RunningBatch):
                 event, next_tick = m.Tick(), time.monotonic() + _TICK_SECONDS
             state, commands = step(state, event, epoch + time.monotonic())
         self._state, self._error = state, state.error
+        return state
 
     def _set_up_and_loop(self, stack: ExitStack) -> None:
         """Refuse what cannot work before anything is pulled, then list the subsets and run them."""
@@ -98,7 +104,13 @@ class Batch(RunningBatch):
         cluster.check_nodes()
         pulls = settings.limits.pulls
         snapshots = Snapshots(spec.store, spec.source, pulls=pulls, place=cluster.at_source, cancel=self._abort)
-        subsets = spec.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
+        norm = StoredNorm(spec)
+        subsets = norm.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
+        rules = replace(rules, checks=norm.checks(subsets))
+        if rules.checks.refuses_the_list:
+            # Nothing is pulled, and the store goes on listing the subsets that are missing.
+            self._state, _ = begin(rules, subsets, {}, time.time())
+            return
         writer = stack.enter_context(open_writer(spec, subsets, tell, self._abort)) if spec.target else None
         self._writer = writer
         spec.describe_fleet(subsets)
@@ -124,9 +136,12 @@ class Batch(RunningBatch):
                     lanes.execute(command)
 
         state, commands = begin(rules, subsets, reader.costs, time.time())
-        self._loop(state.warn(spec.warnings), commands, execute)
+        state = self._loop(state.warn(spec.warnings), commands, execute)
         executors.close()
-        self._score(snapshots, subsets)
+        # The actuals of a bad load are as bad as its rows.
+        if not (state.error or state.cancelled or state.gate.has_stopped_the_batch):
+            norm.update(partial(check_steps.norm_after, state))
+            self._score(snapshots, subsets)
 
     def _score(self, snapshots: Snapshots, subsets: list[Subset]) -> None:
         # The executors have stopped, so from here on only a cancel cuts anything short.

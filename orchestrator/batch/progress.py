@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 
 from sweepfleet.base.background import in_background
 from sweepfleet.cache.store import StoreError
+from sweepfleet.orchestrator.batch.loop import check_steps
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.journal.batches import BatchState, SubsetState
@@ -30,6 +31,7 @@ def progress_of(state: LoopState | None, heading: BatchState, target_waits_for: 
             "waiting_for": target_waits_for or ((state.waiting_for or "waiting for a lane") if state.waiting else None),
             "updated": time.time(),
             "warnings": state.warnings,
+            "objections": check_steps.objections(state),
             "stopped_early": state.stopped_early,
             "cancelled": state.cancelled,
         }

@@ -16,7 +16,9 @@ class RunningBatch(ABC):
         self._spec, self.records = spec, spec.records
         params = {name: to_json(value) for name, value in spec.params.values.items()}
         flags = {"trains": spec.request.trains, "no_promote": spec.request.no_promote, "accepted": spec.request.accept}
-        self._shown = BatchState.new(spec.fleet, batch, to=spec.target, params=params, **flags)
+        self._shown = BatchState.new(
+            spec.fleet, batch, to=spec.target, params=params, is_whole=spec.request.is_whole, **flags
+        )
         self._cancelled, self._ended = threading.Event(), threading.Event()
         self._error: BaseException | None = None
         self._deadline: float | None = None

@@ -67,6 +67,15 @@ class Request:
         if not self.trains and self.predict_to is None:
             raise SweepfleetError("Say where the forecasts go: a folder, a URL or snowflake:DB.SCHEMA.TABLE.")
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the batch is of all the subsets that the fleet lists."""
+        return self.subsets is None and not self.subsets_file
+
+
+class NoSubsetsError(SweepfleetError):
+    """There are no subsets to run."""
+
 
 class BatchSpec:
     def __init__(self, project: Project, request: Request) -> None:
@@ -132,10 +141,9 @@ class BatchSpec:
 
     def list_subsets(self, ask: Ask) -> list[Subset]:
         """Give the batch's subsets. `ask(query, max_rows)` runs a query on the source."""
-        is_chosen = self.request.subsets is not None or bool(self.request.subsets_file)
-        subsets = self._chosen_subsets(ask) if is_chosen else self.listed_subsets(ask)
+        subsets = self.listed_subsets(ask) if self.request.is_whole else self._chosen_subsets(ask)
         if not subsets:
-            raise SweepfleetError(
+            raise NoSubsetsError(
                 f'There are no subsets of "{self.fleet.name}" to run. Check its `subsets`, or give one with --subset.'
             )
         self.warnings += self.queries.check(self.source, subsets[0], predicts=self.target is not None)
@@ -172,7 +180,7 @@ class BatchSpec:
         if request.trains and not request.no_promote:
             last, listed = self.records.summary().listed_on, {}
             is_latest = last is None or last <= self.date.day or self.date.is_void(last)
-            if is_latest and request.subsets is None and not request.subsets_file:
+            if is_latest and request.is_whole:
                 listed = {"listed": sorted(subset.id for subset in subsets), "listed_on": self.date.day}
             self.records.update_summary(**facts, **listed)
         self.pair([self.identity.code])

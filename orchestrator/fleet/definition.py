@@ -11,6 +11,7 @@ from typing import Any, Literal
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import parse_duration
 from sweepfleet.orchestrator.fleet.actuals import Actuals
+from sweepfleet.orchestrator.fleet.checks import Checks
 from sweepfleet.orchestrator.fleet.resources import Resources, require_count
 
 MAX_TRIALS = 10_000
@@ -61,6 +62,7 @@ class Fleet:
         predict_scan: The same for `predict_query`.
         tables: Further queries by name, for `data.table(name)`.
         actuals: What really happened, as `sf.Actuals(...)`. Each batch scores the fleet's forecasts against it.
+        checks: What the rows and the forecasts must pass before anything is promoted or written.
     """
 
     name: str
@@ -102,6 +104,7 @@ class Fleet:
     predict_scan: str | None = None
     tables: Mapping[str, str] | None = None
     actuals: Actuals | None = None
+    checks: Checks = field(default_factory=Checks)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "_module", _calling_module())
@@ -119,6 +122,7 @@ class Fleet:
         self._require("metric", isinstance(self.metric, str) and self.metric, "the name of a value that trials report")
         self._require("mode", self.mode in ("min", "max"), '"min" or "max"')
         self._require("resources", isinstance(self.resources, Resources), "sf.Resources(...)")
+        self._require("checks", isinstance(self.checks, Checks), "sf.Checks(...), in which None switches a check off")
         makes_callbacks = self.callbacks is None or _takes(self.callbacks, 0) or _takes(self.callbacks, 1)
         self._require("callbacks", makes_callbacks, "lambda: [MyCallback()], or lambda sweep: [MyCallback(sweep)]")
         self._require("params", isinstance(self.params, Mapping | None), "a dict")

@@ -15,10 +15,11 @@ from sweepfleet.base.values import Scalar
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.models import Failure, Mode, Verdict, WorkKind
+from sweepfleet.orchestrator.journal.objections import Objection
 
-Status = Literal["done", "unchanged", "empty", "skipped", "failed", "not_run"]
+Status = Literal["done", "unchanged", "empty", "skipped", "suspect", "failed", "not_run"]
 State = Literal["queued", "pulling", "waiting", "running"] | Status
-ForecastStatus = Literal["done", "fallback", "kept", "empty", "no_model", "failed", "not_run"]
+ForecastStatus = Literal["done", "fallback", "kept", "empty", "no_model", "suspect", "failed", "not_run"]
 
 STATES: tuple[State, ...] = (
     "queued",
@@ -29,6 +30,7 @@ STATES: tuple[State, ...] = (
     "unchanged",
     "empty",
     "skipped",
+    "suspect",
     "failed",
     "not_run",
 )
@@ -41,7 +43,7 @@ SILENCE_SECONDS = 300
 class ForecastState(Record, frozen=True):
     state: Literal["queued", "pulling", "waiting", "running"] | ForecastStatus = "queued"
     reason: str | None = None
-    """Why it waits, or why the target's rows were kept."""
+    """Why it waits, or why it was not written."""
     rows: int = 0
     model: str | None = None
     error: Failure | None = None
@@ -52,7 +54,7 @@ class ForecastState(Record, frozen=True):
 
     @property
     def has_failed(self) -> bool:
-        return self.error is not None
+        return self.error is not None or self.state == "suspect"
 
 
 class SubsetState(Record, frozen=True):
@@ -61,7 +63,7 @@ class SubsetState(Record, frozen=True):
     subset: dict[str, Scalar]
     state: State = "queued"
     reason: str | None = None
-    """Why it waits, or why it was skipped."""
+    """Why it waits, or why it was skipped or is suspect."""
     work: WorkKind | None = None
     work_reason: str | None = None
     pulled: bool = False
@@ -128,6 +130,7 @@ class BatchState(Record, frozen=True):
     stopped_early: str | None = None
     waiting_for: str | None = None
     warnings: tuple[str, ...] = ()
+    objections: tuple[Objection, ...] = ()
     subsets: tuple[SubsetState, ...] = ()
     lanes: tuple[LaneState, ...] = ()
     trains: bool = True
@@ -136,6 +139,8 @@ class BatchState(Record, frozen=True):
     params: dict[str, Scalar] = Field(default_factory=dict)
     no_promote: bool = False
     accepted: bool = False
+    is_whole: bool = False
+    """Whether it is of all the subsets that the fleet lists."""
 
     @classmethod
     def new(cls, fleet: Fleet, batch: str | None, **more: Any) -> "BatchState":
@@ -150,10 +155,12 @@ class BatchState(Record, frozen=True):
         return cls(id=batch or new_batch_id(), **facts, process=Process.current(), started=now, updated=now)
 
     def at_end(self, error: BaseException | None, *, cancelled: bool) -> "BatchState":
-        """The last word on a batch: what it had under way was not run."""
+        """The last word on a batch: what it had under way was not run, or is suspect if a check has stopped it."""
+        stop = next((each for each in self.objections if each.stops_the_batch), None)
+        subsets = map(_given_up, self.subsets)
         return self.model_copy(
             update={
-                "subsets": tuple(map(_given_up, self.subsets)),
+                "subsets": tuple(_stopped(each, stop, self.to) for each in subsets) if stop else tuple(subsets),
                 "ended": self.ended or time.time(),
                 "waiting_for": None,
                 "cancelled": self.cancelled or cancelled,
@@ -167,7 +174,8 @@ class BatchState(Record, frozen=True):
 
     @property
     def has_failures(self) -> bool:
-        return any(each.error or (each.forecast and each.forecast.has_failed) for each in self.subsets)
+        failed = (each.error or (each.forecast and each.forecast.has_failed) for each in self.subsets)
+        return bool(self.objections) or any(failed)
 
     def counts(self) -> dict[State, int]:
         found = Counter(subset.state for subset in self.subsets)
@@ -208,6 +216,14 @@ def _given_up(subset: SubsetState) -> SubsetState:
     if subset.forecast and not subset.forecast.has_ended:
         subset = subset.model_copy(update={"forecast": ForecastState(state="not_run")})
     return subset if subset.state in FINAL_STATES else subset.model_copy(update={"state": "not_run", "reason": None})
+
+
+def _stopped(subset: SubsetState, objection: Objection, target: str | None) -> SubsetState:
+    reason = f'the check "{objection.check}" stopped its batch'
+    changes: dict[str, object] = {"state": "suspect", "reason": reason} if subset.state == "not_run" else {}
+    if target and (subset.forecast is None or subset.forecast.state == "not_run"):
+        changes["forecast"] = ForecastState(state="suspect", reason=reason)
+    return subset.model_copy(update=changes)
 
 
 def new_batch_id() -> str:

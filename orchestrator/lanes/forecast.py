@@ -11,6 +11,7 @@ from sweepfleet.orchestrator.lanes.forecast_table import as_table
 from sweepfleet.orchestrator.lanes.host import UserCode
 from sweepfleet.orchestrator.lanes.messages import ForecastRows
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
+from sweepfleet.orchestrator.policy.forecast_checks import measure
 
 
 def predict(context: TaskContext, staged: Staged, record: WinnerRecord | None) -> ForecastRows:
@@ -23,7 +24,8 @@ def _forecast(model: Model | None, data: Data, code: UserCode) -> ForecastRows:
     table, stream = forecast_with(code, model, data), pa.BufferOutputStream()
     with pa.ipc.new_stream(stream, table.schema) as writer:
         writer.write_table(table)
-    return ForecastRows(model.id if model else None, table.num_rows, stream.getvalue().to_pybytes())
+    content = stream.getvalue().to_pybytes()
+    return ForecastRows(model.id if model else None, table.num_rows, content, measure(table, data.table))
 
 
 def forecast_with(code: UserCode, model: Model | None, data: Data) -> pa.Table:

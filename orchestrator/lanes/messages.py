@@ -21,8 +21,10 @@ from sweepfleet.orchestrator.journal.models import (
 from sweepfleet.orchestrator.lanes import watchdog
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.shipping import Code
+from sweepfleet.orchestrator.policy.forecast_checks import Measures
 from sweepfleet.orchestrator.policy.forecasting import ToForecast
 from sweepfleet.orchestrator.policy.rules import Policy
+from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.policy.training import Run, Training
 
 # A lane begins no further visit of a block after this time. After the second, the batch takes back what it can.
@@ -92,6 +94,8 @@ class Visit:
     to_forecast: ToForecast | None = None
     own: WinnerRecord | None = None
     """The model that the batch has trained for it in an earlier visit."""
+    to_check: ChosenRows | None = None
+    """The rows that the fleet's custom check is to be given first."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,7 @@ class ForecastRows:
     model: str | None
     count: int
     content: bytes = field(repr=False)
+    measures: Measures | None = None
 
 
 @dataclass(frozen=True)
@@ -124,6 +129,9 @@ class VisitResult:
     failure: Failure | None = None
     """What ended the training, if no trial is to blame."""
     forecast: Forecasted | None = None
+    is_checked: bool = False
+    objection: Failure | None = None
+    """What the custom check raised."""
     faults: list[InfrastructureFault] = field(default_factory=list)
     scored: int = 0
     """After a fault, how many trials of the attempt have a score."""

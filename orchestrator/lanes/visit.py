@@ -10,15 +10,16 @@ from typing import TypeVar
 from ray.exceptions import RayError
 
 from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.cache.data import Data
 from sweepfleet.cache.store import DamagedRecordError, DiskFullError, MissingFileError, StoreError
 from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.fleet_records import damage
 from sweepfleet.orchestrator.journal.models import Conclusion, Failure, WinnerRecord
 from sweepfleet.orchestrator.lanes import staging
 from sweepfleet.orchestrator.lanes.evaluation import evaluate
-from sweepfleet.orchestrator.lanes.faults import FailureError, InfrastructureFault, classify
+from sweepfleet.orchestrator.lanes.faults import SKIP, FailureError, InfrastructureFault, classify
 from sweepfleet.orchestrator.lanes.forecast import predict
-from sweepfleet.orchestrator.lanes.host import LOG
+from sweepfleet.orchestrator.lanes.host import LOG, UserCode
 from sweepfleet.orchestrator.lanes.host_slot import UnloadableError
 from sweepfleet.orchestrator.lanes.messages import Forecasted, ForecastRows
 from sweepfleet.orchestrator.lanes.output import captured, read_log
@@ -27,6 +28,7 @@ from sweepfleet.orchestrator.lanes.sweep import train
 from sweepfleet.orchestrator.lanes.tasks import TaskContext
 from sweepfleet.orchestrator.lanes.tune_adapter import controller
 from sweepfleet.orchestrator.policy.forecasting import ToForecast, model_for
+from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.policy.training import Finish, Run, Training
 
 T = TypeVar("T")
@@ -37,17 +39,39 @@ def visit(context: TaskContext) -> None:
     wanted, result, ending = context.visit, context.result, Finish("done", context.visit.own)
     context.files.begin_visit()
     context.attempt = _packed(context, "visit")
+    if wanted.to_check and not _passes_the_custom_check(context, wanted.to_check):
+        return
     if wanted.training:
         trained = _guarded(context, partial(_train, context, wanted.training))
         if isinstance(trained, Failure):
-            result.failure, trained = trained, Finish("failed")
+            result.failure, trained = (
+                trained,
+                Finish("skipped", reason=trained.message) if trained.kind == SKIP else Finish("failed"),
+            )
         if trained is None:
             result.scored = context.attempt.count_scored()
             return
         ending = trained
     if found := wanted.to_forecast:
+        found = replace(found, skipped=ending.reason) if ending.status == "skipped" else found
         takes_over = ending.verdict is not None and ending.verdict.serves
         _forecast(context, replace(found, serving=ending.winner) if takes_over else found, ending.winner)
+
+
+def _passes_the_custom_check(context: TaskContext, rows: ChosenRows) -> bool:
+    def check() -> bool:
+        with staging.for_forecast(context, rows) as staged:
+            return context.call("custom", partial(_call_custom, Data(staged)), context.config.prepare_timeout)
+
+    answer, result = _guarded(context, check), context.result
+    result.is_checked, result.objection = answer is not None, answer if isinstance(answer, Failure) else None
+    return result.is_checked and (result.objection is None or context.config.policy.accept)
+
+
+def _call_custom(data: Data, code: UserCode) -> bool:
+    if code["checks"].custom(data) is False:
+        raise SweepfleetError("the custom check returned False. Raise an error that says what is wrong.")
+    return True
 
 
 def _train(context: TaskContext, training: Training) -> Finish | None:

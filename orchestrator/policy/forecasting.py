@@ -9,6 +9,7 @@ from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 
 NO_MODEL = "No model"
+SKIPPED = "Skipped"
 
 
 class Past:
@@ -40,6 +41,8 @@ class ToForecast:
     rows: ChosenRows
     serving: WinnerRecord | None
     past: Past | None = None
+    skipped: str | None = None
+    """Why `prepare` raised Skip on these rows. Then no model is given them."""
 
 
 def needs_the_past(policy: Policy, serving: WinnerRecord | None) -> bool:
@@ -49,8 +52,10 @@ def needs_the_past(policy: Policy, serving: WinnerRecord | None) -> bool:
 def model_for(policy: Policy, found: ToForecast, own: WinnerRecord | None) -> WinnerRecord | Failure | None:
     """`own` is what this batch's training gave. None means that `fallback` makes the forecast."""
     model = _of_its_time(policy, found.serving, own, found.past)
+    if found.skipped and not isinstance(model, Failure):
+        model = Failure.of(SKIPPED, found.skipped)
     if isinstance(model, Failure):
-        return None if model.kind == NO_MODEL and "fallback" in policy.functions else model
+        return None if model.kind in (NO_MODEL, SKIPPED) and "fallback" in policy.functions else model
     if "predict" in policy.unpaired(model) and not policy.accept:
         return Failure.of(
             "Other code",

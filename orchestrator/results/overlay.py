@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import (
     FINAL_STATES,
     STATES,
@@ -18,6 +19,7 @@ from sweepfleet.orchestrator.journal.batches import (
     ForecastStatus,
     State,
 )
+from sweepfleet.orchestrator.journal.objections import Objection
 from sweepfleet.orchestrator.journal.saved_batches import SavedBatch
 from sweepfleet.orchestrator.results.overview import ForecastStage, forecast_of
 
@@ -76,7 +78,7 @@ class BatchStatus:
 
     @property
     def has_failures(self) -> bool:
-        return bool(self.column("has_error").any() or self.column("forecast_failed").any())
+        return bool(self.heading.objections or self.column("has_error").any() or self.column("forecast_failed").any())
 
     @cached_property
     def states(self) -> Column:
@@ -142,6 +144,8 @@ def lay_training(word: LastWord, outcomes: pa.Table, batches: Iterable[tuple[int
         is_news = (times[subsets] < batch.heading.started) | (is_own & (new != not_run))
         # A failure stays in sight until a sweep has mended it.
         agrees = np.where(new == not_run, status != failed, status == np.where(new == unchanged, done, new))
+        # What is suspect was never published.
+        agrees |= new == STATES.index("suspect")
         is_settled = (known == NONE) | (known >= FIRST_FINAL)
         # Of two batches that want one subset, the one that has got further tells what happens to it.
         under_way = is_settled | (new >= known)
@@ -171,6 +175,26 @@ def lay_forecasts(word: LastWord, listed: Sequence[BatchStatus], place: int, sub
         (had_failed, batch.column("forecast_failed") | was_tried),
     )
     word.take(place, subsets, new, np.select([case[0] for case in cases], [case[1] for case in cases], default=True))
+
+
+def open_objections(batches: Sequence[BatchStatus]) -> list[tuple[BatchStatus, Objection]]:
+    """An objection stays in sight until a batch has done its work again. `batches` are newest first."""
+    own = [each for each in batches if not each.heading.no_promote]
+    return [
+        (batch, objection)
+        for place, batch in enumerate(own)
+        for objection in batch.heading.objections
+        if not any(_answers(later, batch.heading, objection) for later in own[:place])
+    ]
+
+
+def _answers(later: BatchStatus, batch: BatchState, objection: Objection) -> bool:
+    new = later.heading
+    is_same_work = bool(new.to) if objection.check in ("forecast", "prepare") else new.trains or not batch.trains
+    is_earlier = str(new.params.get("run_date")) < str(batch.params.get("run_date"))
+    if later.phase != "finished" or is_earlier or not is_same_work:
+        return False
+    return new.is_whole or {Subset(each).id for each in objection.subsets} <= set(later.column("subset"))
 
 
 def coded(values: pa.ChunkedArray, names: Sequence[str]) -> Column:

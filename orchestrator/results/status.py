@@ -31,6 +31,7 @@ from sweepfleet.orchestrator.journal.models import (
     WinnerRecord,
 )
 from sweepfleet.orchestrator.journal.nights import next_sweep
+from sweepfleet.orchestrator.journal.objections import Objection
 from sweepfleet.orchestrator.journal.saved_batches import SavedBatch
 from sweepfleet.orchestrator.results.export import skip_reason
 from sweepfleet.orchestrator.results.failures import Cause, by_cause
@@ -44,6 +45,7 @@ from sweepfleet.orchestrator.results.overlay import (
     coded,
     lay_forecasts,
     lay_training,
+    open_objections,
     tally,
 )
 from sweepfleet.orchestrator.results.overview import ForecastStage
@@ -235,9 +237,11 @@ class FleetStatus:
         return sorted(found, key=lambda target: target.batch.heading.id, reverse=True)
 
     def unsettled(self) -> Groups:
-        """Group the subsets that are under way, skipped or not run."""
+        """Group the subsets that are under way, skipped, suspect or not run."""
         word = self._word
-        wanted = (word.states < FIRST_FINAL) | np.isin(word.states, [STATES.index("skipped"), STATES.index("not_run")])
+        wanted = (word.states < FIRST_FINAL) | np.isin(
+            word.states, [*map(STATES.index, ("skipped", "suspect", "not_run"))]
+        )
         reasons = np.where(word.batches == NONE, self._fact("reason"), word.gather(self.batches, "reason", None))
         groups = self.grouped(wanted & self._is_trained, word, STATES, reasons)
         untrained = self.where(~self._is_trained)
@@ -287,6 +291,9 @@ class FleetStatus:
         counts = {each.label: each.failed_trials or 0 for each in won}
         causes = by_cause((each.subset, Failure.of("", each.winner.trial_error or "")) for each in won if each.winner)
         return [(sum(counts[label_of(subset)] for subset, _ in cause.subsets), cause) for cause in causes]
+
+    def objections(self) -> list[tuple[BatchStatus, Objection]]:
+        return open_objections(self.batches)
 
     def warnings(self) -> list[str]:
         own = (batch.heading for batch in self.current_batches() if not batch.heading.no_promote)

@@ -11,6 +11,7 @@ from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.batches import FINAL_STATES, BatchState, ForecastStatus, Status, SubsetState
 from sweepfleet.orchestrator.journal.models import WorkKind
+from sweepfleet.orchestrator.journal.objections import Objection
 
 _FAILURES_NAMED = 3
 
@@ -31,9 +32,10 @@ class PredictResult:
     to: str
     subsets: list[SubsetForecast]
     warnings: list[str] = field(default_factory=list)
+    objections: list[Objection] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"objections": [each.model_dump() for each in self.objections]}
 
 
 @dataclass(frozen=True)
@@ -64,9 +66,10 @@ class BatchResult:
     subsets: list[SubsetResult]
     warnings: list[str] = field(default_factory=list)
     to: str | None = None
+    objections: list[Objection] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
-        document = asdict(self)
+        document = asdict(self) | {"objections": [each.model_dump() for each in self.objections]}
         for subset in document["subsets"]:
             subset["config"] = subset.pop("_config_as_json")
         return document
@@ -76,7 +79,7 @@ Result: TypeAlias = BatchResult | PredictResult
 
 
 class SubsetsFailedError(SweepfleetError):
-    """Raised once the batch has ended. `result` has every subset, those that did well too."""
+    """Raised at the end of a batch with a failure or an objection. `result` has every subset, the good ones too."""
 
     def __init__(self, result: Result) -> None:
         super().__init__(result)
@@ -84,7 +87,11 @@ class SubsetsFailedError(SweepfleetError):
 
     def __str__(self) -> str:
         failed = _failures(self.result)
-        lines = [f'{len(failed)} of {counted(len(self.result.subsets), "subset")} of "{self.result.fleet}" failed.']
+        lines = [each.headline(self.result.fleet) for each in self.result.objections]
+        if failed:
+            lines += [
+                f'{len(failed)} of {counted(len(self.result.subsets), "subset")} of "{self.result.fleet}" failed.'
+            ]
         lines += [f"{label_of(each.subset)}: {each.error}" for each in failed[:_FAILURES_NAMED]]
         if len(failed) > _FAILURES_NAMED:
             lines.append("`sweepfleet status` lists them all.")
@@ -93,7 +100,14 @@ class SubsetsFailedError(SweepfleetError):
 
 def summarise(state: BatchState, store: Store) -> Result:
     if state.to and not state.trains:
-        return PredictResult(state.fleet, state.id, state.to, list(map(_forecast, state.subsets)), list(state.warnings))
+        return PredictResult(
+            state.fleet,
+            state.id,
+            state.to,
+            list(map(_forecast, state.subsets)),
+            list(state.warnings),
+            list(state.objections),
+        )
     subsets = [
         SubsetResult(
             subset=each.subset,
@@ -105,7 +119,7 @@ def summarise(state: BatchState, store: Store) -> Result:
             error=each.error.summary if each.error else None,
             log=store.locate(each.error.log) if each.error and each.error.log else None,
             work=each.work,
-            reason=each.reason if each.state == "skipped" else each.work_reason,
+            reason=each.reason if each.state in ("skipped", "suspect") else each.work_reason,
             failed_trials=each.failed_trials,
             trial_error=each.trial_error,
             model=each.model,
@@ -116,11 +130,11 @@ def summarise(state: BatchState, store: Store) -> Result:
         )
         for each in state.subsets
     ]
-    return BatchResult(state.fleet, state.id, subsets, list(state.warnings), state.to)
+    return BatchResult(state.fleet, state.id, subsets, list(state.warnings), state.to, list(state.objections))
 
 
 def raise_if_failed(result: Result) -> Result:
-    if _failures(result):
+    if result.objections or _failures(result):
         raise SubsetsFailedError(result)
     return result
 

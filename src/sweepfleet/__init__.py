@@ -8,12 +8,14 @@ if _typing.TYPE_CHECKING:
     from sweepfleet.base.errors import Skip, SweepfleetError
     from sweepfleet.cache.data import Data
     from sweepfleet.orchestrator.fleet.actuals import Actuals
+    from sweepfleet.orchestrator.fleet.checks import Checks
     from sweepfleet.orchestrator.fleet.definition import Fleet
     from sweepfleet.orchestrator.fleet.resources import Resources
     from sweepfleet.orchestrator.results.results import results
 
 __all__ = [
     "Actuals",
+    "Checks",
     "Data",
     "Fleet",
     "Resources",
@@ -28,6 +30,7 @@ __all__ = [
 
 _HOMES = {
     "Actuals": "orchestrator.fleet.actuals",
+    "Checks": "orchestrator.fleet.checks",
     "Data": "cache.data",
     "Fleet": "orchestrator.fleet.definition",
     "Resources": "orchestrator.fleet.resources",

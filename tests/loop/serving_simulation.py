@@ -18,6 +18,7 @@ from sweepfleet.orchestrator.journal.fleet_records import FleetRecords, Unchange
 from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.journal.outcomes import News, ServingChangedError, verdict_on
 from sweepfleet.orchestrator.lanes.messages import Forecasted, ForecastRows
+from sweepfleet.orchestrator.policy.forecast_checks import Measures
 from sweepfleet.orchestrator.policy.forecasting import ToForecast, model_for
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 from tests.loop.simulation import HEADING, World, earlier_night
@@ -32,6 +33,7 @@ class ServingOdds:
     predict_fails: float = 0
     rows_refused: float = 0
     target_fails: float = 0
+    forecast_is_empty: float = 0
 
 
 def _pause(*_):
@@ -138,7 +140,8 @@ class ServingWorld(World):
         found = replace(found, serving=finish.winner) if finish.verdict and finish.verdict.serves else found
         if not isinstance(model := model_for(self.state.rules.policy, found, finish.winner), Failure):
             name = model and model.id
-            rows = Failure.of("ValueError", "no good") if self._befalls("predict_fails") else ForecastRows(name, 1, b"")
+            made = ForecastRows(name, 1, b"", Measures(rows=0 if self._befalls("forecast_is_empty") else 1))
+            rows = Failure.of("ValueError", "no good") if self._befalls("predict_fails") else made
             result.forecast = Forecasted(name, None, rows)
         return result
 
@@ -146,6 +149,8 @@ class ServingWorld(World):
         position = command.work.position
         served = {each.serving.model.id for each in self.records.history(self.ids[position]) if each.serving}
         assert command.rows.model in (None, *served), "A forecast came from a model that was never published."
+        assert self.state.gate.is_open or self.state.gate.has_stopped_the_batch
+        assert command.rows.measures.rows or not self.has_checks, "A suspect forecast is written."
         if self._befalls("target_fails"):
             raise StoreError("the target is away")
         if self._befalls("rows_refused"):

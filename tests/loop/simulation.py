@@ -14,6 +14,7 @@ import sweepfleet as sf
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.rows.index import Snapshot
+from sweepfleet.cache.rows.profile import Profile
 from sweepfleet.cache.sources import UnreachableError
 from sweepfleet.cache.store import Blob, DamagedRecordError, StoreError
 from sweepfleet.orchestrator.batch.loop import messages as m
@@ -28,10 +29,13 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import BatchState
 from sweepfleet.orchestrator.journal.models import Checkpoint, Conclusion, Failure, SubsetOutcome, Trial
 from sweepfleet.orchestrator.journal.nights import BatchDate
+from sweepfleet.orchestrator.journal.norms import Norm, UsualRows
 from sweepfleet.orchestrator.journal.outcomes import News, after_news
 from sweepfleet.orchestrator.lanes.faults import SKIP, InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult, VisitResult
+from sweepfleet.orchestrator.policy.batch_checks import BatchChecks
+from sweepfleet.orchestrator.policy.row_checks import CheckedQuery, RowChecks
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import SMALL_BYTES, Attempts, ChosenRows, StoredSubset
 from sweepfleet.orchestrator.policy.training import Finish, Run, with_attempts
@@ -70,6 +74,8 @@ class Odds:
     interrupted: float = 0
     is_small: float = 0
     overdue: float = 0
+    rows_doubled: float = 0
+    custom_objects: float = 0
 
 
 @dataclass
@@ -85,6 +91,8 @@ class InStore:
     held_until: float = 0
     is_small: bool = False
     published: list = field(default_factory=list)
+    passed: bool = False
+    """Whether the custom check has passed its rows."""
 
 
 def policy_of(fleet=None, code="code", day=TODAY, **batch):
@@ -109,7 +117,7 @@ def earlier_night(position, days_ago, outcome):
 
 
 class World:
-    trains, predicts, pull_error = True, False, UnreachableError
+    trains, predicts, pull_error, has_checks = True, False, UnreachableError, False
 
     def __init__(
         self, seed, subsets, odds=None, *, nodes=1, autoscaled=False, force=False, fleet=None, max_nodes=None, **limits
@@ -125,15 +133,16 @@ class World:
         self.unanswered, self.lanes, self.seen = {}, {}, Counter()
         self._final, self.blocks = {}, {}
         self.store = [self._stored_subset(position) for position in range(subsets)]
-        policy = policy_of(fleet, force=force)
+        policy, listed = policy_of(fleet, force=force), [Subset({"n": n}) for n in range(subsets)]
         rules = BatchRules(
             "batch", policy, Limits(nodes=max_nodes, **limits), (self.kind,), 0, self.trains, self.predicts
         )
-        self.state, self._first = begin(rules, [Subset({"n": n}) for n in range(subsets)], {}, self.now)
+        rules = replace(rules, checks=self._checks(listed)) if self.has_checks else rules
+        self.state, self._first = begin(rules, listed, {}, self.now)
 
     @property
     def progress(self):
-        return progress_of(self.state, HEADING)
+        return progress_of(self.state, HEADING.model_copy(update={"to": "target"}) if self.predicts else HEADING)
 
     def run(self):
         self._later(TICK_SECONDS, self._tick)
@@ -191,24 +200,31 @@ class World:
             assert doing[m.PullRows] == self.state.rules.limits.pulls
         elif reason == "another batch is running this sweep":
             assert self.store[position].held_until > self.now - 2 * TICK_SECONDS
+        elif reason and "the checks need" in reason:
+            assert doing[m.LookUp] or doing[m.PullRows], "The gate waits for something other than rows."
+            self.seen["waited at the gate"] += 1
         elif reason and "got worse" in reason:
             assert position in self.state.worse
         else:
             assert reason is None
-            assert doing[m.ClaimLanes] or self.state.waiting_for
+            # The dispatcher hears of one more small subset only at the next tick.
+            is_small = any(each.position == position and each.seconds is not None for each in self.state.waiting)
+            assert doing[m.ClaimLanes] or self.state.waiting_for or is_small
 
     def _check_end(self):
         assert not self.lanes
         assert not any(isinstance(each, m.RunBlock | m.Publish | m.WriteForecast) for each in self.unanswered.values())
         if self.trains:
             self._check_training()
+        if self.state.gate.has_stopped_the_batch:
+            self.seen["stopped by a check"] += 1
 
     def _check_training(self):
         swept_for_worse = sum(each.work_reason == "its refit got worse" for each in self.progress.subsets)
         assert swept_for_worse <= max(1, len(self.store) // 10)
         ran_to_its_end = not (self.state.cancelled or self.state.error or self.state.stopped_early)
         for stored, subset in zip(self.store, self.progress.at_end(None, cancelled=False).subsets, strict=True):
-            assert stored.published == ([] if subset.state == "not_run" else [subset.state])
+            assert stored.published == ([] if subset.state in ("not_run", "suspect") else [subset.state])
             assert subset.state != "not_run" or not ran_to_its_end
             if subset.state in ("done", "unchanged"):
                 assert subset.score is not None
@@ -223,6 +239,8 @@ class World:
             case m.PullRows(work):
                 self._answer(command, 5, lambda: self._pull(work))
             case m.Publish(work):
+                assert self.state.gate.is_open or (work.trains and not work.training), "It has passed a closed gate."
+                assert not (work.finish and work.finish.winner and self.has_custom) or self.store[work.position].passed
                 self._answer(command, 0.5, lambda: self._publish(work))
             case m.ClaimLanes(request):
                 self._answer(command, 0.3, lambda: m.Granted(self._grant(request)))
@@ -355,8 +373,15 @@ class World:
 
     def _visit(self, work, stored):
         result, training, policy = VisitResult(), work.training, self.state.rules.policy
-        if training and not training.is_packed(work.run) and self._read(work) != training.stored:
+        if training and work.run and not training.is_packed(work.run) and self._read(work) != training.stored:
             return result
+        if self.has_custom and not work.is_checked:
+            if self._meets_a_fault(result):
+                return result
+            result.is_checked, stored.passed = True, not self._happens("custom_objects")
+            if not stored.passed:
+                result.objection = Failure.of("ValueError", "bad rows")
+                return result
         ending = Finish("done", work.own)
         while training and isinstance(ending := training.next(policy), Run):
             if (ending.task == "sweep" and result.tasks) or not (value := self._task(work, training, ending, result)):
@@ -407,6 +432,21 @@ class World:
         return result.faults or result.snapshot_missing
 
     # The rest of the world
+
+    @property
+    def has_custom(self):
+        return self.state.rules.checks.has_custom
+
+    def _checks(self, subsets):
+        """Every subset had 30 rows last night."""
+        for stored in self.store:
+            rows = stored.snapshot.rows * (60 if self._happens("rows_doubled") else 31)
+            stored.snapshot = stored.snapshot.model_copy(update={"rows": rows})
+        by_id, usual = {each.id: each for each in subsets}, UsualRows("", 30, Profile(), TODAY, 1)
+        had_rows = {each.id: each.json for each in subsets}
+        norm = Norm(rows={"key": dict.fromkeys(by_id, usual)}, had_rows={"query": had_rows})
+        rows = RowChecks(CheckedQuery("query", "key"), TODAY, by_id, norm, rows=1.5, coverage=0.5)
+        return BatchChecks((rows,), norm, 100 if self.predicts else None, self.odds.custom_objects > 0)
 
     def _stored_subset(self, position):
         size, rows = self.draw.choice([1, 10, 400]) * 10**6, 0 if self._happens("empty") else 1

@@ -17,6 +17,10 @@ PREDICTS = {"predict": lambda model, data: None}
 GUARDED = {"promote": "guarded", "evaluate": lambda model, data: 0}
 
 
+class CheckedWorld(ServingWorld):
+    has_checks = True
+
+
 def any_world(seed):
     draw = random.Random(seed)
     odds = {each.name: draw.choice([0, 0, 0, 0.1, 0.3]) for each in fields(Odds)}
@@ -25,11 +29,12 @@ def any_world(seed):
     fleet |= draw.choice([{}, {"retune": "3d", "retune_if_worse": 0.25}])
     fleet |= draw.choice([{}, {"fallback": lambda data: None}])
     trains, predicts = draw.choice([(True, True), (True, True), (True, False), (False, True)])
-    return ServingWorld(
+    odds |= draw.choice([{}, {}, {}, {"rows_doubled": 0.8}])
+    return draw.choice([ServingWorld, CheckedWorld, CheckedWorld])(
         seed,
         draw.choice([1, 1, 2, 6]),
         Odds(**odds),
-        ServingOdds(*(draw.choice([0, 0.3]) for _ in range(3)), target_fails=draw.choice([0, 0, 0.1])),
+        ServingOdds(*(draw.choice([0, 0.3]) for _ in range(3)), draw.choice([0, 0, 0.1]), draw.choice([0, 0.3])),
         trains=trains,
         predicts=predicts,
         people=draw.choice([0, 2, 4]),
@@ -54,7 +59,7 @@ def test_whoever_races_one_whole_model_serves_and_a_forecast_is_written_once(par
         f"forecast {each}" for each in ("done", "fallback", "empty", "no_model", "failed", "not_run")
     }
     assert seen.keys() >= {"promoted by the batch", "promoted by hand", "rolled back", "overtaken"}
-    assert seen.keys() >= {"refused for a pin"}
+    assert seen.keys() >= {"refused for a pin", "waited at the gate", "stopped by a check", "forecast suspect"}
 
 
 def forecasts(world):
@@ -89,3 +94,32 @@ def test_lanes_wait_for_a_slow_target_so_that_forecasts_do_not_pile_up(monkeypat
     world = Slow(0, 30, Odds(at_hand=1, has_a_model=1), trains=False, fleet=PREDICTS).run()
 
     assert (forecasts(world), max(piles)) == ({"done": 30}, 4)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_doubled_rows_stop_a_large_batch_before_all_are_pulled_and_nothing_is_published(seed):
+    odds = Odds(has_a_model=1, rows_doubled=1)
+    world = CheckedWorld(seed, 60, odds, pulls=1, fleet=PREDICTS)
+
+    world.run()
+
+    assert [each.check for each in world.progress.objections] == ["rows"]
+    assert 20 <= sum(each.at_hand for each in world.store) < 30
+    assert any(each.tasks for each in world.store), "Training has waited for the gate."
+    assert not world.target
+    assert not any(each.published for each in world.store)
+
+
+def test_a_good_night_is_written_while_some_rows_are_still_to_come():
+    class WithAStuckPull(CheckedWorld):
+        def _answer(self, command, seconds, carry_out):
+            is_stuck = isinstance(command, m.PullRows) and command.work.position == 3
+            super()._answer(command, seconds, lambda: self._note(is_stuck) or carry_out())
+            if is_stuck:
+                _, order, answer = max(self._due, key=lambda due: due[1])
+                self._due = sorted([*(due for due in self._due if due[1] != order), (3000, order, answer)])
+
+        def _note(self, is_stuck):
+            self.written_meanwhile = len(self.target) if is_stuck else getattr(self, "written_meanwhile", None)
+
+    assert WithAStuckPull(0, 24, Odds(has_a_model=1), fleet=PREDICTS).run().written_meanwhile == 23

@@ -14,11 +14,13 @@ from tests.loop.simulation import Odds, World
 
 BATCHES = 1200
 PARTS = 4
+# The checks are simulated with forecasts, in test_serving_steps.py.
+ODDS = [each.name for each in fields(Odds) if each.name not in ("rows_doubled", "custom_objects")]
 
 
 def any_world(seed):
     draw = random.Random(seed)
-    odds = {each.name: draw.choice([0, 0, 0.1, 0.4]) for each in fields(Odds)} | {"store_fails": draw.choice([0, 0.01])}
+    odds = {name: draw.choice([0, 0, 0.1, 0.4]) for name in ODDS} | {"store_fails": draw.choice([0, 0.01])}
     if draw.random() < 0.3:
         odds |= {"has_a_model": 0.9, "is_small": 0.9, "at_hand": 0.9, "swept_before": 0}
     return World(
@@ -48,7 +50,7 @@ def test_whatever_goes_wrong_each_subset_ends_once_no_lane_leaks_and_no_limit_is
             raise
 
     assert seen["a block of many"] > 5
-    assert seen.keys() >= {each.name for each in fields(Odds)} | {"done", "unchanged", "skipped", "failed", "not_run"}
+    assert seen.keys() >= {*ODDS, "done", "unchanged", "skipped", "failed", "not_run"}
 
 
 def test_a_step_changes_nothing_and_gives_the_same_answer_again():

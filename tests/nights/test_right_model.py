@@ -173,14 +173,14 @@ def test_the_guard_does_not_compare_a_model_with_code_that_was_not_written_for_i
 RAISES_ON_THE_FIRST = 'if model.params["run_date"] == "2026-01-02": raise OSError("the disk hiccuped")'
 
 
-@pytest.mark.parametrize(("edit", "units"), [({}, 10), ({"train_edit": 1}, 10_000)])
+@pytest.mark.parametrize(("edit", "units"), [({}, 10), ({"train_edit": 1}, 500)])
 def test_if_evaluate_raises_on_the_serving_model_only_one_of_other_code_is_replaced(make_shop, edit, units):
     shop = make_shop(promote="guarded")
     shop.edit(in_evaluate=RAISES_ON_THE_FIRST)
     shop.sell(10, 1)
     shop.run(2)
     shop.edit(**edit)
-    shop.sell(10_000, 2)
+    shop.sell(500, 2)
 
     result = shop.run(3)
 

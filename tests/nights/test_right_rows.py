@@ -78,7 +78,7 @@ def test_a_slow_batch_on_old_rows_leaves_the_model_and_the_forecast_of_a_quick_o
     if is_unchanged:
         shop.sell(10, 1)
         shop.run(2)
-    shop.sell(9999, 1)
+    shop.sell(99, 1)
     with stuck_in_its_second_trial(shop, trials, 2) as slow:
         shop.sell(10, 1)
         [quick] = shop.run(2)["subsets"]

@@ -13,7 +13,7 @@ from sweepfleet.orchestrator.batch.executors.unlisted import UnlistedSubsets
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.journal.models import Failure
+from sweepfleet.orchestrator.journal.models import Failure, Skipped
 from sweepfleet.orchestrator.policy.forecasting import Past, ToForecast, needs_the_past
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 
@@ -94,7 +94,15 @@ class Finder:
     def _to_forecast(self, subset: Subset, rows: ChosenRows) -> ToForecast:
         outcome = self._spec.records.latest(subset.id)
         serving = outcome.serving.model if outcome and outcome.serving else None
-        return ToForecast(rows, serving, self._past(subset) if needs_the_past(self._spec.policy, serving) else None)
+        past = self._past(subset) if needs_the_past(self._spec.policy, serving) else None
+        return ToForecast(rows, serving, past, self._why_skipped(outcome.skipped, rows) if outcome else None)
+
+    def _why_skipped(self, skipped: Skipped | None, rows: ChosenRows) -> str | None:
+        """A batch that only predicts does not run `prepare`, so it goes by what that last said."""
+        spec = self._spec
+        if spec.request.trains or not skipped or skipped.parts.get("prepare") != spec.identity.parts["prepare"]:
+            return None
+        return skipped.reason if spec.fleet.predict_query or skipped.parts.get("rows") == rows.digest else None
 
     def _past(self, subset: Subset) -> Past:
         """A backfill needs the past of nearly every subset, and one walk through the journal gives them all."""

@@ -19,6 +19,7 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
     names = ["train", "prepare", "evaluate", "promote"] if spec.request.trains else []
     names += ["predict", "fallback"] if spec.target else []
     functions = {name: getattr(fleet, name) for name in names if callable(getattr(fleet, name))}
+    functions |= {"checks": fleet.checks} if fleet.checks.custom else {}
     sweep = SweepSettings(
         fleet.name,
         fleet.metric,
@@ -51,6 +52,10 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
 def visit_of(spec: BatchSpec, work: Work) -> Visit:
     subset, found = work.subset, None if work.forecast else work.to_forecast
     visit = Visit(work.position, subset, spec.params_of(subset), work.training, to_forecast=found, own=work.own)
+    # In a batch that trains, the custom check is given only the rows of `query`.
+    has_its_rows = work.training or not (spec.request.trains and spec.fleet.predict_query)
+    if spec.fleet.checks.custom and not work.is_checked and has_its_rows:
+        visit = replace(visit, to_check=work.rows)
     if work.training is None:
         return visit
     return replace(visit, prepared=prepared_key(spec, work), seed=spec.seed(subset, work.rows.snapshot))

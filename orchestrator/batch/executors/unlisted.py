@@ -20,7 +20,7 @@ class UnlistedSubsets:
 
     def objection(self, empty: Subset) -> Failure | None:
         """Object to a subset that has no rows, if someone asked for it and the fleet does not list it."""
-        if self._spec.request.subsets is None and not self._spec.request.subsets_file:
+        if self._spec.request.is_whole:
             return None
         with self._lock:
             if empty.id in self._listed:

@@ -199,7 +199,7 @@ def _more_to_come(state: LoopState) -> bool:
     """A block of many may come back unfinished, and a subset that is being published may still need its forecast."""
     if any(len(lane.block) > 1 for lane in state.lanes.values()):
         return True
-    unpredicted = state.count("publishing") if state.rules.predicts else 0
+    unpredicted = state.count("checking", "publishing") if state.rules.predicts else 0
     return unpredicted + state.count("reading", "awaiting pull", "pulling", "held", "comparing") > 0
 
 

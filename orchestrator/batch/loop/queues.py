@@ -76,6 +76,11 @@ def learn(state: LoopState, winner: WinnerRecord) -> LoopState:
 
 def publish(state: LoopState, position: int, finish: Finish | None) -> LoopState:
     """Without a `finish`, only ask what serves now."""
+    work = state.subsets[position]
+    # A failure that came before any rows, or from a mistyped key, does not depend on the load.
+    is_about_rows = work.training and not (finish and finish.status == "empty" and finish.failure)
+    if not state.gate.is_open and (is_about_rows or not work.trains):
+        return state.with_work(position, stage="checking", finish=finish, staging=False)
     state = state.with_work(position, stage="publishing", finish=finish, staging=False)
     return state.give(m.Publish(state.subsets[position]))
 
@@ -118,9 +123,9 @@ def _seconds(rules: BatchRules, work: Work, size: int) -> float | None:
     """Say how long a small subset's training will take. None means that it needs a block of its own."""
     if size > SMALL_BYTES:
         return None
-    if work.training is None:
+    if work.training is None or work.run is None:
         return 0
     stored = work.training.stored
-    if not (work.run and stored.winner and work.training.is_packed(work.run)):
+    if not (stored.winner and work.training.is_packed(work.run)):
         return None
     return Cost.of(stored.winner).seconds_per_trial * (1 + rules.policy.final_fit)

@@ -13,6 +13,7 @@ from rpds import HashTrieMap, Queue
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.orchestrator.batch.loop.costs import Costs
+from sweepfleet.orchestrator.batch.loop.gate import Gate
 from sweepfleet.orchestrator.batch.loop.messages import Command
 from sweepfleet.orchestrator.batch.loop.waiting import WaitingLine
 from sweepfleet.orchestrator.batch.loop.work import Stage, Work
@@ -20,6 +21,7 @@ from sweepfleet.orchestrator.capacity import LanePermit, NodeType
 from sweepfleet.orchestrator.fleet.resources import Resources
 from sweepfleet.orchestrator.fleet.settings import Limits
 from sweepfleet.orchestrator.journal.batches import LaneState
+from sweepfleet.orchestrator.policy.batch_checks import BatchChecks
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.results.failures import FailedSubset
 
@@ -41,6 +43,7 @@ class BatchRules:
     priority: int = 0
     trains: bool = True
     predicts: bool = False
+    checks: BatchChecks = field(default_factory=BatchChecks)
 
     @cached_property
     def resources(self) -> Resources:
@@ -76,6 +79,7 @@ class LoopState:
     """How many forecasts have been made and are not in the target yet."""
     unwritten_bytes: int = 0
 
+    gate: Gate = field(default_factory=Gate)
     to_pull: Queue[int] = field(default_factory=Queue)
     waiting: WaitingLine = field(default_factory=WaitingLine)
     held: tuple[int, ...] = ()

@@ -7,9 +7,17 @@ from rpds import HashTrieMap
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.frozen import replace
 from sweepfleet.cache.store import DiskFullError
-from sweepfleet.orchestrator.batch.loop import forecast_steps, lane_steps, queues, subset_steps, training_steps
+from sweepfleet.orchestrator.batch.loop import (
+    check_steps,
+    forecast_steps,
+    lane_steps,
+    queues,
+    subset_steps,
+    training_steps,
+)
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.costs import Cost, Costs, largest_first
+from sweepfleet.orchestrator.batch.loop.gate import Gate
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
@@ -25,7 +33,9 @@ def begin(
     costs, turn = Costs.of(known.values()), largest_first(known)
     peak = max((cost.peak_memory for cost in costs.by_size), default=0)
     state = LoopState(rules, now, costs, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak)
-    return state, tuple(map(m.LookUp, sorted(works.values(), key=lambda work: turn(work.subset))))
+    state = check_steps.judge(replace(state, gate=Gate(seen=(HashTrieMap(),) * len(rules.checks.queries))))
+    in_turn = () if state.stopping else sorted(works.values(), key=lambda work: turn(work.subset))
+    return state, tuple(map(m.LookUp, in_turn))
 
 
 def step(state: LoopState, event: m.Event, now: float) -> tuple[LoopState, tuple[m.Command, ...]]:
@@ -60,7 +70,7 @@ def _take_in(state: LoopState, event: m.Event) -> LoopState:
         case m.CommandFailed(command, error):
             return _command_failed(state, command, error)
         case m.Tick():
-            return lane_steps.tick(training_steps.sweep_the_worst(queues.look_at_held(state)))
+            return lane_steps.tick(training_steps.sweep_the_worst(queues.look_at_held(check_steps.judge(state))))
         case m.Interrupted():
             return replace(state, stopping=True, cancelled=True)
 

@@ -3,7 +3,7 @@
 from sweepfleet.base.frozen import replace
 from sweepfleet.cache.sources import LoginRefusedError, SourceError
 from sweepfleet.cache.store import DamagedRecordError
-from sweepfleet.orchestrator.batch.loop import forecast_steps, giving_up, queues, training_steps
+from sweepfleet.orchestrator.batch.loop import check_steps, forecast_steps, giving_up, queues, training_steps
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.capacity import LaneShape
@@ -12,6 +12,7 @@ from sweepfleet.orchestrator.journal.fleet_records import damage
 from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes.faults import SKIP
 from sweepfleet.orchestrator.lanes.messages import VisitResult
+from sweepfleet.orchestrator.policy.batch_checks import Suspicion
 from sweepfleet.orchestrator.policy.training import Finish, Training, first_attempt
 
 # A subset that meets so many faults of the machine, with no trial scored between them, is taken to be their cause.
@@ -25,7 +26,10 @@ def found(state: LoopState, event: m.Found) -> LoopState:
     if stored := event.stored:
         first = first_attempt(state.rules.policy, stored)
         training = replace(work.training, stored=stored) if work.training else Training(stored, first)
-    forecast = work.forecast
+    ahead = event.to_forecast.rows if event.to_forecast else None
+    own = event.stored.rows if event.stored else ahead
+    # A mistyped key is told as such, and says nothing about the load.
+    state, forecast = check_steps.saw(state, position, (None, None) if event.unlisted else (own, ahead)), work.forecast
     if event.to_forecast and not event.to_forecast.rows.snapshot.rows:
         forecast = ForecastState(state="empty", error=None if work.trains else event.unlisted)
     elif event.forecast_error:
@@ -45,6 +49,12 @@ def visited(state: LoopState, position: int, result: VisitResult, lane: LaneShap
     """Take in what a lane has done for a subset."""
     state = training_steps.take_in(state.warn(result.warnings), position, result)
     state, failure = _count_faults(state, position, result, lane)
+    if result.is_checked:
+        state = state.with_work(position, is_checked=True)
+    if result.objection and not state.rules.checks.accept:
+        return check_steps.suspect(state, position, Suspicion("custom", result.objection.summary))
+    if result.objection:
+        state = state.warn([f'--accept has overruled the check "custom". {result.objection.cause}'])
     work = state.subsets[position]
     if result.snapshot_missing and not work.pulled_again:
         return queues.await_pull(state.with_work(position, pulled_again=True, made=None), position)
@@ -81,6 +91,7 @@ def command_failed(state: LoopState, position: int, error: BaseException) -> Loo
 
 
 def _failed(state: LoopState, position: int, failure: Failure) -> LoopState:
+    state = check_steps.saw(state, position)
     if state.subsets[position].trains:
         return queues.publish(state, position, Finish("failed", failure=failure))
     return forecast_steps.failed(state, position, failure)

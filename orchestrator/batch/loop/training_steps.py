@@ -4,7 +4,7 @@ from rpds import HashTrieMap
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.units import counted
-from sweepfleet.orchestrator.batch.loop import giving_up, queues
+from sweepfleet.orchestrator.batch.loop import check_steps, giving_up, queues
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.batch.loop.work import Work
@@ -20,7 +20,11 @@ def decide(state: LoopState, position: int, *, is_read: bool = False) -> LoopSta
     work = state.subsets[position]
     assert work.training is not None
     match decision := work.training.next(state.rules.policy):
+        case Finish() if check_steps.needs_a_visit(state, work, decision):
+            return queues.await_lane(state.with_work(position, run=None, was_sent_to_check=True), position)
         case Finish(winner=winner):
+            if check_steps.replaces_a_model(decision) and (suspicion := check_steps.of_forecast(state, work)):
+                return check_steps.suspect(giving_up.training_worked(state), position, suspicion)
             state = queues.publish(giving_up.training_worked(state) if winner else state, position, decision)
             if not (winner and work.has_run):
                 return state

@@ -8,6 +8,8 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import ForecastState, ForecastStatus, State, Status, SubsetState
 from sweepfleet.orchestrator.journal.models import WinnerRecord, WorkKind
 from sweepfleet.orchestrator.lanes.messages import Forecasted
+from sweepfleet.orchestrator.policy.batch_checks import Suspicion
+from sweepfleet.orchestrator.policy.forecast_checks import Measures
 from sweepfleet.orchestrator.policy.forecasting import ToForecast
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.policy.training import Finish, Run, Training
@@ -20,6 +22,7 @@ Stage = Literal[
     "held",
     "running",
     "comparing",
+    "checking",
     "publishing",
     "writing",
     "ended",
@@ -33,6 +36,7 @@ _SHOWN_AS: dict[Stage, tuple[State, str | None]] = {
     "held": ("waiting", "another batch is running this sweep"),
     "running": ("running", None),
     "comparing": ("waiting", "its refit got worse, and the worst are swept once the other refits have their scores"),
+    "checking": ("waiting", "the checks need the rows of more subsets"),
     "publishing": ("queued", "storing its result"),
     "writing": ("running", "writing its rows"),
 }
@@ -76,6 +80,13 @@ class Work:
     """What `predict` gave. It is written only once the store has confirmed that this was the model to use."""
     forecast: ForecastState | None = None
     """How its forecast ends."""
+
+    is_checked: bool = False
+    """Whether its rows have passed the fleet's custom check."""
+    was_sent_to_check: bool = False
+    suspicion: Suspicion | None = None
+    written: Measures | None = None
+    """Those of the forecast that the target has taken."""
 
     @property
     def rows(self) -> ChosenRows:

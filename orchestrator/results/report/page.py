@@ -70,6 +70,7 @@ def _render(records: FleetRecords) -> str:
     return template.render(
         status=status,
         warnings=list(warnings),
+        objections=[(batch.heading.id, each) for batch, each in status.objections()],
         store=records.store,
         written=time.time(),
         goal=goals.pop() if len(goals) == 1 else None,

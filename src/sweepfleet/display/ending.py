@@ -61,6 +61,8 @@ def print_ending(out: Console, state: BatchState, store: Store) -> None:
         out.print(forecasts_line(state.to, forecast_counts(forecasts), rows_written(forecasts)) + ".", soft_wrap=True)
     if state.stopped_early and not state.error:
         out.print(f"{state.stopped_early} Mend that, and run again.")
+    for objection in state.objections:
+        out.print(Text(harmless(f"\n{objection.headline(state.fleet)}"), "red bold"), soft_wrap=True)
 
 
 def _print_training(out: Console, state: BatchState, store: Store) -> None:
@@ -104,7 +106,7 @@ def _trials(subset: SubsetState) -> str:
 
 
 def _result(subset: SubsetState) -> str:
-    return harmless(subset.reason or "") if subset.state == "skipped" else settings_line(subset.config)
+    return harmless(subset.reason or "") if subset.state in ("skipped", "suspect") else settings_line(subset.config)
 
 
 def _print_causes(out: Console, heading: str, causes: list[Cause], store: Store) -> None:

@@ -60,6 +60,8 @@ def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
     heading = Text.assemble((status.fleet, "bold"), f": {counted(len(status), 'subset')}")
     heading = Text("; ").join(filter(None, (heading, state_counts(status.counts()))))
     yield Text("\n").join([heading, *(forecasts_line(each.to, each.counts(), each.rows) for each in status.targets)])
+    for batch, objection in status.objections():
+        yield Text(harmless(f"\nBatch {batch.heading.id}: {objection.headline(status.fleet)}"), "red bold")
     if batches := status.current_batches():
         yield Text()
         yield table(("batch", "state", "started", "time", "subsets"), map(_batch_row, batches))
@@ -165,6 +167,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
             for to, causes in _causes(status)
             for cause in causes
         ],
+        "objections": [each.model_dump() | {"batch": batch.heading.id} for batch, each in status.objections()],
         "warnings": status.warnings(),
     }
 

@@ -24,6 +24,7 @@ STYLES: Mapping[str, str] = {
     "unchanged": "green dim",
     "empty": "dim",
     "skipped": "dim",
+    "suspect": "red",
     "failed": "red",
     "not_run": "yellow dim",
     "stale": "yellow",

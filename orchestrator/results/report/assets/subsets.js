@@ -1,7 +1,7 @@
 // The table of subsets. Only one page of it is in the document, so its length costs nothing.
 
 const PAGE = 20;
-const URGENCY = ["failed", "not_run", "running", "pulling", "waiting", "queued", "skipped", "empty", "done", "unchanged"];
+const URGENCY = ["failed", "suspect", "not_run", "running", "pulling", "waiting", "queued", "skipped", "empty", "done", "unchanged"];
 const view = { column: null, descending: false, page: 0, open: null };
 
 const pill = (state) => element("span", { className: `pill ${state.replace("_", "-")}` }, state.replace("_", " "));
