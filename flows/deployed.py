@@ -11,11 +11,12 @@ import httpx
 from prefect import State, flow, get_client, get_run_logger
 from prefect.context import FlowRunContext
 from prefect.exceptions import CancelledRun, FailedRun
-from prefect.runtime import flow_run
+from prefect.runtime import deployment, flow_run
 from prefect.states import Completed
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.flows.flow import FLOW_NAME, ended_by, run_name
+from sweepfleet.flows.ending import final_state
+from sweepfleet.flows.flow import FLOW_NAME, run_name
 from sweepfleet.flows.mirror import mirror
 from sweepfleet.flows.overlap import unless_covered
 from sweepfleet.flows.run_date import scheduled_date
@@ -60,6 +61,7 @@ def run_fleet(
         predict_only: Train nothing, and write forecasts from the models that serve.
         accept: You have looked at what stopped the last run: go on. It counts only in a run that you start.
     """
+    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
     try:
         request = Request(
             subsets,
@@ -76,8 +78,8 @@ def run_fleet(
         with _project() as project:
             return _run(project, request)
     except SweepfleetError as error:
-        logging.getLogger("prefect.flow_runs").addFilter(_is_news)
-        return ended_by(error)
+        # The fleet may not have loaded. `deploy` names a deployment after its fleet.
+        return final_state(deployment.name or FLOW_NAME, None, error)
 
 
 def _was_chosen_for_this_run() -> bool:
@@ -114,8 +116,11 @@ def _run(project: Project, request: Request) -> State[Any]:
         batch = stack.enter_context(launched(project, request, batch_id))
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
             client.set_flow_run_name(UUID(flow_run.id), run_name(batch))
-        mirror(batch, Attendance())
-    return Completed(message=", ".join(f"{count} {state}" for state, count in batch.state().counts().items()) + ".")
+        try:
+            mirror(batch, Attendance())
+        except SweepfleetError as error:
+            return final_state(project.fleet.name, batch.state(), error)
+    return final_state(project.fleet.name, batch.state(), None)
 
 
 @contextmanager

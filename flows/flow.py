@@ -6,17 +6,16 @@ from contextlib import ExitStack
 from typing import Any
 
 import httpx
-from prefect import State, flow, get_run_logger
+from prefect import State, flow
 from prefect.exceptions import Abort, TerminationSignal
 from prefect.runtime import flow_run
-from prefect.states import Cancelled, Failed
 
 from sweepfleet.base.errors import SweepfleetError
+from sweepfleet.flows.ending import final_state
 from sweepfleet.flows.mirror import mirror
 from sweepfleet.flows.prefect_internals import drop_queued
 from sweepfleet.flows.server import Attendance, impatient, require_server, without_console_logs
 from sweepfleet.orchestrator.batch.running import RunningBatch
-from sweepfleet.orchestrator.launch import BatchCancelledError
 from sweepfleet.orchestrator.results.summary import Result
 
 FLOW_NAME = "sweepfleet"
@@ -35,14 +34,6 @@ def run_name(batch: RunningBatch) -> str:
     return f"{batch.records.fleet}-{batch.state().id}"
 
 
-def ended_by(error: SweepfleetError) -> State[Any]:
-    """Raised instead, the error would show in Prefect under a traceback that is of no use to its reader."""
-    if isinstance(error, BatchCancelledError):
-        return Cancelled(message=str(error))
-    get_run_logger().error("%s", error)
-    return Failed(message=str(error))
-
-
 def follow(batch: RunningBatch) -> Result:
     """Follow a batch in a flow run of its own. Inside the user's flow, that is a subflow."""
     outcome: Future[Result] = Future()
@@ -50,7 +41,7 @@ def follow(batch: RunningBatch) -> Result:
     server = Attendance() if is_subflow else Attendance(_PATIENCE_SECONDS)
 
     @flow(name=FLOW_NAME, flow_run_name=run_name(batch), persist_result=False, retries=0)
-    def run() -> Result | State[Any]:
+    def run() -> State[Any]:
         try:
             outcome.set_result(mirror(batch, server))
         except Exception as error:
@@ -62,7 +53,9 @@ def follow(batch: RunningBatch) -> Result:
         if server.given_up:
             # This is the one ending of which Prefect does not try to tell its server.
             raise Abort
-        return ended_by(fault) if isinstance(fault := outcome.exception(), SweepfleetError) else outcome.result()
+        if not isinstance(fault := outcome.exception(), SweepfleetError | None):
+            raise fault
+        return final_state(batch.records.fleet, batch.state(), fault)
 
     with ExitStack() as stack:
         if not is_subflow:

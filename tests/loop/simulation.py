@@ -207,9 +207,9 @@ class World:
             assert position in self.state.worse
         else:
             assert reason is None
-            # The dispatcher hears of one more small subset only at the next tick.
+            # The dispatcher hears of one more small subset only at the next tick, and a lane may wait for more.
             is_small = any(each.position == position and each.seconds is not None for each in self.state.waiting)
-            assert doing[m.ClaimLanes] or self.state.waiting_for or is_small
+            assert doing[m.ClaimLanes] or self.state.waiting_for or is_small or self.state.lanes_that_are("idle")
 
     def _check_end(self):
         assert not self.lanes

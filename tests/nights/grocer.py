@@ -1,4 +1,4 @@
-"""A project with enough subsets and rows for the checks. A model forecasts the units that were sold in the last week."""
+"""A project with enough subsets and rows for the checks. A model forecasts the units of the last week."""
 
 from datetime import date, timedelta
 from pathlib import Path

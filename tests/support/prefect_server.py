@@ -12,7 +12,8 @@ FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
 
 
 class PrefectServer:
-    def __init__(self, folder, ui):
+    def __init__(self, folder, ui, automations):
+        self._automations = automations
         self.folder, self._port, self._ui = folder, free_port(), ui
         self.url = f"http://127.0.0.1:{self._port}/api"
         self.env = {"PREFECT_API_URL": self.url, "PREFECT_HOME": str(folder / "home")}
@@ -23,7 +24,7 @@ class PrefectServer:
         settings = {
             "PREFECT_SERVER_UI_ENABLED": str(self._ui),
             "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-            "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": "false",
+            "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": str(self._automations),
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3",
         }
         command = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", self._port]
@@ -118,8 +119,8 @@ class PrefectServer:
 
 
 @contextmanager
-def prefect_server(folder, *, ui=False):
-    server = PrefectServer(folder, ui)
+def prefect_server(folder, *, ui=False, automations=False):
+    server = PrefectServer(folder, ui, automations)
     try:
         server.start()
         yield server
