@@ -22,6 +22,7 @@ NAMES = (
     "night",
     "nights",
     "year",
+    "bad_loads",
     "journal",
 )
 

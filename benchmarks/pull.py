@@ -17,12 +17,14 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfleet.cache.rows.parquet import COMPRESSION, pull
+from sweepfleet.cache.rows.profile import Profiler
 from sweepfleet.cache.sources import SnowflakeSource
 from sweepfleet.cache.sql import Query
 from tests.support.warehouse import Warehouse, column, warehouse
@@ -69,6 +71,11 @@ def pull_it(sql: str, path: Path) -> None:
     pull(SOURCE, Query(sql, {}), lambda: path.open("wb"), threading.Event())
 
 
+def pull_it_unprofiled(sql: str, path: Path) -> None:
+    with mock.patch.object(Profiler, "update", lambda self, batch: None):
+        pull_it(sql, path)
+
+
 def write_it_bare(sql: str, path: Path) -> None:
     """Use the connector alone: its chunks, one by one, into a writer with the same compression."""
     import snowflake.connector
@@ -111,10 +118,11 @@ def main() -> None:
         os.environ.update(server.env, PYTHONWARNINGS="ignore::FutureWarning")
         path = Path(folder, "snapshot.parquet")
         _, small_sql, large_sql = (can_subset(server, size) for size in (0, sizes.small_mb, sizes.large_mb))
-        bare, small = [], []
+        bare, small, unprofiled = [], [], []
         for _ in range(3):
             bare.append(in_new_process(f"bare writer, {sizes.small_mb} MB", write_it_bare, small_sql, path))
             small.append(in_new_process(f"pull, {sizes.small_mb} MB", pull_it, small_sql, path))
+            unprofiled.append(in_new_process(f"no profile, {sizes.small_mb} MB", pull_it_unprofiled, small_sql, path))
         large = in_new_process(f"pull, {sizes.large_mb} MB", pull_it, large_sql, path)
 
     growth = large.peak_mb / np.median([cost.peak_mb for cost in small])
@@ -122,6 +130,9 @@ def main() -> None:
     cpu = min(cost.cpu for cost in small) / min(cost.cpu for cost in bare)
     print(f"\nMemory, large pull over small: {growth:.2f} (goal 1.25), at {large.peak_mb:.0f} MB (goal 1,000)")
     print(f"Time, pull over bare writer, best of three: {wall:.2f} wall, {cpu:.2f} CPU (goal 1.5)")
+    cpu = min(cost.cpu for cost in small) / min(cost.cpu for cost in unprofiled)
+    memory = np.median([cost.peak_mb for cost in small]) / np.median([cost.peak_mb for cost in unprofiled])
+    print(f"With a profile over without: {cpu:.3f} CPU, best of three (goal 1.05), and {memory:.2f} memory")
 
 
 if __name__ == "__main__":
