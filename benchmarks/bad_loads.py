@@ -137,9 +137,7 @@ def replay(table: pa.Table, seed: int) -> None:
             norm = after
     for incident in (*BAD_LOADS, *BAD_FORECASTS):
         print(f"{incident:<36}{caught[incident]:3} of {planted[incident]} caught")
-    print(
-        f"False alarms: {false_alarms} in {nights:,} nights, or {false_alarms / nights * 365:.2f} a year (goal: under 1)"
-    )
+    print(f"False alarms: {false_alarms} in {nights:,} nights, or {false_alarms / nights * 365:.2f} a year")
 
 
 def cost(count: int) -> None:

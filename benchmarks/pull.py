@@ -71,8 +71,12 @@ def pull_it(sql: str, path: Path) -> None:
     pull(SOURCE, Query(sql, {}), lambda: path.open("wb"), threading.Event())
 
 
+def _do_nothing(*_: object) -> None:
+    """A mock would keep every batch that it is given."""
+
+
 def pull_it_unprofiled(sql: str, path: Path) -> None:
-    with mock.patch.object(Profiler, "update", lambda self, batch: None):
+    with mock.patch.object(Profiler, "update", _do_nothing):
         pull_it(sql, path)
 
 

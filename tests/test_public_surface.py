@@ -48,7 +48,7 @@ def under(parent, names):
 def test_nothing_else_is_exported():
     assert dir(sf) == sf.__all__
     assert " ".join(sf.__all__) == (
-        "Actuals Data Fleet Resources Skip SweepfleetError predict promote results rollback run"
+        "Actuals Checks Data Fleet Resources Skip SweepfleetError predict promote results rollback run"
     )
     assert all(inspect.ismodule(value) for name, value in vars(sf).items() if not name.startswith("_"))
 
@@ -63,7 +63,7 @@ def test_nothing_else_is_exported():
             "checkpoint_every='5m', max_age=None, watermark=None, warm_start=True, seed=0, version=None, "
             "prepare_timeout=None, retune=None, retune_if_worse=None, final_fit=False, keep=None, promote='always', "
             "tolerance=0.1, evaluate=None, predict=None, predict_query=None, fallback=None, scan=None, "
-            "predict_scan=None, tables=None, actuals=None)",
+            "predict_scan=None, tables=None, actuals=None, checks=<factory>)",
         ),
         (sf.Actuals, "(query, *, on, value, forecast=None, season='7d', quantiles=None)"),
         (Results.accuracy, "(*, by='subset', last=None, against=())"),
@@ -71,6 +71,7 @@ def test_nothing_else_is_exported():
             sf.Resources,
             "(*, cpu=1, gpu=0, memory=None, parallel_trials=1, workers_per_trial=None, actors_per_trial=())",
         ),
+        (sf.Checks, "(*, rows=1.5, coverage=0.5, late=True, forecast=100, custom=None)"),
         (sf.run, f"(fleet, *, {RUN}, accept=False)"),
         (sf.predict, "(fleet, *, to, subsets=None, params=None, refresh=False, priority=0, accept=False)"),
         (sf.promote, "(fleet, *, subset, model=None, pin=None, store=None)"),
@@ -93,8 +94,8 @@ def test_signatures(function, expected):
         (Model, "id path config score metrics rows params trained_at saved"),
         (Results, "best history table trials accuracy"),
         (Winner, f"subset config stale download {WINNER} metrics params rows work listed id serves"),
-        (BatchResult, "fleet batch subsets warnings to_json to"),
-        (PredictResult, "fleet batch to subsets warnings to_json"),
+        (BatchResult, "fleet batch subsets warnings objections to_json to"),
+        (PredictResult, "fleet batch to subsets warnings objections to_json"),
         (SubsetForecast, "subset status rows model error"),
         (Change, "subset before serving pinned"),
         (Rollback, "fleet subsets left_alone forecasts"),
@@ -151,13 +152,13 @@ def test_commands_and_flags():
         ("try fleet.py", "fleet subset config reports score error skipped warnings model forecast"),
         (
             "plan fleet.py",
-            "fleet concurrent_trials concurrent_sweeps expected_seconds expected_node_hours explanation "
+            "fleet concurrent_trials concurrent_sweeps expected_seconds expected_node_hours explanation objections "
             f"{under('per_trial', 'cpu gpu memory')} {under('subsets', 'subset action work reason')} "
             f"warnings {under('lane_hours', 'tonight typical_night sweeping_every_night')}",
         ),
         (
             "status demand",
-            f"fleet counts {under('batches', 'batch state started ended seconds_left counts error')} "
+            f"fleet objections counts {under('batches', 'batch state started ended seconds_left counts error')} "
             f"{under('subsets', 'subset status reason stale trials score batch error log')} "
             f"{under('subsets', 'listed failed_trials trial_error nights next_sweep')} "
             f"{under('nights', 'run_date work score').partition(' ')[2]} warnings "

@@ -53,7 +53,10 @@ class StoredNorm:
         )
         teaches = not (request.no_promote or is_backfill or spec.date.is_ahead(day))
         forecast = limits.forecast if spec.target else None
-        return BatchChecks(queries, norm, forecast, bool(limits.custom), request.accept, day if teaches else None)
+        scored = (fleet.actuals.forecast or fleet.actuals.value) if fleet.actuals else None
+        return BatchChecks(
+            queries, norm, forecast, bool(limits.custom), request.accept, day if teaches else None, scored
+        )
 
     def update(self, change: Callable[[Norm], Norm]) -> None:
         try:

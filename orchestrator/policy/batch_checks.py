@@ -42,6 +42,8 @@ class BatchChecks:
     accept: bool = False
     teaches_on: date | None = None
     """The batch's run date, if it may change the norm. A side run and a backfill may not."""
+    scored: str | None = None
+    """The column of the forecasts that is scored against `actuals`."""
 
     @property
     def refuses_the_list(self) -> bool:
@@ -62,7 +64,9 @@ class BatchChecks:
         if not (self.forecast and found):
             return None
         usual = self.norm.forecasts.get(subset.id, ())
-        fault = not_a_forecast(found, usual) or (None if self.accept else unusual(found, usual, self.forecast))
+        fault = not_a_forecast(found, usual, self.scored) or (
+            None if self.accept else unusual(found, usual, self.forecast)
+        )
         return Suspicion("forecast", f"its forecast {fault}") if fault else None
 
     def norm_after(

@@ -52,8 +52,12 @@ def measure(forecast: pa.Table, given: Callable[[], pa.Table]) -> Measures:
     return Measures(len(forecast), means, not_finite, (*gaps, *blank), bool(floats))
 
 
-def not_a_forecast(found: Measures, usual: Sequence[UsualForecast]) -> str | None:
-    """Say what makes a forecast useless whatever has happened to the business, so that --accept does not pass it."""
+def not_a_forecast(found: Measures, usual: Sequence[UsualForecast], scored: str | None) -> str | None:
+    """Say what makes a forecast useless, so that --accept does not pass it. The column `scored` may have no gap."""
+    if found.rows and (
+        gap := next((name for name in found.with_gaps if scored and name.lower() == scored.lower()), None)
+    ):
+        return found.not_finite or f'has NaN or null in "{gap}"'
     # A list of nothing but None has no type, so only the earlier forecasts can tell that it stands for numbers.
     lost = [name for name in found.with_gaps if name not in found.means and usual and name in usual[-1].means]
     return f'has only nulls in "{lost[0]}"' if lost and found.rows and not found.has_floats else found.not_finite
