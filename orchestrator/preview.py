@@ -13,9 +13,9 @@ from sweepfleet.cache import sources
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.rows.query_rows import QueryRows
 from sweepfleet.cache.store import Blob, DamagedRecordError, is_url
+from sweepfleet.orchestrator.batch.executors.norm import StoredNorm
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.loop.costs import Costs
-from sweepfleet.orchestrator.batch.norm import StoredNorm
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for, node_types, plan, this_machine
 from sweepfleet.orchestrator.cluster import ray_session

@@ -162,7 +162,8 @@ def test_commands_and_flags():
             f"{under('subsets', 'subset status reason stale trials score batch error log')} "
             f"{under('subsets', 'listed failed_trials trial_error nights next_sweep')} "
             f"{under('nights', 'run_date work score').partition(' ')[2]} warnings "
-            f"{under('failures', 'error traceback subsets to')} {under('batches', 'to trains forecasts')} forecasts "
+            f"{under('failures', 'error traceback subsets to')} forecasts "
+            f"{under('batches', 'to trains forecasts no_promote accepted')} "
             f"{under('subsets', 'model serving serving_since serving_score pinned promotion held_back backtest')} "
             f"{under('promotion', 'why model score rival rival_score evaluated error log').partition(' ')[2]} "
             f"{under('serving', 'latest held_back none pinned')} subsets.forecasts",
@@ -170,7 +171,7 @@ def test_commands_and_flags():
         (
             "best demand",
             f"fleet {under('subsets', f'subset status stale config checkpoint error {WINNER}')} "
-            f"{under('subsets', 'reason listed work rows metrics params model serves')} warnings",
+            f"{under('subsets', 'reason listed work rows metrics params model serves accepted')} warnings",
         ),
         ("gc --older-than 0s --dry-run", f"store dry_run bytes {under('files', 'kind path bytes')} warnings"),
     ],

@@ -16,6 +16,7 @@ from sweepfleet.orchestrator.batch.executors.finder import Finder
 from sweepfleet.orchestrator.batch.executors.forecast_writer import ForecastWriter, open_writer
 from sweepfleet.orchestrator.batch.executors.lane_executor import LaneExecutor
 from sweepfleet.orchestrator.batch.executors.lane_messages import lane_config
+from sweepfleet.orchestrator.batch.executors.norm import StoredNorm
 from sweepfleet.orchestrator.batch.executors.publisher import Publisher
 from sweepfleet.orchestrator.batch.executors.scorer import expect_forecasts, score
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
@@ -23,7 +24,6 @@ from sweepfleet.orchestrator.batch.loop import check_steps
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.loop.step import begin, step
-from sweepfleet.orchestrator.batch.norm import StoredNorm
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec

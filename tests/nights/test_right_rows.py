@@ -76,16 +76,16 @@ def test_after_a_kill_at_any_write_the_corrected_rows_are_trained_on(make_shop):
 @pytest.mark.parametrize("is_unchanged", [False, True])
 def test_a_slow_batch_on_old_rows_leaves_the_model_and_the_forecast_of_a_quick_one(shop, trials, is_unchanged):
     if is_unchanged:
-        shop.sell(10, 1)
+        shop.sell(100, 1)
         shop.run(2)
-    shop.sell(99, 1)
+    shop.sell(9999, 1)
     with stuck_in_its_second_trial(shop, trials, 2) as slow:
-        shop.sell(10, 1)
+        shop.sell(100, 1)
         [quick] = shop.run(2)["subsets"]
         Path("go").touch()
         assert slow.wait(60)
 
-    assert shop.units() == {2: 10}
+    assert shop.units() == {2: 100}
     assert sf.results("demand").best({"region": "emea"}).id == quick["model"]
     assert slow.state().subsets[0].forecast.state == "kept"
 
