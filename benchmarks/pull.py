@@ -39,6 +39,7 @@ class Cost:
     wall: float
     cpu: float
     peak_mb: float
+    profile_cpu: float
 
 
 def can_subset(server: Warehouse, megabytes: int) -> str:
@@ -97,12 +98,20 @@ def write_it_bare(sql: str, path: Path) -> None:
 
 def measure(work: Callable[[str, Path], None], sql: str, path: Path) -> Cost:
     work("select 0 megabytes", path)  # so that imports are not timed
+    update, in_profile = Profiler.update, [0.0]
+
+    def timed_update(profiler: Profiler, batch: pa.RecordBatch) -> None:
+        began = time.thread_time()
+        update(profiler, batch)
+        in_profile[0] += time.thread_time() - began
+
     wall, cpu = time.perf_counter(), time.process_time()
-    work(sql, path)
+    with mock.patch.object(Profiler, "update", timed_update):
+        work(sql, path)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     path.unlink()
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Cost(wall, cpu, peak / 1e6)
+    return Cost(wall, cpu, peak / 1e6, in_profile[0])
 
 
 def in_new_process(label: str, work: Callable[[str, Path], None], sql: str, path: Path) -> Cost:
@@ -134,9 +143,10 @@ def main() -> None:
     cpu = min(cost.cpu for cost in small) / min(cost.cpu for cost in bare)
     print(f"\nMemory, large pull over small: {growth:.2f} (goal 1.25), at {large.peak_mb:.0f} MB (goal 1,000)")
     print(f"Time, pull over bare writer, best of three: {wall:.2f} wall, {cpu:.2f} CPU (goal 1.5)")
-    cpu = min(cost.cpu for cost in small) / min(cost.cpu for cost in unprofiled)
+    # Two runs differ by more than the profile takes, so its calls are timed.
+    added = large.profile_cpu / (large.cpu - large.profile_cpu)
     memory = np.median([cost.peak_mb for cost in small]) / np.median([cost.peak_mb for cost in unprofiled])
-    print(f"With a profile over without: {cpu:.3f} CPU, best of three (goal 1.05), and {memory:.2f} memory")
+    print(f"The profile adds {added:.1%} to the large pull's CPU (goal 5%). Memory, with over without: {memory:.2f}")
 
 
 if __name__ == "__main__":

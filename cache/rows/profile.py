@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -61,12 +62,7 @@ class Profiler:
     def _add(self, rows: pa.RecordBatch, parts: npt.NDArray[np.intp], sizes: npt.NDArray[np.int64]) -> None:
         starts = sizes.cumsum() - sizes
         for index, place in enumerate(self._numbers):
-            values = np.abs(as_floats(rows.column(place)), dtype=np.float64)
-            sums, counts = np.add.reduceat(values, starts), sizes
-            if not math.isfinite(sums.sum()):
-                is_finite = np.isfinite(values)
-                sums = np.add.reduceat(np.where(is_finite, values, 0), starts)
-                counts = np.add.reduceat(is_finite, starts, dtype=np.int64)
+            sums, counts = _totals(rows.column(place), starts, sizes)
             self._sums[index, parts] += sums
             self._counts[index, parts] += counts
         for index, place in enumerate(self._times):
@@ -75,6 +71,27 @@ class Profiler:
             times = times.cast(pa.int64()).fill_null(_NEVER) if times.null_count else times
             latest = np.maximum.reduceat(times.to_numpy(), starts)
             self._latest[index, parts] = np.maximum(self._latest[index, parts], latest)
+
+
+def _totals(column: pa.Array, starts: npt.NDArray[np.int64], sizes: npt.NDArray[np.int64]) -> tuple[Any, Any]:
+    """Give the sum and the count of the finite absolute values in each run of rows."""
+    # Converting an array with nulls is slow, so its values are read without them, and those places set to 0.
+    bare = pa.Array.from_buffers(column.type, len(column), [None, column.buffers()[1]], offset=column.offset)
+    values, counts = np.abs(as_floats(bare), dtype=np.float64), sizes
+    if column.null_count:
+        bits = np.frombuffer(column.is_null().buffers()[1], np.uint8)
+        nulls = np.flatnonzero(np.unpackbits(bits, count=len(column), bitorder="little").view(bool))
+        values[nulls], counts = 0, counts - _count_by_run(nulls, starts, len(column))
+    if not math.isfinite((sums := np.add.reduceat(values, starts)).sum()):
+        others = np.flatnonzero(~np.isfinite(values))
+        values[others], counts = 0, counts - _count_by_run(others, starts, len(column))
+        sums = np.add.reduceat(values, starts)
+    return sums, counts
+
+
+def _count_by_run(places: npt.NDArray[np.intp], starts: npt.NDArray[np.int64], end: int) -> npt.NDArray[np.intp]:
+    edges = places.searchsorted(np.append(starts, end))
+    return edges[1:] - edges[:-1]
 
 
 def is_numeric(kind: pa.DataType) -> bool:
