@@ -50,8 +50,8 @@ class Database:
     def rows(self, sql: str, **values: Any) -> list[tuple[Any, ...]]:
         return self._connection.execute(sql, values).fetchall()
 
-    def table(self, sql: str, **values: Any) -> pa.Table:
-        return self._connection.execute(sql, values).to_arrow_table()
+    def table(self, sql: str) -> pa.Table:
+        return self._connection.sql(sql).to_arrow_table()
 
     def parquet(self, sql: str) -> bytes:
         self._connection.sql(sql).write_parquet(str(file := self._folder / "written"), compression="zstd")
@@ -77,6 +77,8 @@ def database(store: Store) -> Iterator[Database]:
             # It goes by path, and one path holds one file after another.
             "enable_external_file_cache": False,
             "preserve_insertion_order": False,
+            # It misjudges the sizes of our views. So each join has its smaller side on the right, and is left so.
+            "disabled_optimizers": "join_order,build_side_probe_side",
             "memory_limit": _MEMORY_LIMIT,
             "threads": _THREADS,
             "temp_directory": f"{folder}/spilled",
@@ -85,5 +87,7 @@ def database(store: Store) -> Iterator[Database]:
             with duckdb.connect(config=config) as connection:
                 connection.execute("set enable_progress_bar = false")
                 yield Database(store, Path(folder), connection)
-        except (duckdb.IOException, duckdb.OutOfMemoryException) as error:
-            raise SweepfleetError(f"Scoring failed: {error} Check the free space in {Path(folder).parent}.") from None
+        except duckdb.Error as error:
+            is_full = isinstance(error, duckdb.IOException | duckdb.OutOfMemoryException)
+            fix = f" Check the free space in {Path(folder).parent}." * is_full
+            raise SweepfleetError(f"DuckDB could not work out the figures: {error}{fix}") from error

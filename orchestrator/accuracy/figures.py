@@ -19,7 +19,7 @@ from sweepfleet.orchestrator.accuracy.tables import ACTUALS
 from sweepfleet.orchestrator.fleet.actuals import FIGURES, GROUPINGS
 
 _RESAMPLES = 2000
-_DAYS_AT_ONCE = 16
+_DAYS_AT_ONCE = 4
 _RATIOS = {
     "mae": "sum(absolute_error) / sum(scored)",
     "rmse": "sqrt(sum(squared_error) / sum(scored))",
@@ -162,16 +162,19 @@ def _compare(db: Database, ledger: Ledger, index: LedgerIndex, days: Sequence[da
             f'"{other.fleet}" by ({their_columns}) and {theirs.matching.time or "no time"}. To compare them, each '
             "must have the other's columns among its keys or in `on`."
         )
-    db.load("actuals", [ledger.actuals_path(index)], ACTUALS)
+    db.load("stored", [ledger.actuals_path(index)], ACTUALS)
+    db.run("create or replace table actuals as from stored order by moment")
     shared, errors = [day for day in days if day in theirs.days], []
     ids = "series, moment" if index.matching.time else "series"
     for start in range(0, len(shared), _DAYS_AT_ONCE):
         load_forecasts(db, "own", ledger, index, some := shared[start : start + _DAYS_AT_ONCE])
+        last = max(index.days[day].reaches or day for day in some)
+        reached = f"where moment >= '{some[0]}' and moment < date '{last}' + 1" if index.matching.time else ""
         load_forecasts(db, "theirs", other, theirs, some)
         errors += db.rows(
             f"""
             select run_date, count(*), sum(abs(own.forecast - actual)), sum(abs(theirs.forecast - actual))
-            from own join actuals using ({ids}) join theirs using (run_date, {ids})
+            from own join (from actuals {reached}) using ({ids}) join theirs using (run_date, {ids})
             where own.forecast + theirs.forecast + actual is not null group by run_date order by run_date
             """
         )

@@ -23,27 +23,27 @@ from sweepfleet.orchestrator.fleet.actuals import Actuals
 _DATES_WITHOUT_A_MATCH = 3
 
 # The query has the last word on a series from its first row to its last. So it may give only a recent window.
-_KNOWN_ACTUALS = """
-create table actuals as
-from fresh union all
+_RETAINED = """
+create table retained as
 select stored.* from stored
 left join (select series, min(moment) as first, max(moment) as last from fresh group by series) spans using (series)
 where spans.series is null or moment not between first and last
 """
 _FIRST_CHANGE = """
-select count(*), min(moment)::date from (
-    select moment from (from stored except all from actuals) union all
-    select moment from (from actuals except all from stored)
-)
+with before as (select moment, sum(hash(series, actual)) as digest from stored group by moment),
+after as (select moment, sum(hash(series, actual)) as digest from actuals group by moment)
+select count(*), min(moment)::date from ((from before except from after) union all (from after except from before))
 """
 # A subset has one forecast for a run date: that with the fleet's own params if there is one, and then the last read.
 _CHOSEN_FORECASTS = """
 create or replace table issued as
-select * exclude (preference) from (
-    select *, $day as run_date from arrived where moment is null or moment >= $day
-    union all by name select *, 0 as preference from earlier
+with candidates as (
+    select * exclude (is_own), $day as run_date, 3 * is_usual::int + 1 + is_own::int as preference
+    from arrived where moment is null or moment >= $day
+    union all by name select *, 3 * is_usual::int as preference from earlier
 )
-qualify rank() over (partition by subset order by is_usual desc, preference desc) = 1
+select * exclude (preference) from candidates
+semi join (select subset, max(preference) as preference from candidates group by subset) using (subset, preference)
 """
 
 
@@ -77,7 +77,7 @@ class Scoring:
         matching = Matching(series=tuple(sorted(series)), time=next(iter(times), None), value=declared.value.lower())
         bound = {name.lower(): labels.params[name] for name in labels.bound}
         db.add("given", actuals_table(rows, matching, bound))
-        db.run(f"create table fresh as from given {'where moment is not null' * bool(times)}")
+        db.run(f"create view fresh as from given {'where moment is not null' * bool(times)}")
         self._refuse_duplicates(
             matching, "fresh", "The actuals query gives", "Sum them with GROUP BY, or add a column to `on`."
         )
@@ -94,11 +94,12 @@ class Scoring:
         self._was_read = {} if self._is_redefined else {target: set(days) for target, days in saved.read.items()}
         self._read = defaultdict(set, {target: set(days) for target, days in self._was_read.items()})
         db.load("stored", [ledger.actuals_path(saved)], ACTUALS)
-        db.run(_KNOWN_ACTUALS)
+        db.run(_RETAINED)
+        db.run("create view actuals as from fresh union all from retained")
         ((self._changes, first),) = db.rows(_FIRST_CHANGE)
         for day, each in saved.days.items():
             # An actual may be the baseline of any later row.
-            if self._is_redefined or (self._changes and (not first or not each.reaches or each.reaches >= first)):
+            if self._is_redefined or (self._changes and (not first or (each.reaches or day) >= first)):
                 self._days[day] = each.model_copy(update={"is_stale": True})
 
     def wants(self, target: str, day: date) -> bool:
@@ -117,8 +118,7 @@ class Scoring:
         if day in self._days and table["forecast"].null_count == len(table):
             # The column had another name on that date.
             return
-        db.add("read", table.append_column("is_own", rows.has(labels.params)))
-        db.run("create or replace view arrived as select * exclude (is_own), 1 + is_own::int as preference from read")
+        db.add("arrived", table.append_column("is_own", rows.has(labels.params)))
         load_forecasts(db, "earlier", self._ledger, index, [day])
         db.run(_CHOSEN_FORECASTS, day=day)
         self._refuse_duplicates(
@@ -165,7 +165,7 @@ class Scoring:
 
     def _times_can_match(self) -> bool:
         db = self._db
-        if db.rows("from latest semi join fresh using (series, moment) limit 1"):
+        if db.rows("from fresh semi join latest using (series, moment) limit 1"):
             return True
         ((series, dates, clocks),) = db.rows(
             """
@@ -189,6 +189,9 @@ class Scoring:
         return self._index.model_copy(update={"days": dict(self._days), "read": read})
 
     def _refuse_duplicates(self, matching: Matching, table: str, whose: str, fix: str) -> None:
-        sql = f"select series, moment, count(*) from {table} group by all having count(*) > 1 order by all limit 1"
+        # Grouping all rows by their text would take several times as long.
+        alike = f"select hash(series, moment) from {table} group by all having count(*) > 1"
+        sql = f"select series, moment, count(*) from {table} where hash(series, moment) in ({alike})"
+        sql += " group by all having count(*) > 1 order by all limit 1"
         for series, moment, count in self._db.rows(sql):
             raise DuplicatesError(f"{whose} {count:,} rows for {row_label(matching, series, moment)}. {fix}")

@@ -16,11 +16,11 @@ _SUMS = {
     "error": "sum(error)",
     "absolute_error": "sum(abs(error))",
     "squared_error": "sum(error * error)",
-    "absolute_actual": "sum(abs(actual)) filter (error is not null)",
+    "absolute_actual": "sum(if(error is null, null, abs(actual)))",
     # These are of the rows that have a baseline too.
     "paired": "count(error + baseline)",
-    "paired_error": "sum(abs(error)) filter (baseline is not null)",
-    "baseline_error": "sum(abs(baseline - actual)) filter (error is not null)",
+    "paired_error": "sum(if(baseline is null, null, abs(error)))",
+    "baseline_error": "sum(if(error is null, null, abs(baseline - actual)))",
 }
 _GROUPS = [
     ("run_date", pa.date32()),
@@ -30,13 +30,44 @@ _GROUPS = [
     ("horizon", pa.int64()),
 ]
 
-# Two moments are a whole number of seasons apart if they have the same remainder.
-_WITH_BASELINES = """
-select matched.*, earlier.actual as baseline
-from (select *, (epoch_us(moment) % $season + $season) % $season as phase from matched) matched
-asof left join (select *, (epoch_us(moment) % $season + $season) % $season as phase from known) earlier
-    on matched.series = earlier.series and matched.phase = earlier.phase
-    and matched.run_date::timestamp > earlier.moment
+_WITHOUT_TIME = """
+select forecasts.*, actual, null::double as baseline, null::bigint as horizon
+from forecasts left join actuals using (series)
+"""
+# Nearly every baseline is the last whole season before the run date, which a plain join finds.
+_WITH_TIME = """
+with recent as not materialized (
+    select series, epoch_us(moment) as instant, actual from actuals
+    where instant between epoch_us($first::timestamp) - $season and epoch_us($last::timestamp)
+),
+dated as (
+    select *, epoch_us(moment) as instant, epoch_us(run_date::timestamp) as issued,
+        instant - $season * ((instant - issued) // $season + 1) as season_before
+    from forecasts
+)
+select dated.*, now.actual, date_diff('day', run_date, moment) as horizon,
+    coalesce(before.actual, older.actual) as baseline
+from dated
+left join recent now on dated.series = now.series and dated.instant = now.instant
+left join recent before on dated.series = before.series and season_before = before.instant
+left join older on dated.series = older.series and season_before = older.instant
+"""
+# For each gap among those, the latest actual that lies whole seasons before it. They have the same remainder.
+_OLDER = """
+create or replace table older as
+with wanted as (
+    select distinct series, epoch_us(moment) - $season * (
+        (epoch_us(moment) - epoch_us(run_date::timestamp)) // $season + 1
+    ) as instant
+    from forecasts where moment <= $last
+),
+known as not materialized (select series, epoch_us(moment) as instant, actual from actuals where actual is not null),
+gaps as (
+    select *, (instant % $season + $season) % $season as phase
+    from wanted anti join (from known where instant >= epoch_us($first::timestamp) - $season) using (series, instant)
+),
+earlier as (select *, (instant % $season + $season) % $season as phase from known semi join gaps using (series))
+select gaps.series, gaps.instant, actual from gaps asof join earlier using (series, phase, instant)
 """
 
 
@@ -61,25 +92,20 @@ def load_forecasts(db: Database, name: str, ledger: Ledger, index: LedgerIndex, 
 def sum_month(db: Database, ledger: Ledger, index: LedgerIndex, days: Sequence[date]) -> dict[date, int]:
     """Sum these days of one month afresh, against the table `actuals`. Gives each one's scored rows."""
     load_forecasts(db, "forecasts", ledger, index, days)
-    has_time, sums = index.matching.time is not None, _sums(index)
-    scored = _WITH_BASELINES if has_time else "select *, null::double as baseline from matched"
+    scored, values = _WITHOUT_TIME, {}
+    if index.matching.time:
+        ((last,),) = db.rows("select least((select max(moment) from actuals), max(moment)) from forecasts")
+        scored, values = _WITH_TIME, {"season": round(index.season * 1e6), "first": min(days), "last": last}
+        db.run(_OLDER, **values)
     db.run(
         f"""
         create or replace table summed as
-        with known as (from actuals where actual is not null),
-        issued as (
-            select forecasts.*, actual, forecast - actual as error,
-                date_diff('day', run_date, forecasts.moment) as horizon
-            from forecasts left join known
-                on forecasts.series = known.series and {"forecasts.moment = known.moment" if has_time else "true"}
-        ),
-        matched as (from issued where actual is not null)
         select run_date, grouping(horizon) = 0 as is_by_horizon, subset, model, horizon,
-            {", ".join(f"({sql})::double as {name}" for name, sql in sums.items())}
-        from ({scored} union all by name from issued where actual is null)
+            {", ".join(f"({sql})::double as {name}" for name, sql in _sums(index).items())}
+        from (select *, forecast - actual as error from ({scored}))
         group by grouping sets ((run_date, subset, model), (run_date, horizon))
         """,
-        **({"season": round(index.season * 1e6)} if has_time else {}),
+        **values,
     )
     load_sums(db, ledger, index, days)
     db.add("renewed", pa.table({"run_date": pa.array(days, pa.date32())}))

@@ -12,6 +12,7 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.processes import Process
 from sweepfleet.base.record import Record
 from sweepfleet.base.values import Scalar
+from sweepfleet.orchestrator.accuracy.ledger import Standing
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.models import Failure, Mode, Verdict, WorkKind
@@ -139,6 +140,7 @@ class BatchState(Record, frozen=True):
     params: dict[str, Scalar] = Field(default_factory=dict)
     no_promote: bool = False
     accepted: bool = False
+    accuracy: Standing | None = None
     is_whole: bool = False
     """Whether it is of all the subsets that the fleet lists."""
 

@@ -16,6 +16,7 @@ import pyarrow as pa
 from sweepfleet.base.collector import collector_paused
 from sweepfleet.base.values import Scalar
 from sweepfleet.cache.store import DamagedRecordError
+from sweepfleet.orchestrator.accuracy.ledger import Ledger, Standing
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.batches import STATES, ForecastState, State
 from sweepfleet.orchestrator.journal.damage import damage_warning
@@ -183,9 +184,15 @@ class FleetStatus:
     """`batches` are the recent ones, newest first. Side runs are among them, but say nothing of any subset."""
 
     def __init__(
-        self, fleet: str, batches: list[BatchStatus], entries: Sequence[Entry], summary: FleetSummary, damage: list[str]
+        self,
+        fleet: str,
+        batches: list[BatchStatus],
+        entries: Sequence[Entry],
+        summary: FleetSummary,
+        damage: list[str],
+        accuracy: Standing | None,
     ) -> None:
-        self.fleet, self.batches, self.damage = fleet, batches, damage
+        self.fleet, self.batches, self.damage, self.accuracy = fleet, batches, damage, accuracy
         self._entries, self._summary, self._read = entries, summary, dict[int, SubsetStatus]()
         own = [(place, each) for place, each in reversed(list(enumerate(batches))) if not each.heading.no_promote]
         names = [pa.array([each.subset for each in entries], pa.string())]
@@ -384,7 +391,8 @@ class StatusReader:
         batches = [BatchStatus.of(each) for each in self._read_batches(damaged)]
         records.catch_up()
         warnings = [damage_warning(records.store, each) for each in damaged]
-        return FleetStatus(records.fleet, batches, list(records.journal.latest.values()), records.summary(), warnings)
+        entries, accuracy = list(records.journal.latest.values()), Ledger(records.store, records.fleet).standing()
+        return FleetStatus(records.fleet, batches, entries, records.summary(), warnings, accuracy)
 
     def _read_batches(self, damaged: list[DamagedRecordError]) -> list[SavedBatch]:
         records, known = self._records, self._records.batch_ids()

@@ -33,6 +33,7 @@ class PredictResult:
     subsets: list[SubsetForecast]
     warnings: list[str] = field(default_factory=list)
     objections: list[Objection] = field(default_factory=list)
+    accuracy: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"objections": [each.model_dump() for each in self.objections]}
@@ -67,6 +68,7 @@ class BatchResult:
     warnings: list[str] = field(default_factory=list)
     to: str | None = None
     objections: list[Objection] = field(default_factory=list)
+    accuracy: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         document = asdict(self) | {"objections": [each.model_dump() for each in self.objections]}
@@ -99,6 +101,7 @@ class SubsetsFailedError(SweepfleetError):
 
 
 def summarise(state: BatchState, store: Store) -> Result:
+    accuracy = state.accuracy.to_json() if state.accuracy else None
     if state.to and not state.trains:
         return PredictResult(
             state.fleet,
@@ -107,6 +110,7 @@ def summarise(state: BatchState, store: Store) -> Result:
             list(map(_forecast, state.subsets)),
             list(state.warnings),
             list(state.objections),
+            accuracy,
         )
     subsets = [
         SubsetResult(
@@ -130,7 +134,7 @@ def summarise(state: BatchState, store: Store) -> Result:
         )
         for each in state.subsets
     ]
-    return BatchResult(state.fleet, state.id, subsets, list(state.warnings), state.to, list(state.objections))
+    return BatchResult(state.fleet, state.id, subsets, list(state.warnings), state.to, list(state.objections), accuracy)
 
 
 def raise_if_failed(result: Result) -> Result:

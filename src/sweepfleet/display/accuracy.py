@@ -46,7 +46,8 @@ def print_accuracy(found: "Accuracy") -> None:
     if len(groups) > _GROUPS_SHOWN:
         out.print(f"and {len(groups) - _GROUPS_SHOWN:,} more: --out or --json gives them all.")
     if not total["rows"]:
-        out.print("\nNo forecast has its actual yet.")
+        none = "No forecast has its actual yet." if total["unscored"] else "No forecast is for its run_date or later."
+        out.print(f"\n{none}")
     elif total["skill"] is not None:
         out.print(f"\n{found.fleet} has {_less_or_more(total['skill'])} error than the baseline.")
     for each in found.against:

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import Store
+from sweepfleet.display.accuracy import standing_view
 from sweepfleet.display.words import (
     forecasts_line,
     harmless,
@@ -59,6 +60,8 @@ def print_ending(out: Console, state: BatchState, store: Store) -> None:
     out.print(Text.assemble(f"\n{state.fleet}: ", *counts, f"{pulls}; {took}."))
     if state.to:
         out.print(forecasts_line(state.to, forecast_counts(forecasts), rows_written(forecasts)) + ".", soft_wrap=True)
+    for line in standing_view(state.accuracy):
+        out.print(line, soft_wrap=True)
     if state.stopped_early and not state.error:
         out.print(f"{state.stopped_early} Mend that, and run again.")
     for objection in state.objections:

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import Store
+from sweepfleet.display.accuracy import standing_view
 from sweepfleet.display.words import (
     forecasts_line,
     harmless,
@@ -62,6 +63,7 @@ def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
     yield Text("\n").join([heading, *(forecasts_line(each.to, each.counts(), each.rows) for each in status.targets)])
     for batch, objection in status.objections():
         yield Text(harmless(f"\nBatch {batch.heading.id}: {objection.headline(status.fleet)}"), "red bold")
+    yield from standing_view(status.accuracy)
     if batches := status.current_batches():
         yield Text()
         yield table(("batch", "state", "started", "time", "subsets"), map(_batch_row, batches))
@@ -109,6 +111,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
         "fleet": status.fleet,
         "counts": status.counts(),
         "serving": status.serving_counts(),
+        "accuracy": status.accuracy.to_json() if status.accuracy else None,
         "forecasts": [
             {"to": each.to, "batch": each.batch.heading.id, "counts": each.counts(), "rows": each.rows}
             for each in status.targets
