@@ -24,6 +24,7 @@ NAMES = (
     "year",
     "bad_loads",
     "journal",
+    "accuracy",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

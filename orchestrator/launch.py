@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.batch.batch import Batch
+from sweepfleet.orchestrator.batch.executors.warm_lanes import WarmLanes
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import Project
@@ -18,14 +19,16 @@ class BatchCancelledError(SweepfleetError):
 
 
 @contextmanager
-def launched(project: Project, request: Request, batch_id: str | None = None) -> Iterator[RunningBatch]:
+def launched(
+    project: Project, request: Request, batch_id: str | None = None, warm: WarmLanes | None = None
+) -> Iterator[RunningBatch]:
     """Give a batch whose subsets are listed. However the block ends, the batch has stopped by then."""
     refuse_while_loading()
-    kind = RemoteBatch if is_jobs_api(project.settings.cluster.address) else Batch
     spec = BatchSpec(project, request)
     if spec.doubt and not request.accept:
         raise SweepfleetError(spec.doubt)
-    batch: RunningBatch = kind(spec, batch_id)
+    is_remote = is_jobs_api(project.settings.cluster.address)
+    batch: RunningBatch = RemoteBatch(spec, batch_id) if is_remote else Batch(spec, batch_id, warm)
     try:
         while not batch.state().subsets and not batch.wait(0.02):
             pass

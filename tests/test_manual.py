@@ -143,7 +143,7 @@ def test_the_reference_names_every_argument_and_the_manual_every_flag():
 
     assert [name for name in arguments if name != "name" and f"`{name}`" not in reference] == []
     assert [flag for flag in flags if flag.startswith("--") and not re.search(rf"{flag}(?![\w-])", manual)] == []
-    for function in (sf.run, sf.predict, sf.promote, sf.rollback, sf.results):
+    for function in (sf.run, sf.predict, sf.backtest, sf.promote, sf.rollback, sf.results):
         signature = inspect.signature(function)
         bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
         assert f"`{function.__name__}{inspect.Signature(bare)}`" in reference

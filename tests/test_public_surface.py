@@ -48,7 +48,7 @@ def under(parent, names):
 def test_nothing_else_is_exported():
     assert dir(sf) == sf.__all__
     assert " ".join(sf.__all__) == (
-        "Actuals Checks Data Fleet Resources Skip SweepfleetError predict promote results rollback run"
+        "Actuals Checks Data Fleet Resources Skip SweepfleetError backtest predict promote results rollback run"
     )
     assert all(inspect.ismodule(value) for name, value in vars(sf).items() if not name.startswith("_"))
 
@@ -74,6 +74,10 @@ def test_nothing_else_is_exported():
         (sf.Checks, "(*, rows=1.5, coverage=0.5, late=True, forecast=100, custom=None)"),
         (sf.run, f"(fleet, *, {RUN}, accept=False)"),
         (sf.predict, "(fleet, *, to, subsets=None, params=None, refresh=False, priority=0, accept=False)"),
+        (
+            sf.backtest,
+            "(fleet, *, start, end, every='1d', against=(), params=None, by='subset', force=False, accept=False)",
+        ),
         (sf.promote, "(fleet, *, subset, model=None, pin=None, store=None)"),
         (sf.rollback, "(fleet, *, subset=None, batch=None, store=None)"),
         (sf.results, "(name, *, store=None)"),
@@ -94,8 +98,8 @@ def test_signatures(function, expected):
         (Model, "id path config score metrics rows params trained_at saved"),
         (Results, "best history table trials accuracy"),
         (Winner, f"subset config stale download {WINNER} metrics params rows work listed id serves"),
-        (BatchResult, "fleet batch subsets warnings objections to_json to"),
-        (PredictResult, "fleet batch to subsets warnings objections to_json"),
+        (BatchResult, "fleet batch subsets warnings objections accuracy to_json to"),
+        (PredictResult, "fleet batch to subsets warnings objections accuracy to_json"),
         (SubsetForecast, "subset status rows model error"),
         (Change, "subset before serving pinned"),
         (Rollback, "fleet subsets left_alone forecasts"),
@@ -141,6 +145,7 @@ def test_commands_and_flags():
         "status": "--watch --store --json",
         "best": "--subset --history --model --download --out --store --json",
         "accuracy": "--last --by --against --param --out --store --json",
+        "backtest": "--from --to --every --against --param --by --force --accept --out --json",
         "report": "--out --store",
         "gc": "--store --older-than --dry-run --json",
     }
@@ -158,7 +163,8 @@ def test_commands_and_flags():
         ),
         (
             "status demand",
-            f"fleet objections counts {under('batches', 'batch state started ended seconds_left counts error')} "
+            "fleet objections accuracy counts "
+            f"{under('batches', 'batch state started ended seconds_left counts error')} "
             f"{under('subsets', 'subset status reason stale trials score batch error log')} "
             f"{under('subsets', 'listed failed_trials trial_error nights next_sweep')} "
             f"{under('nights', 'run_date work score').partition(' ')[2]} warnings "

@@ -20,6 +20,7 @@ from sweepfleet.orchestrator.batch.executors.norm import StoredNorm
 from sweepfleet.orchestrator.batch.executors.publisher import Publisher
 from sweepfleet.orchestrator.batch.executors.scorer import expect_forecasts, score
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.executors.warm_lanes import WarmLanes
 from sweepfleet.orchestrator.batch.loop import check_steps
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
@@ -38,7 +39,8 @@ _TICK_SECONDS = 0.5
 class Batch(RunningBatch):
     """Starts as it is made. It knows nothing of Prefect, which only watches it."""
 
-    def __init__(self, spec: BatchSpec, batch: str | None = None) -> None:
+    def __init__(self, spec: BatchSpec, batch: str | None = None, warm: WarmLanes | None = None) -> None:
+        self._warm = warm
         self._events: queue.SimpleQueue[m.Event] = queue.SimpleQueue()
         self._state: LoopState | None = None
         self._is_saved = False
@@ -97,7 +99,8 @@ class Batch(RunningBatch):
         config, types = lane_config(spec, batch, same_machine=cluster.is_embedded), cluster.node_types()
         request, predicts = spec.request, spec.target is not None
         rules = BatchRules(batch, spec.policy, settings.limits, types, request.priority, request.trains, predicts)
-        config = stack.enter_context(importing_early(config, spec, lane_for(rules.resources, types, data_bytes=0)))
+        imports = importing_early(config, spec, lane_for(rules.resources, types, data_bytes=0))
+        config = self._warm.configure(config, imports) if self._warm else stack.enter_context(imports)
         spec.store.initialise()
         stack.enter_context(kept_saved(self.records, self.state))
         self._is_saved = True
@@ -119,7 +122,7 @@ class Batch(RunningBatch):
         executors = stack.enter_context(ExitStack())
         finder = executors.enter_context(closing(Finder(reader, snapshots, subsets, tell)))
         publisher = executors.enter_context(closing(Publisher(self._shown, reader, tell)))
-        lanes = LaneExecutor(config, cluster, reader, tell)
+        lanes = LaneExecutor(config, cluster, reader, tell, self._warm)
         executors.callback(lanes.close)
         executors.callback(self._abort.set)
 
@@ -148,5 +151,6 @@ class Batch(RunningBatch):
         self._abort.clear()
         if self._state and self._spec.scores and not (self._error or self._cancelled.is_set()):
             standing = score(self._spec, snapshots, subsets, self._shown.id)
+            self._shown = self._shown.model_copy(update={"accuracy": standing})
             if standing.error:
                 self._state = self._state.warn([f"Scoring failed. {standing.error}"])

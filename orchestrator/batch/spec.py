@@ -52,6 +52,8 @@ class Request:
     """False for a batch that only predicts."""
     accept: bool = False
     """Someone has looked at what would stop this batch, and says that it may go on."""
+    scores: bool = True
+    """False for the nights of a backtest that is scored only at its end."""
 
     def __post_init__(self) -> None:
         if self.subsets is not None:
@@ -127,7 +129,7 @@ class BatchSpec:
     @property
     def scores(self) -> bool:
         """Say whether the batch ends by scoring the fleet's forecasts."""
-        return self.fleet.actuals is not None and not self.request.no_promote
+        return self.fleet.actuals is not None and self.request.scores and not self.request.no_promote
 
     @property
     def doubt(self) -> str | None:

@@ -49,6 +49,10 @@ class Cluster(ExitStack):
                 PULL_RESOURCE, None if self.is_embedded else self._settings.cluster.config, live=True
             )
 
+    def stay_connected(self, until: ExitStack) -> None:
+        """Keep the connection for later batches."""
+        until.enter_context(ray_session.connected(self._settings.cluster))
+
     def node_types(self) -> tuple[NodeType, ...]:
         if self.is_embedded:
             return (this_machine(),)

@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +90,18 @@ def model_users(fleet: Fleet, root: Path, import_paths: Sequence[Path]) -> dict[
         for name in ("predict", "evaluate")
         if (function := getattr(fleet, name))
     }
+
+
+def fleet_digest(fleet: Fleet, root: Path, import_paths: Sequence[Path]) -> str:
+    """Give a digest of every argument that bears on the fleet's forecasts, with the code of its functions."""
+    sources = Sources(import_paths)
+    reader = Fingerprinter(root, sources, SideEffects(sources, sys.modules.get(module_of(fleet))))
+    # The space is part of a sweep's identity, in a form that two processes agree on.
+    names = [each.name for each in fields(fleet) if each.name not in ("space", "actuals", "callbacks", "resources")]
+    values = {name: getattr(fleet, name) for name in names}
+    return key_of(
+        {name: (reader.entry_point if callable(each) else reader.value)(each) for name, each in values.items()}
+    )
 
 
 def libraries_of(functions: Sequence[Any], root: Path, import_paths: Sequence[Path]) -> list[str]:

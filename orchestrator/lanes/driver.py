@@ -89,6 +89,9 @@ class Driver:
             slot.wait()
         return warnings
 
+    def go_on_for(self, config: LaneConfig) -> None:
+        self._config = config
+
     def run(self, visits: Sequence[Visit], can_grow: frozenset[Shortage]) -> BlockResult:
         config, is_spent = self._config, False
         self._block = block = Block(visits, BlockFiles(config.store, config.models_folder, config.logs_folder))

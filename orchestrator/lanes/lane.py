@@ -44,7 +44,13 @@ class Lane:
             self._closed.wait(_PLACEMENT_POLL_SECONDS)
 
     def start(self, config: LaneConfig) -> list[str]:
-        """Start the lane's processes on its node. Returns, with any warnings, once they are warm."""
+        """Start the lane's processes on its node. Returns, with any warnings, once they are warm.
+
+        A lane that has started already goes on for another batch, which must have the same code.
+        """
+        if self._driver:
+            self._await(self._driver.go_on_for.remote(config))
+            return []
         shape, variables = self._permit.shape, {**config.runtime_env.get("env_vars", {}), **DRIVER_ENVIRONMENT}
         with self._lock:
             reservation, runtime_env = self._reserved(), {**config.runtime_env, "env_vars": variables}

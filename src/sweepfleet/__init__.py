@@ -4,7 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 if _typing.TYPE_CHECKING:
-    from sweepfleet.api import predict, promote, rollback, run
+    from sweepfleet.api import backtest, predict, promote, rollback, run
     from sweepfleet.base.errors import Skip, SweepfleetError
     from sweepfleet.cache.data import Data
     from sweepfleet.orchestrator.fleet.actuals import Actuals
@@ -21,6 +21,7 @@ __all__ = [
     "Resources",
     "Skip",
     "SweepfleetError",
+    "backtest",
     "predict",
     "promote",
     "results",
@@ -36,6 +37,7 @@ _HOMES = {
     "Resources": "orchestrator.fleet.resources",
     "Skip": "base.errors",
     "SweepfleetError": "base.errors",
+    "backtest": "api",
     "predict": "api",
     "promote": "api",
     "rollback": "api",

@@ -1,15 +1,18 @@
-"""`sweepfleet.run`, `predict`, `promote` and `rollback`."""
+"""`sweepfleet.run`, `predict`, `backtest`, `promote` and `rollback`."""
 
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import date, timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.fleet.definition import Fleet
 
 if TYPE_CHECKING:
+    from sweepfleet.orchestrator.accuracy.figures import Accuracy
     from sweepfleet.orchestrator.batch.spec import Request
     from sweepfleet.orchestrator.journal.serving import Change, Rollback
     from sweepfleet.orchestrator.results.summary import BatchResult, PredictResult, Result
@@ -74,6 +77,41 @@ def predict(
 
     request = Request(subsets, None, params or {}, refresh, priority=priority, predict_to=_as_text(to), trains=False)
     return cast("PredictResult", _run(fleet, replace(request, accept=accept)))
+
+
+def backtest(
+    fleet: FleetReference,
+    *,
+    start: date | str,
+    end: date | str,
+    every: str | timedelta = "1d",
+    against: FleetReference | Sequence[FleetReference] = (),
+    params: Mapping[str, Any] | None = None,
+    by: str = "subset",
+    force: bool = False,
+    accept: bool = False,
+) -> "Accuracy":
+    """Play past nights with the fleet's own policy, and score their forecasts. Running it again does what is left.
+
+    Args:
+        start: The first night's `run_date`.
+        end: The last night's, at the latest.
+        every: The time from one night to the next, in whole days.
+        against: Other fleets, which are played too and compared with.
+        by: What each group of the result is: "subset", "horizon", "run_date" or "model".
+        force: Play every night again, although nothing has changed.
+        accept: Run every night as `run` does with `accept`.
+
+    Raises:
+        SweepfleetError: For bad input, or at the end if a night had failures. Then its `result` has the figures.
+    """
+    from sweepfleet.display.backtest import NightWatcher
+    from sweepfleet.orchestrator import backtest
+    from sweepfleet.orchestrator.fleet.project import load_project
+
+    rivals = [against] if isinstance(against, Fleet | str | os.PathLike) else against or ()
+    request = backtest.BacktestRequest(start, end, every, params or {}, by, force, accept)
+    return backtest.backtest([partial(load_project, each) for each in (fleet, *rivals)], request, NightWatcher())
 
 
 def promote(

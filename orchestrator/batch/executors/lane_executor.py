@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from sweepfleet.orchestrator.batch.executors.lane_messages import prepared_key, visit_of
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.executors.warm_lanes import WarmLanes
 from sweepfleet.orchestrator.batch.executors.warm_starts import WarmStarts
 from sweepfleet.orchestrator.batch.loop import messages as m
-from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, LocalDispatcher
+from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, LanePermit, LocalDispatcher
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
@@ -23,11 +24,20 @@ _WORTH_PREFETCHING = 256 * 2**10
 
 
 class LaneExecutor:
-    def __init__(self, config: LaneConfig, cluster: Cluster, reader: SubsetReader, tell: m.Listener) -> None:
+    def __init__(
+        self,
+        config: LaneConfig,
+        cluster: Cluster,
+        reader: SubsetReader,
+        tell: m.Listener,
+        warm: WarmLanes | None = None,
+    ) -> None:
         self._config, self._cluster, self._reader, self._spec = config, cluster, reader, reader.spec
         self._warm_starts, self._tell = WarmStarts(reader), tell
         self._dispatcher: DispatcherLine | None = None
         self._lanes: dict[str, Lane] = {}
+        # With `warm`, a lane that is idle and sound is handed on, in place of being closed.
+        self._warm, self._permits, self._sound = warm, dict[str, LanePermit](), set[str]()
         self._threads: list[threading.Thread] = []
 
     def execute(self, command: m.LaneCommand) -> None:
@@ -35,11 +45,16 @@ class LaneExecutor:
             case m.ClaimLanes():
                 self._spawn(command, lambda: self._claim(command))
             case m.OpenLane(permit):
-                lane = self._lanes[permit.id] = Lane(permit)
+                lane = self._lanes[permit.id] = (self._warm.take(permit) if self._warm else None) or Lane(permit)
+                self._permits[permit.id] = permit
                 self._spawn(command, lambda: self._open(permit.id, lane))
             case m.RunBlock(name):
                 lane = self._lanes[name]
-                self._spawn(command, lambda: self._run(command, lane))
+                self._sound.discard(name)
+                self._spawn(command, lambda: self._noting_soundness(self._run(command, lane)))
+            case m.ReleaseLane(name) if self._warm and name in self._sound:
+                self._warm.keep(self._permits.pop(name), self._lanes.pop(name), self._config.batch)
+                self._tell(m.LaneReleased(name))
             case m.ReleaseLane(name):
                 lane = self._lanes.pop(name)
                 self._spawn(command, lambda: self._release(name, lane))
@@ -58,21 +73,37 @@ class LaneExecutor:
         thread.start()
 
     def _claim(self, command: m.ClaimLanes) -> m.Event:
-        if self._dispatcher is None:
-            self._cluster.connect()
-            self._dispatcher = LocalDispatcher() if self._cluster.is_embedded else DispatcherClient()
+        self._cluster.connect()
+        if self._warm:
+            grant = self._warm.restate(command.request, self._new_dispatcher)
+            self._sound.difference_update(grant.give_back)
+            return m.Granted(grant)
+        self._dispatcher = self._dispatcher or self._new_dispatcher()
         return m.Granted(self._dispatcher.restate(command.request))
+
+    def _new_dispatcher(self) -> DispatcherLine:
+        if self._warm:
+            self._cluster.stay_connected(self._warm.connection)
+        return LocalDispatcher() if self._cluster.is_embedded else DispatcherClient()
+
+    def _noting_soundness(self, ended: m.BlockEnded) -> m.Event:
+        if not ended.result.driver_spent:
+            self._sound.add(ended.lane)
+        return ended
 
     def _open(self, name: str, lane: Lane) -> m.Event:
         self._tell(m.LanePlaced(name, node := lane.place()))
         self._cluster.check_nodes(node)
-        return m.LaneReady(name, tuple(lane.start(self._config)))
+        warnings = lane.start(self._config)
+        self._permits[name] = replace(self._permits[name], node=node)
+        self._sound.add(name)
+        return m.LaneReady(name, tuple(warnings))
 
     def _release(self, name: str, lane: Lane) -> m.Event:
         lane.close()
         return m.LaneReleased(name)
 
-    def _run(self, command: m.RunBlock, lane: Lane) -> m.Event:
+    def _run(self, command: m.RunBlock, lane: Lane) -> m.BlockEnded:
         work, reader = command.works[0], self._reader
         visits = [visit_of(self._spec, each) for each in command.works]
         if not (work.training and work.run) or work.training.is_packed(work.run):

@@ -11,6 +11,8 @@ from sweepfleet.orchestrator.accuracy.ledger import Ledger, Standing, Unread
 from sweepfleet.orchestrator.batch.params import as_date
 from sweepfleet.orchestrator.batch.queries import require_values
 from sweepfleet.orchestrator.batch.spec import BatchSpec
+from sweepfleet.orchestrator.fleet.actuals import Actuals
+from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.param_reads import RUN_DATE
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.forecasts import Author, open_target
@@ -36,13 +38,18 @@ def score(spec: BatchSpec, access: SourceAccess, subsets: Sequence[Subset], batc
     return standing
 
 
-def score_now(spec: BatchSpec) -> None:
-    """Score a fleet in this process, with no batch."""
-    if spec.fleet.actuals is None:
+def require_actuals(fleet: Fleet) -> Actuals:
+    if fleet.actuals is None:
         raise SweepfleetError(
-            f'"{spec.fleet.name}" has no `actuals`. Add the query for what really happened, as in '
+            f'"{fleet.name}" has no `actuals`. Add the query for what really happened, as in '
             'actuals=sf.Actuals("select region, day, units from sales", on="day", value="units").'
         )
+    return fleet.actuals
+
+
+def score_now(spec: BatchSpec) -> None:
+    """Score a fleet in this process, with no batch."""
+    require_actuals(spec.fleet)
     access = spec.snapshots_here()
     subsets = spec.list_subsets(lambda query, max_rows: access.query(query, max_rows=max_rows))
     if error := score(spec, access, subsets).error:

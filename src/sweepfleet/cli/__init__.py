@@ -28,6 +28,7 @@ _COMMANDS: dict[str, Callable[..., int | None]] = {
     "check": check.check,
     "run": run.run,
     "predict": run.predict,
+    "backtest": accuracy.backtest,
     "deploy": deploy.deploy,
     "status": status.status,
     "best": best.best,

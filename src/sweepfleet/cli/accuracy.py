@@ -1,11 +1,12 @@
-"""`sweepfleet accuracy`."""
+"""`sweepfleet accuracy` and `sweepfleet backtest`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import Parameter
 
-from sweepfleet.cli.common import BatchFlags, Json, Output, Params, StoreOption, records_of, warn
+from sweepfleet.base.errors import SUBSET_FAILED
+from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output, Params, StoreOption, records_of, warn
 
 if TYPE_CHECKING:
     from sweepfleet.orchestrator.accuracy.figures import Accuracy
@@ -34,6 +35,36 @@ def accuracy(
     own = _ledger(fleet, store, param)
     rivals = [_ledger(each, own.store.url, param) for each in against or ()]
     _show(accuracy_of(own, by=by, last=last, against=rivals), out, json=json)
+
+
+def backtest(
+    fleet: FleetFile,
+    /,
+    *,
+    start: Annotated[str, Parameter(name="--from", help="The first night's run_date, such as 2026-01-01.")],
+    end: Annotated[str, Parameter(name="--to", help="The last night's.")],
+    every: Annotated[str, Parameter(help="The time from one night to the next.")] = "1d",
+    against: Annotated[list[str] | None, Parameter(help="Play this fleet's file too, and compare.")] = None,
+    param: Params = None,
+    by: By = "subset",
+    force: Annotated[bool, Parameter(help="Play every night again, although nothing has changed.")] = False,
+    accept: Annotated[bool, Parameter(help="Run every night with --accept.")] = False,
+    out: Out = None,
+    json: Json = False,
+) -> int:
+    """Play past nights with the fleet's own policy, and score their forecasts. Nothing that serves is changed."""
+    from sweepfleet import api
+    from sweepfleet.orchestrator.backtest import BacktestFailedError
+
+    params, rivals, status = BatchFlags(param=param).request().params, against or (), 0
+    try:
+        found = api.backtest(
+            fleet, start=start, end=end, every=every, against=rivals, params=params, by=by, force=force, accept=accept
+        )
+    except BacktestFailedError as error:
+        found, status = error.result, SUBSET_FAILED
+    _show(found, out, json=json)
+    return status
 
 
 def _ledger(fleet: str, store: str | None, params: list[str] | None) -> "Ledger":

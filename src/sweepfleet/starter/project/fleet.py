@@ -87,5 +87,7 @@ fleet = sf.Fleet(
     keep=5,  # the models per region that `sweepfleet gc` keeps
     predict=predict,
     predict_query="select day, price from upcoming where region = :region order by day",
+    # What really happened. `sweepfleet accuracy` scores the forecasts against it.
+    actuals=sf.Actuals("select region, day, units from sales", on="day", value="units"),
     resources=sf.Resources(cpu=1),
 )

@@ -1,0 +1,39 @@
+import uuid
+
+import pytest
+
+from tests.accuracy.planner import Planner
+from tests.support.no_cluster import no_cluster
+from tests.support.warehouse import warehouse
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    with warehouse(tmp_path_factory.mktemp("warehouse")) as started:
+        yield started
+
+
+@pytest.fixture
+def trials():
+    with no_cluster() as trials:
+        yield trials
+
+
+@pytest.fixture
+def planner(trials, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Planner(command)
+
+
+@pytest.fixture(params=["files-folder", "files-table", "snowflake-folder", "snowflake-table"])
+def anywhere(request, planner, monkeypatch):
+    """A planner with each kind of source and of target."""
+    if request.param != "files-folder":
+        server = request.getfixturevalue("server")
+        for name, value in (server.env | {"SNOWFLAKE_DEFAULT_CONNECTION_NAME": "test"}).items():
+            monkeypatch.setenv(name, value)
+    if request.param.startswith("snowflake"):
+        planner.move_to(server)
+    if request.param.endswith("table"):
+        planner.target = f"snowflake:db.public.t{uuid.uuid4().hex}"
+    return planner
