@@ -88,7 +88,7 @@ def _describe_lane(shape: LaneShape) -> str:
         trial += f", plus {describe(actors) or 'no CPU'} for {counted(len(shape.actors), 'actor')}"
     return (
         f"A trial gets {trial}. A sweep runs {shape.parallel_trials} at once, so its lane holds "
-        f"{describe(shape.total)}, of which {format_size(shape.shared_memory)} is for its driver and its data."
+        f"{describe(shape.total)}, of which {format_size(shape.shared_memory)} is for its runner and its data."
     )
 
 

@@ -60,12 +60,12 @@ class Reservation:
         """Ray's options for the host of the lane's `index`th parallel trial."""
         shape = self._permit.shape
         if shape.workers_per_trial:
-            return self.for_driver()
+            return self.for_runner()
         strategy = PlacementGroupSchedulingStrategy(self._group, 0 if shape.actors else index, True)
         return {"num_cpus": shape.trial.cpu, "num_gpus": shape.trial.gpu, "scheduling_strategy": strategy}
 
-    def for_driver(self) -> dict[str, Any]:
-        """Ray's options for the lane's driver."""
+    def for_runner(self) -> dict[str, Any]:
+        """Ray's options for the lane's runner."""
         return {"num_cpus": 0, "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, 0, False)}
 
     def release(self) -> None:

@@ -66,7 +66,7 @@ class LaneShape:
     actors: tuple[Amount, ...] = ()
     """The actors that each trial starts itself."""
     shared_memory: int = 0
-    """Counted once a lane: the driver, the mapped snapshot, and helper processes."""
+    """Counted once a lane: the runner, the mapped snapshot, and helper processes."""
 
     def holds(self, other: "LaneShape") -> bool:
         """Whether a lane of this shape can run a sweep that needs `other`."""

@@ -11,7 +11,7 @@ from sweepfleet.orchestrator.capacity.shapes import Amount, LaneShape, NodeType
 from sweepfleet.orchestrator.fleet.resources import Resources
 
 _MB = 1_000_000
-_DRIVER = 800 * _MB
+_RUNNER = 800 * _MB
 _HELPER = 400 * _MB
 _HOST = 700 * _MB
 _CUDA_CONTEXT = 800 * _MB
@@ -60,10 +60,10 @@ def lane_for(
     else:
         estimate = 0 if stated else _estimate(bare, data_bytes, peak)
         trial = _class_of(max(estimate, floor), _SMALLEST_TRIAL_CLASS)
-    shared = _DRIVER + _class_of(data_bytes, _SMALLEST_DATA_CLASS) + _helpers(bare) * _HELPER
+    shared = _RUNNER + _class_of(data_bytes, _SMALLEST_DATA_CLASS) + _helpers(bare) * _HELPER
 
     # Estimates yield to the node's size. Mapped data yields first, since it can be read from disk again.
-    shared = min(shared, max(spare - bare.copies * (trial - floor), min(_DRIVER, spare // 2)))
+    shared = min(shared, max(spare - bare.copies * (trial - floor), min(_RUNNER, spare // 2)))
     trial = min(trial, floor + (spare - shared) // bare.copies)
     return replace(bare, trial=replace(bare.trial, memory=trial), shared_memory=shared)
 

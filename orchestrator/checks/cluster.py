@@ -32,7 +32,7 @@ from sweepfleet.orchestrator.checks.store import impatient_store
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.cluster.preflight import NodeSurvey, Preflight
 from sweepfleet.orchestrator.fleet.settings import Settings
-from sweepfleet.orchestrator.lanes.environment import DRIVER_ENVIRONMENT
+from sweepfleet.orchestrator.lanes.environment import RUNNER_ENVIRONMENT
 from sweepfleet.orchestrator.remote import job
 
 _KNOCK_SECONDS = 5
@@ -130,11 +130,11 @@ def _check_live_nodes(checklist: Checklist, settings: Settings, witness: str) ->
 
 
 def _tune_works(_: threading.Event) -> str | Diagnosis:
-    """Do what a lane's driver does as it starts. On a Ray that is too new, even the import may be refused."""
+    """Do what a lane's runner does as it starts. On a Ray that is too new, even the import may be refused."""
     from sweepfleet.orchestrator.lanes.tune_adapter import controller
 
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
-    with environment_set(**DRIVER_ENVIRONMENT):
+    with environment_set(**RUNNER_ENVIRONMENT):
         warnings = controller.check()
     return Diagnosis("warning", " ".join(warnings)) if warnings else "The lanes are tested on this release of Ray."
 

@@ -1,4 +1,4 @@
-"""A block as its driver sees it: the visits that are left, and the results that the batch has not been given yet."""
+"""A block as its runner sees it: the visits that are left, and the results that the batch has not been given yet."""
 
 import threading
 import time

@@ -8,14 +8,14 @@ from sweepfleet.orchestrator.capacity import LaneShape
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS")
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
-# The sockets from which a process, and a driver's hosts, are forked. cluster/fork_client.py reads the first.
+# The sockets from which a process, and a runner's hosts, are forked. cluster/fork_client.py reads the first.
 FORK_SERVER, HOST_FORK_SERVER = "SWEEPFLEET_FORK_SERVER", "SWEEPFLEET_HOST_FORK_SERVER"
 
 # Ray would record each call for its dashboard, at a cost in every process and in the head's memory.
 WITHOUT_TASK_EVENTS = {"enable_task_events": False}
 
 # Hosts, and whatever trials start, inherit these.
-DRIVER_ENVIRONMENT = {
+RUNNER_ENVIRONMENT = {
     # The default loggers would write files that nobody reads, and TensorBoard's imports torch.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",

@@ -47,7 +47,7 @@ class HostReport:
 class HostAnswer:
     value: Any
     report: HostReport | None = None
-    """Without one, the driver must still call `finish`."""
+    """Without one, the runner must still call `finish`."""
 
 
 class Host:

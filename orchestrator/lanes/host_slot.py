@@ -1,4 +1,4 @@
-"""The place for one host in a lane, as the driver sees it, with whichever host lives there now."""
+"""The place for one host in a lane, as the runner sees it, with whichever host lives there now."""
 
 import time
 from collections.abc import Callable

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweepfleet.cache.data import Data
+from sweepfleet.cache.node.data import Data
 from sweepfleet.orchestrator.fleet.definition import with_data
 from sweepfleet.orchestrator.journal.models import TrialProgress, improves
 from sweepfleet.orchestrator.lanes.faults import disk_has_no_room
@@ -26,7 +26,7 @@ _GATHERING_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Assignment:
-    """A trial for a host. `folder` takes its log and temporary files, and the driver removes it."""
+    """A trial for a host. `folder` takes its log and temporary files, and the runner removes it."""
 
     settings: SweepSettings
     arguments: dict[str, Any]
@@ -38,7 +38,7 @@ class Assignment:
     limits: Mapping[str, float] | None = None
     """The stop rule of a trial that no Tuner watches. The host applies it, and so need not send each result at once."""
     can_resume: bool = True
-    """If not, it starts over after a crash, and the driver need not hear of each checkpoint at once."""
+    """If not, it starts over after a crash, and the runner need not hear of each checkpoint at once."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class HostedTrial:
             self.trainable.restore(assignment.folder / RESUMED, reports=resume.reports, seconds=resume.seconds)
 
     def steps(self, *, save: bool) -> Iterator[TrialStep]:
-        """Run until the driver must hear of a result. A checkpoint never waits, since the next step may crash."""
+        """Run until the runner must hear of a result. A checkpoint never waits, since the next step may crash."""
         limits, deadline = self._assignment.limits, time.monotonic() + _GATHERING_SECONDS
         while True:
             yield (step := self._step(save=save))
@@ -96,7 +96,7 @@ class HostedTrial:
         return TrialStep(result, score, checkpoint)
 
     def _adopt(self, checkpoint: Path) -> Path:
-        """The driver removes checkpoints that it no longer needs, so one in the user's own storage is copied first."""
+        """The runner removes checkpoints that it no longer needs, so one in the user's own storage is copied first."""
         folder = self._assignment.folder
         if checkpoint.is_relative_to(folder):
             return checkpoint

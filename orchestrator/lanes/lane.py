@@ -1,4 +1,4 @@
-"""A lane, as its batch sees it: a placement group with a driver in it."""
+"""A lane, as its batch sees it: a placement group with a runner in it."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -11,19 +11,19 @@ from ray.exceptions import RayError, RayTaskError
 from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.orchestrator.capacity import LanePermit, Reservation
-from sweepfleet.orchestrator.lanes.driver import Driver
-from sweepfleet.orchestrator.lanes.environment import DRIVER_ENVIRONMENT, WITHOUT_TASK_EVENTS
+from sweepfleet.orchestrator.lanes.environment import RUNNER_ENVIRONMENT, WITHOUT_TASK_EVENTS
 from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit
+from sweepfleet.orchestrator.lanes.runner import Runner
 
 _PLACEMENT_POLL_SECONDS = 0.05
 _POLL_SECONDS = 1
 _CLOSE_SECONDS = 3
-_DRIVER = ray.remote(Driver)
+_RUNNER = ray.remote(Runner)
 
 
 class LaneLostError(Exception):
-    """The lane's driver or node has died."""
+    """The lane's runner or node has died."""
 
 
 class Lane:
@@ -32,7 +32,7 @@ class Lane:
     def __init__(self, permit: LanePermit) -> None:
         self._permit = permit
         self._reservation: Reservation | None = None
-        self._driver: Any = None
+        self._runner: Any = None
         self._closed, self._lock = threading.Event(), threading.Lock()
 
     def place(self) -> str:
@@ -48,17 +48,17 @@ class Lane:
 
         A lane that has started already goes on for another batch, which must have the same code.
         """
-        if self._driver:
-            self._await(self._driver.go_on_for.remote(config))
+        if self._runner:
+            self._await(self._runner.go_on_for.remote(config))
             return []
-        shape, variables = self._permit.shape, {**config.runtime_env.get("env_vars", {}), **DRIVER_ENVIRONMENT}
+        shape, variables = self._permit.shape, {**config.runtime_env.get("env_vars", {}), **RUNNER_ENVIRONMENT}
         with self._lock:
             reservation, runtime_env = self._reserved(), {**config.runtime_env, "env_vars": variables}
             hosts = [reservation.for_host(index) for index in range(shape.parallel_trials)]
-            options = {**reservation.for_driver(), **WITHOUT_TASK_EVENTS}
-            driver = _DRIVER.options(**options, max_concurrency=4, runtime_env=runtime_env)
-            self._driver = driver.remote(config, shape, hosts)
-        return list(self._await(self._driver.start.remote()))
+            options = {**reservation.for_runner(), **WITHOUT_TASK_EVENTS}
+            runner = _RUNNER.options(**options, max_concurrency=4, runtime_env=runtime_env)
+            self._runner = runner.remote(config, shape, hosts)
+        return list(self._await(self._runner.start.remote()))
 
     def run(
         self,
@@ -72,7 +72,7 @@ class Lane:
 
         def poll(timeout: float | None = _POLL_SECONDS) -> None:
             nonlocal asked
-            asked = asked or self._driver.progress.remote()
+            asked = asked or self._runner.progress.remote()
             # An answer that is late is not dropped, since it may hold results.
             if ray.wait([asked], timeout=timeout)[0]:
                 answer, asked = asked, None
@@ -83,19 +83,19 @@ class Lane:
                     if cut:
                         on_cut(cut)
 
-        result: BlockResult = self._await(self._driver.run.remote(visits, can_grow), poll)
+        result: BlockResult = self._await(self._runner.run.remote(visits, can_grow), poll)
         if asked:
             poll(None)
         return result
 
     def prefetch(self, snapshot: Snapshot, prepared: str | None) -> None:
-        self._driver.prefetch.remote(snapshot, prepared)
+        self._runner.prefetch.remote(snapshot, prepared)
 
     def close(self) -> None:
         self._closed.set()
         with self._lock:
-            if self._driver:
-                ray.wait([self._driver.close.remote()], timeout=_CLOSE_SECONDS)
+            if self._runner:
+                ray.wait([self._runner.close.remote()], timeout=_CLOSE_SECONDS)
             if self._reservation:
                 self._reservation.release()
 

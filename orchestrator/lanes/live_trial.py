@@ -1,4 +1,4 @@
-"""One trial on one host, as the driver sees it: its steps, its time limit, and why it ended."""
+"""One trial on one host, as the runner sees it: its steps, its time limit, and why it ended."""
 
 import time
 from pathlib import Path

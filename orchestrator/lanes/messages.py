@@ -69,7 +69,7 @@ class LaneConfig:
     node_cache: int | None
     runtime_env: Mapping[str, Any]
     code: Code
-    for_driver: bytes
+    for_runner: bytes
     for_hosts: bytes
     prepare_timeout: float | None = None
     forced_by: str | None = None
@@ -149,4 +149,4 @@ class BlockResult:
     going_on: int | None = None
     cached: frozenset[str] = frozenset()
     """The checksums of the snapshots that are now on the lane's node."""
-    driver_spent: bool = False
+    runner_spent: bool = False

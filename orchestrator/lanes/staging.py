@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.values import Value
-from sweepfleet.cache import mapped, prepared
-from sweepfleet.cache.data import WORTH_MAPPING, Data, Saving, Staged
-from sweepfleet.cache.node_cache import NodeCache
+from sweepfleet.cache.node import mapped, prepared
+from sweepfleet.cache.node.data import WORTH_MAPPING, Data, Saving, Staged
+from sweepfleet.cache.node.node_cache import NodeCache
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
@@ -22,15 +22,15 @@ from sweepfleet.orchestrator.policy.stored import ChosenRows
 @contextmanager
 def for_training(context: TaskContext, rows: ChosenRows, *, is_packed: bool) -> Iterator[Staged]:
     config, store, key = context.config, context.config.store, context.visit.prepared
-    with ExitStack() as pins:
-        files = pins.enter_context(for_forecast(context, rows))
+    with ExitStack() as stack:
+        files = stack.enter_context(for_forecast(context, rows))
         if key and is_packed:
             # Nothing will ask for a small refit's value again.
             files = context.call("prepare", partial(prepare_here, files, context.scratch), config.prepare_timeout)
         elif key:
             make = partial(context.call, "prepare", partial(_prepare, files, store, key), config.prepare_timeout)
-            copies = prepared.pinned(store, context.cache, key, rows.snapshot.digest, make, config.forced_by)
-            value, saved = pins.enter_context(copies)
+            copies = prepared.held(store, context.cache, key, rows.snapshot.digest, make, config.forced_by)
+            value, saved = stack.enter_context(copies)
             files = replace(files, prepared=value, saved=saved)
         yield files
 
@@ -45,11 +45,11 @@ def on_this_node(
     store: Store, cache: NodeCache, scratch: Path, subset: Subset, params: Mapping[str, Value], rows: ChosenRows
 ) -> Iterator[Staged]:
     """Give the snapshots alone. A tiny one goes to `scratch`, since the node cache would cost more than it saves."""
-    with ExitStack() as pins:
+    with ExitStack() as stack:
 
         def copy(snapshot: Snapshot) -> tuple[Path, int]:
             if snapshot.memory >= WORTH_MAPPING:
-                return pins.enter_context(cache.pinned(store, snapshot.file, ".parquet")), snapshot.memory
+                return stack.enter_context(cache.held(store, snapshot.file, ".parquet")), snapshot.memory
             if not (file := scratch / f"{snapshot.file.checksum}.parquet").exists():
                 store.download(snapshot.file, file)
                 file.chmod(0o444)
@@ -75,7 +75,7 @@ def prefetch(store: Store, cache: NodeCache, snapshot: Snapshot, key: str | None
         value = prepared.find(store, key) if key else None
         for blob, suffix in ((snapshot.file, ".parquet"), (value, prepared.SUFFIX)):
             if blob and cache.make_room(blob.size):
-                with cache.pinned(store, blob, suffix):
+                with cache.held(store, blob, suffix):
                     pass
 
 

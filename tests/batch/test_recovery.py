@@ -164,7 +164,7 @@ def test_a_sweep_leaves_a_draining_node_with_its_checkpoint_and_a_lost_one_with_
     assert sum(file.path.endswith(".parquet") for file in workspace.store.walk("snapshots")) == 1
 
 
-def test_a_trial_out_of_gpu_memory_gets_a_larger_share_and_a_grown_driver_is_replaced(make_workspace):
+def test_a_trial_out_of_gpu_memory_gets_a_larger_share_and_a_grown_runner_is_replaced(make_workspace):
     workspace = make_workspace()
     code = """
     class Hoarder(tune.Callback):

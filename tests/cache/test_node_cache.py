@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache import mapped, node_cache, prepared
-from sweepfleet.cache.data import Data, Staged
-from sweepfleet.cache.node_cache import NodeCache
+from sweepfleet.cache.node import mapped, node_cache, prepared
+from sweepfleet.cache.node.data import Data, Staged
+from sweepfleet.cache.node.node_cache import NodeCache
 from sweepfleet.cache.store import DiskFullError, Store
 from tests.cache.test_store import write
 
@@ -36,7 +36,7 @@ def blobs(store):
 
 
 def use(cache, store, blob):
-    with cache.pinned(store, blob, ".parquet") as copy:
+    with cache.held(store, blob, ".parquet") as copy:
         return copy.read_bytes()
 
 
@@ -73,7 +73,7 @@ def test_many_small_blobs_are_seldom_measured_and_stay_few(store, tmp_path, monk
 @pytest.mark.parametrize("loses_its_tally", [False, True])
 def test_a_derived_file_counts_with_its_real_size(cache, store, blobs, loses_its_tally):
     use(cache, store, blobs[0])
-    with cache.pinned(store, blobs[1], ".parquet") as copy:
+    with cache.held(store, blobs[1], ".parquet") as copy:
         cache.derived(copy, ".arrow", 10, lambda file: file.write_bytes(bytes(1_000)))
         if loses_its_tally:
             cache.root.with_name("cache.tally").write_bytes(b"")
@@ -82,7 +82,7 @@ def test_a_derived_file_counts_with_its_real_size(cache, store, blobs, loses_its
 
 
 def test_what_is_in_use_is_never_evicted(cache, store, blobs):
-    with cache.pinned(store, blobs[0], ".parquet") as oldest:
+    with cache.held(store, blobs[0], ".parquet") as oldest:
         use(cache, store, blobs[1])
         use(cache, store, blobs[2])
 
@@ -91,7 +91,7 @@ def test_what_is_in_use_is_never_evicted(cache, store, blobs):
 
 
 def test_a_damaged_copy_is_fetched_again(cache, store, blobs):
-    with cache.pinned(store, blobs[0], ".parquet") as copy:
+    with cache.held(store, blobs[0], ".parquet") as copy:
         copy.chmod(0o644)
         copy.write_bytes(b"x" * 1_000)
 
@@ -107,7 +107,7 @@ def test_all_that_is_not_in_use_can_be_evicted(cache, store, blobs):
     assert cache.evict_unused() == 0
     use(cache, store, blobs[0])
 
-    with cache.pinned(store, blobs[1], ".parquet"):
+    with cache.held(store, blobs[1], ".parquet"):
         assert cache.evict_unused() == 1_000
         assert cache.checksums() == {blobs[1].checksum}
 
@@ -134,7 +134,7 @@ def test_a_table_is_mapped_and_a_damaged_one_is_made_again(store, tmp_path):
     blob = write(store, "blobs/rows", parquet.getvalue())
 
     for _ in range(2):
-        with cache.pinned(store, blob, ".parquet") as copy:
+        with cache.held(store, blob, ".parquet") as copy:
             data = Data(Staged({"region": "emea"}, cache, copy, table.nbytes))
             data.table()
             gc.collect()
@@ -151,7 +151,7 @@ def test_a_value_is_prepared_once_and_again_if_its_file_is_lost(store, tmp_path)
     make = mock.Mock(side_effect=lambda: prepared.write(store, "key", [1, 2]))
 
     def value_on(node):
-        with prepared.pinned(store, NodeCache(tmp_path / node), "key", "rows", make) as (path, _):
+        with prepared.held(store, NodeCache(tmp_path / node), "key", "rows", make) as (path, _):
             return mapped.load(path)
 
     assert (value_on("a"), value_on("b"), make.call_count) == ([1, 2], [1, 2], 1)

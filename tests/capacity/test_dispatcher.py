@@ -99,7 +99,7 @@ def test_hosts_share_their_node_s_devices_evenly_and_no_cpu_is_hidden(start):
     [lane] = start("a", lane_for(auto, node_types(None, live=True), data_bytes=0), 1).get(1)
 
     probe = probe_class()
-    actors = [probe.options(**options).remote() for options in (lane.for_driver(), *map(lane.for_host, range(4)))]
+    actors = [probe.options(**options).remote() for options in (lane.for_runner(), *map(lane.for_host, range(4)))]
     places = ray.get([actor.where.remote() for actor in actors])
 
     assert lane.for_host(0)["num_cpus"] == 2

@@ -134,7 +134,7 @@ def test_lanes_are_forked_and_each_process_has_only_the_libraries_that_it_needs(
         return {"loss": linalg.norm([1])}
 
     def stop(trial, result):
-        note(type("Data", (), {"subset": {"region": "driver"}}), has=heavy())
+        note(type("Data", (), {"subset": {"region": "runner"}}), has=heavy())
     """
     workspace.write_fleet(code, subsets='[{"region": "emea"}]', trials=1, stop="stop")
     program = "import sys, sweepfleet as sf; sf.run('fleet.py'); print({'plotly', 'prefect'} & set(sys.modules))"
@@ -143,7 +143,7 @@ def test_lanes_are_forked_and_each_process_has_only_the_libraries_that_it_needs(
 
     hosts = workspace.journal.read(region="emea")
     assert [(each["has"], each["parent"][3].rpartition(".")[2]) for each in hosts] == [(["scipy"], "fork_server")] * 2
-    assert workspace.journal.read(region="driver")[0]["has"] == []
+    assert workspace.journal.read(region="runner")[0]["has"] == []
     assert printed.out.strip() == "set()"
 
 

@@ -48,16 +48,16 @@ def start(tmp_path):
 
 
 def test_a_process_is_forked_only_where_it_is_as_good_as_a_new_one(start):
-    with serving(TEMPLATES, os.environ) as (drivers, hosts):
-        driver = start("driver", drivers, "1")
+    with serving(TEMPLATES, os.environ) as (runners, hosts):
+        runner = start("runner", runners, "1")
         first, second = (start(mark, hosts, "2", MARK=mark) for mark in "ab")
         its_actor, wider = start("actor", hosts, "2", MARK="a"), start("wider", hosts, "3", MARK="c")
 
-    assert (driver["had"], driver["threads"]) == (["numpy"], [1])
+    assert (runner["had"], runner["threads"]) == (["numpy"], [1])
     assert (first["had"], first["threads"], first["mark"]) == (["numpy", "colorsys"], [2], "a")
     assert first["draw"] != second["draw"]
     assert its_actor["had"] == wider["had"] == start("too late", hosts, "2")["had"] == []
-    wait_until(lambda: not any(_runs(each["pid"]) for each in (driver, first, second)))
+    wait_until(lambda: not any(_runs(each["pid"]) for each in (runner, first, second)))
 
 
 def test_a_fork_that_ends_before_it_has_joined_its_node_is_started_again_in_the_usual_way(tmp_path):

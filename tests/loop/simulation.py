@@ -361,7 +361,7 @@ class World:
         if self._happens("lane_lost"):
             lane["stage"], fault = "dead", InfrastructureFault.of("Lane lost", "it died")
             visits = {work.position: VisitResult(faults=[fault]) for work in works}
-            return m.BlockEnded(command.lane, BlockResult(visits, driver_spent=True))
+            return m.BlockEnded(command.lane, BlockResult(visits, runner_spent=True))
         going_on = None
         if len(works) > 1 and self._happens("overdue"):
             *works, slow = works[: self.draw.randint(1, len(works))]

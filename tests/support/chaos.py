@@ -15,7 +15,7 @@ from tests.support.cluster import open_groups, ray_cluster
 from tests.support.waiting import wait_until
 from tests.support.workspace import Workspace, finish_command
 
-VICTIMS = ("host", "driver", "node", "dispatcher", "flow")
+VICTIMS = ("host", "runner", "node", "dispatcher", "flow")
 TRIALS = 6
 NODE = {"cpu": 1}
 
@@ -75,8 +75,8 @@ class Chaos:
     def _kill_host(self):
         return self._kill_actor("Host")
 
-    def _kill_driver(self):
-        return self._kill_actor("Driver")
+    def _kill_runner(self):
+        return self._kill_actor("Runner")
 
     def _kill_dispatcher(self):
         return self._kill_actor("Dispatcher")

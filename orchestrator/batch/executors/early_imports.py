@@ -13,9 +13,9 @@ from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.cluster.fork_server import Template, serving
 from sweepfleet.orchestrator.fleet.identity import libraries_of
 from sweepfleet.orchestrator.lanes.environment import (
-    DRIVER_ENVIRONMENT,
     FORK_SERVER,
     HOST_FORK_SERVER,
+    RUNNER_ENVIRONMENT,
     host_environment,
 )
 from sweepfleet.orchestrator.lanes.messages import LaneConfig
@@ -37,13 +37,13 @@ def importing_early(config: LaneConfig, spec: BatchSpec, shape: LaneShape) -> It
     # CUDA does not survive a fork, and torch may touch it as it is imported.
     libraries = [] if shape.total.gpu else _libraries(spec)
     templates = [
-        Template(ours, DRIVER_ENVIRONMENT),
+        Template(ours, RUNNER_ENVIRONMENT),
         Template(libraries, host_environment(shape), once_for=MARK),
     ]
     environment = ray_session.embedded_environment() | {"CUDA_VISIBLE_DEVICES": ""}
     environment["PYTHONPATH"] = python_path(config.code.import_paths)
-    with serving(templates, environment) as (drivers, hosts):
-        yield replace(config, runtime_env={"env_vars": {FORK_SERVER: drivers, HOST_FORK_SERVER: hosts}})
+    with serving(templates, environment) as (runners, hosts):
+        yield replace(config, runtime_env={"env_vars": {FORK_SERVER: runners, HOST_FORK_SERVER: hosts}})
 
 
 def _libraries(spec: BatchSpec) -> list[str]:

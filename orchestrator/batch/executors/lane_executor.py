@@ -19,7 +19,7 @@ from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit, VisitResult
 from sweepfleet.orchestrator.policy.training import Run
 
-# A smaller file is copied sooner than the driver can be asked to copy it.
+# A smaller file is copied sooner than the runner can be asked to copy it.
 _WORTH_PREFETCHING = 256 * 2**10
 
 
@@ -87,7 +87,7 @@ class LaneExecutor:
         return LocalDispatcher() if self._cluster.is_embedded else DispatcherClient()
 
     def _noting_soundness(self, ended: m.BlockEnded) -> m.Event:
-        if not ended.result.driver_spent:
+        if not ended.result.runner_spent:
             self._sound.add(ended.lane)
         return ended
 
@@ -120,7 +120,7 @@ class LaneExecutor:
         finally:
             lease.release()
         if visit := result.visits.get(work.position):
-            if result.driver_spent and visit.faults:
+            if result.runner_spent and visit.faults:
                 visit.scored = Attempt(self._spec.store, work.run.attempt).count_scored()
             for run, value in visit.tasks:
                 if run.task == "sweep" and isinstance(value, Conclusion):
@@ -153,5 +153,5 @@ class LaneExecutor:
         try:
             return lane.run(visits, command.can_grow, tell_trials, tell_cut)
         except LaneLostError as error:
-            fault = InfrastructureFault.of("Lane lost", "its driver or its node died", str(error))
-            return BlockResult({position: VisitResult(faults=[fault]) for position in left}, driver_spent=True)
+            fault = InfrastructureFault.of("Lane lost", "its runner or its node died", str(error))
+            return BlockResult({position: VisitResult(faults=[fault]) for position in left}, runner_spent=True)

@@ -42,7 +42,7 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
         node_cache=spec.settings.limits.node_cache,
         runtime_env=spec.settings.cluster.runtime_env,
         code=shipping.Code.of(project, spec.identity.sources, same_machine=same_machine),
-        for_driver=shipping.dump(tuning, project, "The space, the searcher, the scheduler or a callback"),
+        for_runner=shipping.dump(tuning, project, "The space, the searcher, the scheduler or a callback"),
         for_hosts=shipping.dump(functions, project, " or ".join(f"`{name}`" for name in functions)),
         prepare_timeout=prepare_limit(fleet),
         forced_by=batch if spec.request.force else None,

@@ -107,7 +107,7 @@ def block_ended(state: LoopState, lane: str, result: BlockResult) -> LoopState:
     state = state.with_lane(lane, {"spans": spans}, cached=result.cached or before.cached, block=())
     if before.stage == "releasing":
         return _forget_if_gone(state, lane)
-    return release(state, before) if result.driver_spent else state.with_lane(lane, stage="idle")
+    return release(state, before) if result.runner_spent else state.with_lane(lane, stage="idle")
 
 
 def tick(state: LoopState) -> LoopState:

@@ -1,4 +1,4 @@
-"""Every use of Tune's internals: in a driver, in a host, and in `try`. Here is what all three need to read a result."""
+"""Every use of Tune's internals: in a runner, in a host, and in `try`. Here is what all three need to read a result."""
 
 import importlib
 from typing import Any

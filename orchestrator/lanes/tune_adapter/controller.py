@@ -1,4 +1,4 @@
-"""In a driver: makes a real Tuner lease the lane's warm hosts where it would start actors.
+"""In a runner: makes a real Tuner lease the lane's warm hosts where it would start actors.
 
 Tune's controller keeps its own loop, searcher, scheduler, stop rules and callbacks. Only its actor manager is replaced.
 """

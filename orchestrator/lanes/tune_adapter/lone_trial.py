@@ -1,4 +1,4 @@
-"""In a driver: runs one trial as a Tuner would, where the Tuner would have nothing to decide and nobody to tell.
+"""In a runner: runs one trial as a Tuner would, where the Tuner would have nothing to decide and nobody to tell.
 
 Making and ending a Tuner takes as long as a small model takes to fit, and it adds milliseconds to every trial.
 """

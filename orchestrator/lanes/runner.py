@@ -1,4 +1,4 @@
-"""The driver: a zero-CPU actor on the lane's node that makes the visits of one block after another."""
+"""The runner: a zero-CPU actor on the lane's node that makes the visits of one block after another."""
 
 import fcntl
 import logging
@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_if_unused
+from sweepfleet.cache.node.node_cache import NodeCache, locked, node_folder, remove_if_unused
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.capacity import LaneShape
@@ -43,7 +43,7 @@ _ALLOWED_GROWTH = 1024 * 2**20
 _FULL_DISK_SECONDS = 30
 
 
-class Driver:
+class Runner:
     """`run` is called from one thread at a time. The other methods are called beside it."""
 
     def __init__(self, config: LaneConfig, shape: LaneShape, host_options: Sequence[dict[str, Any]]) -> None:
@@ -60,7 +60,7 @@ class Driver:
         config, warnings = self._config, controller.check()
         folder = node_folder(config.node_dir)
         self._cache = NodeCache(folder / "cache", config.node_cache)
-        # Scratch folders are locked while their drivers live, so the unlocked ones were left by a crash.
+        # Scratch folders are locked while their runners live, so the unlocked ones were left by a crash.
         for leftover in (folder / "scratch").glob("*"):
             remove_if_unused(leftover)
         if disk_has_no_room(folder) and not self._make_room():
@@ -80,7 +80,7 @@ class Driver:
             self._slots.append(HostSlot(spawn, config.for_hosts, self._shape.trial.memory, watchdog))
         code.install()
         try:
-            self._tuning = SimpleNamespace(**code.load(config.for_driver))
+            self._tuning = SimpleNamespace(**code.load(config.for_runner))
         except Exception as error:
             raise UnloadableError.of(failure_of(error)) from None
         logging.getLogger("ray.tune").setLevel(logging.CRITICAL)

@@ -9,8 +9,8 @@ from threading import Event
 from typing import BinaryIO, NamedTuple
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache import mapped
-from sweepfleet.cache.node_cache import NodeCache
+from sweepfleet.cache.node import mapped
+from sweepfleet.cache.node.node_cache import NodeCache
 from sweepfleet.cache.store import Blob, BlobWriter, DamagedRecordError, MissingFileError, Store
 from sweepfleet.cache.store.leases import Lease
 
@@ -55,7 +55,7 @@ def write(store: Store, key: str, value: object, saved: bytes | None = None) -> 
 
 
 @contextmanager
-def pinned(
+def held(
     store: Store,
     cache: NodeCache,
     key: str,
@@ -70,8 +70,8 @@ def pinned(
     with ExitStack() as stack:
 
         def copy(value: Blob, saved: Blob | None) -> tuple[Path, Path | None]:
-            local = stack.enter_context(cache.pinned(store, value, SUFFIX))
-            return local, stack.enter_context(cache.pinned(store, saved, SUFFIX)) if saved else None
+            local = stack.enter_context(cache.held(store, value, SUFFIX))
+            return local, stack.enter_context(cache.held(store, saved, SUFFIX)) if saved else None
 
         def fetch() -> tuple[Path, Path | None] | None:
             try:

@@ -76,15 +76,15 @@ class NodeCache:
     limit: int | None = None
 
     @contextmanager
-    def pinned(self, store: Store, blob: Blob, suffix: str) -> Iterator[Path]:
+    def held(self, store: Store, blob: Blob, suffix: str) -> Iterator[Path]:
         """Give a checked local copy of a blob, which is not evicted before the block ends."""
         entry = self.root / blob.checksum
         copy = entry / f"blob{suffix}"
-        with ExitStack() as pin:
+        with ExitStack() as stack:
             with local_disk(entry):
                 self.root.mkdir(parents=True, exist_ok=True)
-                pin.callback(self.make_room, 0)
-                pin.enter_context(locked(entry, fcntl.LOCK_SH))
+                stack.callback(self.make_room, 0)
+                stack.enter_context(locked(entry, fcntl.LOCK_SH))
                 os.utime(entry)
                 with _writing(entry):
                     for file in entry.glob(f"*{_CHECKSUM}"):
@@ -95,7 +95,7 @@ class NodeCache:
             yield copy
 
     def derived(self, copy: Path, suffix: str, size: int, write: Callable[[Path], None]) -> Path:
-        """Give another form of a pinned copy. It is written once, and evicted with the copy."""
+        """Give another form of a copy that is held. It is written once, and evicted with the copy."""
         file = copy.with_suffix(suffix)
         checksum = file.with_name(file.name + _CHECKSUM)
         with local_disk(file), _writing(copy.parent):
