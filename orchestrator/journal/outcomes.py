@@ -26,7 +26,7 @@ class SupersededError(Exception):
 
 
 class ServingChangedError(Exception):
-    """What serves has changed since a model was judged against it, so the verdict is void."""
+    """The winner or the serving model has changed since the batch read them, so it must decide again."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,8 @@ class News:
     skipped: Skipped | None = None
     as_of: float | None = None
     verdict: Verdict | None = None
+    replaces: str | None = None
+    """The id of the winner that the batch found there."""
     date: BatchDate | None = None
     began: float = 0
     """When the batch began."""
@@ -71,6 +73,9 @@ def after_news(last: SubsetOutcome | None, news: News, now: float) -> SubsetOutc
     fields |= {"as_of": news.as_of} if news.as_of else {}
     fields |= {"run_date": news.date.day} if news.date and winner else {}
     if winner and is_new:
+        if earlier and news.replaces not in (None, earlier.id):
+            # Another batch may have trained these very rows, and its model may have been rolled back since.
+            raise ServingChangedError
         previous = earlier.score if earlier and earlier.metric == winner.metric else None
         nights = nights_after(last.nights if last else (), earlier, winner)
         fields |= {"winner": winner, "previous_score": previous, "nights": nights, "backtest": None}

@@ -1,11 +1,14 @@
 """Tonight's rows decide what a batch does, whatever an earlier batch left unfinished."""
 
+import threading
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 import sweepfleet as sf
+from sweepfleet.orchestrator.batch.executors.publisher import Publisher
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.launch import launched
@@ -26,6 +29,19 @@ def stuck_in_its_second_trial(shop, trials, day):
         wait_until(lambda: len(trials) == begun + 2)
         yield slow
         Path("go").touch()
+
+
+@contextmanager
+def held_back_from_publishing(batch):
+    release, real = threading.Event(), Publisher.publish
+
+    def publish(publisher, commands):
+        if publisher._batch.id == batch.state().id:
+            release.wait(60)
+        return real(publisher, commands)
+
+    with mock.patch.object(Publisher, "publish", publish):
+        yield release
 
 
 @pytest.fixture
@@ -100,6 +116,28 @@ def test_a_slow_night_that_ends_after_the_next_one_predicts_with_its_own_model_w
 
     assert shop.units() == {2: 9999, 3: 10}
     assert sf.results("demand").best({"region": "emea"}).id == later["model"]
+
+
+def test_a_second_batch_on_the_same_rows_does_not_undo_the_rollback_of_the_first_one_s_refit(make_shop, trials):
+    shop = make_shop(retune="never")
+    shop.edit(in_train='while Path("waits").exists() and not Path("go").exists(): time.sleep(0.01)')
+    shop.sell(10, 1)
+    [good] = shop.run(2)["subsets"]
+    shop.sell(20, 2)
+    request = Request(params={"run_date": january(3)}, predict_to="forecasts")
+    Path("waits").touch()
+
+    with launched(load_project("fleet.py"), request) as first:
+        wait_until(lambda: len(trials) == 3)
+        with launched(load_project("fleet.py"), request) as second, held_back_from_publishing(second) as release:
+            wait_until(lambda: len(trials) == 4)
+            Path("go").touch()
+            assert first.wait(60)
+            sf.rollback("demand", subset={"region": "emea"})
+            release.set()
+            assert second.wait(60)
+
+    assert (sf.results("demand").best({"region": "emea"}).id, shop.units()[3]) == (good["model"], 10)
 
 
 def test_a_subset_that_hangs_holds_up_no_other_forecast(make_shop, trials):

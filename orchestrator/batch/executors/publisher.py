@@ -82,6 +82,7 @@ class Publisher:
             skipped=Skipped(reason=finish.reason, parts=dict(stored.parts)) if stored and finish.reason else None,
             as_of=stored.rows.as_of if stored else None,
             verdict=finish.verdict,
+            replaces=stored.winner.id if stored and stored.winner else None,
             date=self._spec.date,
             began=self._batch.started,
             no_promote=request.no_promote,
