@@ -9,7 +9,7 @@ import pyarrow as pa
 from ray import tune
 
 import sweepfleet as sf
-from sweepfleet.cache.node.model import Model
+from sweepfleet.cache.model import Model
 
 FEATURES = [f"x{number}" for number in range(8)]
 HELD_OUT = 56  # days

@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 import sweepfleet as sf
-from sweepfleet.cache.node.model import Model
+from sweepfleet.cache.model import Model
 from sweepfleet.cli import app
 from sweepfleet.flows.deployed import run_fleet
 from sweepfleet.flows.deployment import ENTRYPOINT

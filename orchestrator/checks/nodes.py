@@ -13,7 +13,7 @@ from ray.util.placement_group import placement_group, placement_group_table
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
-from sweepfleet.cache.node.node_cache import node_folder
+from sweepfleet.cache.node_cache import node_folder
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, lane_for
 from sweepfleet.orchestrator.capacity.ray_internals import NodeReport, node_reports

@@ -10,7 +10,7 @@ from typing import Protocol
 import xxhash
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.node.model import SAVED_FILE
+from sweepfleet.cache.model import SAVED_FILE
 from sweepfleet.cache.store import Blob, Store, StoreError
 from sweepfleet.orchestrator.journal.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
 

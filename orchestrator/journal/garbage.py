@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 from typing import Literal
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.node import prepared
+from sweepfleet.cache import prepared
 from sweepfleet.cache.rows.index import SNAPSHOTS, unused_snapshots
 from sweepfleet.cache.store import DamagedRecordError, Store, is_url
 from sweepfleet.cache.store.backends import UNFINISHED_PREFIX, FileInfo

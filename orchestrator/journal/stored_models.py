@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sweepfleet.cache.node.model import SAVED_FILE, Model
+from sweepfleet.cache.model import SAVED_FILE, Model
 from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.journal.attempts import Files, download_checkpoint
 from sweepfleet.orchestrator.journal.models import WinnerRecord

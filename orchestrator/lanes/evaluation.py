@@ -9,8 +9,8 @@ import numpy as np
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.numbers import as_score
-from sweepfleet.cache.node.data import Data, Staged
-from sweepfleet.cache.node.model import Model
+from sweepfleet.cache.data import Data, Staged
+from sweepfleet.cache.model import Model
 from sweepfleet.orchestrator.journal.models import Failure, Verdict, WinnerRecord, badness
 from sweepfleet.orchestrator.journal.outcomes import verdict_on
 from sweepfleet.orchestrator.lanes.faults import FailureError, InfrastructureFault

@@ -4,8 +4,8 @@ from functools import partial
 
 import pyarrow as pa
 
-from sweepfleet.cache.node.data import Data, Staged
-from sweepfleet.cache.node.model import Model
+from sweepfleet.cache.data import Data, Staged
+from sweepfleet.cache.model import Model
 from sweepfleet.orchestrator.journal.models import WinnerRecord
 from sweepfleet.orchestrator.lanes.forecast_table import as_table
 from sweepfleet.orchestrator.lanes.host import UserCode

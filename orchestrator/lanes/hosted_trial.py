@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sweepfleet.cache.node.data import Data
+from sweepfleet.cache.data import Data
 from sweepfleet.orchestrator.fleet.definition import with_data
 from sweepfleet.orchestrator.journal.models import TrialProgress, improves
 from sweepfleet.orchestrator.lanes.faults import disk_has_no_room

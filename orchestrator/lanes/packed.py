@@ -8,7 +8,7 @@ import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from sweepfleet.cache.node.model import SAVED_FILE
+from sweepfleet.cache.model import SAVED_FILE
 from sweepfleet.cache.store import Blob, Store, local_disk
 from sweepfleet.cache.store.packs import MAX_PACK_BYTES, MAX_PART_BYTES, Packer
 from sweepfleet.orchestrator.journal.attempts import Attempt, AttemptWriter, checkpoint_of

@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from sweepfleet.cache.node.node_cache import NodeCache, locked, node_folder, remove_if_unused
+from sweepfleet.cache.node_cache import NodeCache, locked, node_folder, remove_if_unused
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.capacity import LaneShape

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.values import Value
-from sweepfleet.cache.node import mapped, prepared
-from sweepfleet.cache.node.data import WORTH_MAPPING, Data, Saving, Staged
-from sweepfleet.cache.node.node_cache import NodeCache
+from sweepfleet.cache import mapped, prepared
+from sweepfleet.cache.data import WORTH_MAPPING, Data, Saving, Staged
+from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset

@@ -17,7 +17,7 @@ from ray import tune
 from ray.tune.search import Searcher
 
 from sweepfleet.base.values import to_json
-from sweepfleet.cache.node.data import Data, Staged, TrainPlacement
+from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.orchestrator.capacity import train_placement
 from sweepfleet.orchestrator.journal.models import Conclusion, Opening, StoredProposal, TrialProgress
 from sweepfleet.orchestrator.lanes.callbacks import Sweep, guarded_callbacks

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sweepfleet.cache.node.model import Model
-from sweepfleet.cache.node.node_cache import NodeCache
+from sweepfleet.cache.model import Model
+from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import MissingFileError
 from sweepfleet.orchestrator.capacity import LaneShape
 from sweepfleet.orchestrator.journal.attempts import Attempt

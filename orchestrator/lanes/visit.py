@@ -10,7 +10,7 @@ from typing import TypeVar
 from ray.exceptions import RayError
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache.node.data import Data
+from sweepfleet.cache.data import Data
 from sweepfleet.cache.store import DamagedRecordError, DiskFullError, MissingFileError, StoreError
 from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.fleet_records import damage

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
-from sweepfleet.cache.node.data import Data, Staged
-from sweepfleet.cache.node.model import Model
-from sweepfleet.cache.node.node_cache import NodeCache, node_folder
+from sweepfleet.cache.data import Data, Staged
+from sweepfleet.cache.model import Model
+from sweepfleet.cache.node_cache import NodeCache, node_folder
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
 from sweepfleet.orchestrator.batch.spec import BatchSpec

@@ -13,7 +13,7 @@ import ray
 from ray import tune
 from ray.util.queue import Queue
 
-from sweepfleet.cache.node.data import Data, TrainPlacement
+from sweepfleet.cache.data import Data, TrainPlacement
 from sweepfleet.orchestrator.capacity import Amount, LaneShape, train_placement
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.fleet.definition import Fleet, with_data

@@ -6,7 +6,7 @@ import typing as _typing
 if _typing.TYPE_CHECKING:
     from sweepfleet.api import backtest, predict, promote, rollback, run
     from sweepfleet.base.errors import Skip, SweepfleetError
-    from sweepfleet.cache.node.data import Data
+    from sweepfleet.cache.data import Data
     from sweepfleet.orchestrator.fleet.actuals import Actuals
     from sweepfleet.orchestrator.fleet.checks import Checks
     from sweepfleet.orchestrator.fleet.definition import Fleet

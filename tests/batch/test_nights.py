@@ -28,7 +28,7 @@ def train(config, data):
     report(0, saved="past the stop rule")
 """
 SETTINGS = {"prepare": "prepare", "trials": 3, "retune": '"never"', "retune_if_worse": 1, "final_fit": True}
-SETTINGS |= {"params": {"horizon": 7}, "warm_start": False, "stop": {"bias": 7}}
+SETTINGS |= {"params": {"horizon": 7}, "warm_start": False, "stop": {"bias": 7}, "checks": "sf.Checks(coverage=None)"}
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 import ray
 import torch
 
-from sweepfleet.cache.node.data import Data, TrainPlacement
+from sweepfleet.cache.data import Data, TrainPlacement
 from sweepfleet.starter import starter_files
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -73,6 +73,7 @@ def workspace(make_workspace):
         stop={"los": 0},
         callbacks="lambda: [Tracker()]",
         warm_start=False,
+        checks="sf.Checks(coverage=None)",
     )
     workspace.state = workspace.run()
     workspace.subsets = by_region(workspace.state)

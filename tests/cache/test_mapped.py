@@ -4,7 +4,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from sweepfleet.cache.node import mapped
+from sweepfleet.cache import mapped
 
 GRID = np.arange(24.0).reshape(4, 6)
 

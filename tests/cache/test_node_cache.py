@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.cache.node import mapped, node_cache, prepared
-from sweepfleet.cache.node.data import Data, Staged
-from sweepfleet.cache.node.node_cache import NodeCache
+from sweepfleet.cache import mapped, node_cache, prepared
+from sweepfleet.cache.data import Data, Staged
+from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import DiskFullError, Store
 from tests.cache.test_store import write
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import cloudpickle
 from scipy.special import expit
 import sweepfleet as sf
-from sweepfleet.cache.node import mapped
+from sweepfleet.cache import mapped
 
 HERE, LOCK, FACTOR = Path(__file__).parent, threading.Lock(), 2
 print("the file runs", file=sys.stderr)

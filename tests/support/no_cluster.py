@@ -18,8 +18,8 @@ from ray import tune
 
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.values import to_json
-from sweepfleet.cache.node.data import Data
-from sweepfleet.cache.node.node_cache import NodeCache
+from sweepfleet.cache.data import Data
+from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch import batch
 from sweepfleet.orchestrator.batch.executors import lane_executor

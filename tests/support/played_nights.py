@@ -12,7 +12,7 @@ from pathlib import Path
 from sweepfleet.base.overrides import attributes_set
 from sweepfleet.base.processes import Process
 from sweepfleet.base.values import key_of
-from sweepfleet.cache.node import prepared
+from sweepfleet.cache import prepared
 from sweepfleet.cache.rows.index import Pull, Snapshot
 from sweepfleet.cache.store.backends import Folder
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader

@@ -9,8 +9,8 @@ from threading import Event
 from typing import BinaryIO, NamedTuple
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.node import mapped
-from sweepfleet.cache.node.node_cache import NodeCache
+from sweepfleet.cache import mapped
+from sweepfleet.cache.node_cache import NodeCache
 from sweepfleet.cache.store import Blob, BlobWriter, DamagedRecordError, MissingFileError, Store
 from sweepfleet.cache.store.leases import Lease
 

@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 from sweepfleet.base.errors import SweepfleetError, did_you_mean
 from sweepfleet.base.units import format_size
 from sweepfleet.base.values import Value
-from sweepfleet.cache.node import mapped
-from sweepfleet.cache.node.model import Model
-from sweepfleet.cache.node.node_cache import NodeCache
+from sweepfleet.cache import mapped
+from sweepfleet.cache.model import Model
+from sweepfleet.cache.node_cache import NodeCache
 
 if TYPE_CHECKING:
     from ray.train import RunConfig, ScalingConfig
