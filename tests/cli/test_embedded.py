@@ -63,7 +63,7 @@ def test_a_batch_on_one_cpu_stays_on_loopback_and_prints_one_document(workspace,
 
     printed = finish_command(start([*trace, *ONE_CPU, COMMAND, "run", "fleet.py", "--json"], environment), status=1)
 
-    assert printed.json.keys() == {"fleet", "batch", "to", "error", "warnings", "subsets"}
+    assert printed.json.keys() == {"fleet", "batch", "to", "error", "warnings", "objections", "accuracy", "subsets"}
     amer, emea = printed.json["subsets"]
     assert (amer["status"], amer["error"]) == ("failed", "AssertionError: no [bold]model[/bold] for amer")
     assert "a trial's own output" in Path(amer["log"]).read_text()

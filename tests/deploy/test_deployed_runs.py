@@ -58,7 +58,7 @@ def test_schedule_trains_beside_a_backfill_and_outlives_the_server(tmp_path, ser
     wait_until(lambda: len(workspace.trials("emea", "nightly")) == 2)
     server.start()
     assert server.ended(first)["state_name"] == "Completed"
-    outcome = FleetRecords(workspace.store, "nightly").outcome(Subset({"region": "emea"}).id)
+    outcome = FleetRecords(workspace.store, "nightly").latest(Subset({"region": "emea"}).id)
     assert str(outcome.winner.run_date) == first["expected_start_time"][:10]
     states = server.task_states(first, 2)
     assert {name: state["name"] for name, state in states.items()} == {
@@ -135,7 +135,7 @@ def test_served_deployment_runs_without_a_pool(tmp_path, server, worker, command
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
 
-    assert server.task_states(run, 1)["region=nowhere"]["name"] == "Empty"
+    assert "is not listed by the fleet" in server.task_states(run, 1)["region=nowhere"]["message"]
     left = server.deployment("served")
     assert (left["paused"], left["global_concurrency_limit"]["limit"]) == (True, 3)
     assert left["concurrency_options"]["collision_strategy"] == "CANCEL_NEW"

@@ -32,7 +32,7 @@ def test_a_schedule_trains_promotes_and_predicts_and_a_remote_predict_names_the_
     day = run["expected_start_time"][:10]
     assert (row["region"], str(row["run_date"]), row["units"], row["model_id"]) == ("emea", day, 2, model)
 
-    flags = ["--subset=region=emea", "--subset=region=apac", f"--param=run_date={day}", "--json"]
+    flags = ["--subset=region=emea", "--subset=region=apac", f"--param=run_date={day}", "--accept", "--json"]
     printed = command(workspace, "predict", "fleet.py", "--to", TARGET, *flags, status=1).json
     assert [(each["status"], each["rows"], each["model"]) for each in printed["subsets"]] == [
         ("done", 1, model),

@@ -25,7 +25,7 @@ def predict(model, data):
     )
     return frame.assign(low=1) if data.params["run_date"].day == 3 else frame
 
-fleet = dataclasses.replace(fleet, predict=predict)
+fleet = dataclasses.replace(fleet, predict=predict, checks=sf.Checks(forecast=None))
 """
 
 

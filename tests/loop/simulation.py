@@ -209,7 +209,11 @@ class World:
             assert reason is None
             # The dispatcher hears of one more small subset only at the next tick, and a lane may wait for more.
             is_small = any(each.position == position and each.seconds is not None for each in self.state.waiting)
-            assert doing[m.ClaimLanes] or self.state.waiting_for or is_small or self.state.lanes_that_are("idle")
+            # Nor is it asked before then when a lane goes straight on to its next block, and none is free.
+            busy = self.state.lanes_that_are("busy")
+            went_on = len(busy) == len(self.state.lanes) and any(self.now - each.since <= TICK_SECONDS for each in busy)
+            can_wait = is_small or went_on or self.state.lanes_that_are("idle")
+            assert doing[m.ClaimLanes] or self.state.waiting_for or can_wait
 
     def _check_end(self):
         assert not self.lanes

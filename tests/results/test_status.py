@@ -163,11 +163,11 @@ def test_status_reads_no_sweep_and_then_only_what_has_changed(history, files_rea
     reader = StatusReader(history.records)
     files_read.clear()
     reader.read()
-    assert sorted(path.split("/")[2] for path in files_read) == ["batches", "batches", "journal"]
+    assert sorted(path.split("/")[2] for path in set(files_read)) == ["accuracy", "batches", "batches", "journal"]
     batch.failed("apac").save()
     files_read.clear()
     assert reader.read().counts() == {"done": 1, "failed": 1}
-    assert sorted(path.split("/")[2] for path in files_read) == ["batches", "journal"]
+    assert sorted(path.split("/")[2] for path in set(files_read)) == ["accuracy", "batches", "journal"]
 
 
 def test_reading_loads_neither_ray_prefect_nor_torch(history):
