@@ -20,6 +20,7 @@ NAMES = (
     "target",
     "scan",
     "night",
+    "many",
     "nights",
     "year",
     "bad_loads",
