@@ -46,6 +46,14 @@ def store(request, tmp_path):
 
 
 @pytest.fixture
+def trials():
+    from tests.support.no_cluster import no_cluster
+
+    with no_cluster() as trials:
+        yield trials
+
+
+@pytest.fixture
 def command(capfd):
     """The command line in this process, for commands that start no cluster."""
     from sweepfleet.cli import main

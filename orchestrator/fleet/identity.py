@@ -39,9 +39,6 @@ class Identity:
     def parts_for(self, snapshot: str) -> dict[str, str]:
         return {"rows": snapshot, **self.parts}
 
-    def sweep_key(self, snapshot: str) -> str:
-        return key_of(self.parts_for(snapshot))
-
     def prepared_key(self, subset: str, snapshot: str) -> str:
         # `prepare` can read data.subset, so two subsets with the same rows may not share its value.
         return key_of(subset, snapshot, self.parts["prepare"], *self._files_of("prepare"))

@@ -3,7 +3,6 @@ import uuid
 import pytest
 
 from tests.accuracy.planner import Planner
-from tests.support.no_cluster import no_cluster
 from tests.support.warehouse import warehouse
 
 
@@ -11,12 +10,6 @@ from tests.support.warehouse import warehouse
 def server(tmp_path_factory):
     with warehouse(tmp_path_factory.mktemp("warehouse")) as started:
         yield started
-
-
-@pytest.fixture
-def trials():
-    with no_cluster() as trials:
-        yield trials
 
 
 @pytest.fixture

@@ -1,13 +1,6 @@
 import pytest
 
 from tests.nights.shop import Shop
-from tests.support.no_cluster import no_cluster
-
-
-@pytest.fixture
-def trials():
-    with no_cluster() as trials:
-        yield trials
 
 
 @pytest.fixture
