@@ -31,7 +31,7 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.models import Night, RefitBasis, WinnerRecord
 from sweepfleet.orchestrator.journal.nights import NIGHTS_KEPT
-from sweepfleet.orchestrator.journal.outcomes import News, after_news, unasked
+from sweepfleet.orchestrator.journal.outcomes import SubsetUpdate, after_update, unasked
 from tests.support.warehouse import Warehouse, column, warehouse
 
 DAYS, HORIZON = 730, 28
@@ -106,8 +106,8 @@ def seed_store(folder: Path, subsets: int) -> None:
             params={"run_date": days[-1].isoformat()},
             basis=RefitBasis(point=config, attempt=attempt, swept_on=days[0], **sweep),
         )
-        news = News(subset, "done", winner.batch, winner, verdict=unasked(None, winner))
-        outcome = after_news(None, news, winner.time).model_copy(update={"nights": nights})
+        update = SubsetUpdate(subset, "done", winner.batch, winner, verdict=unasked(None, winner))
+        outcome = after_update(None, update, winner.time).model_copy(update={"nights": nights})
         seeded.append((subset.id, lambda _, outcome=outcome: outcome))
     spec.records.update_all(seeded)
 

@@ -12,7 +12,7 @@ from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import Blob
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.fleet.definition import Fleet
-from sweepfleet.orchestrator.journal.models import Conclusion, SubsetOutcome, Trial, WinnerRecord
+from sweepfleet.orchestrator.journal.models import AttemptResult, SubsetOutcome, Trial, WinnerRecord
 from sweepfleet.orchestrator.journal.nights import BatchDate, nights_after, sweeps_when_worse
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
@@ -69,7 +69,7 @@ class _Batches:
             assert not isinstance(decision, Run | Compare)
             assert decision.winner is not None
             self._publish(at, stored[at], decision.winner)
-            ran = [each.conclusion for each in (stored[at].sweep, stored[at].refit) if each and each.conclusion]
+            ran = [each.result for each in (stored[at].sweep, stored[at].refit) if each and each.result]
             results[at] = decision.winner, sum(len(each.trials) for each in ran)
         return results
 
@@ -104,7 +104,7 @@ class _Batches:
             else:
                 assert stored.basis is not None
                 trials = [self._trial(at, night, 0, stored.basis.point)]
-            ending = Conclusion(
+            ending = AttemptResult(
                 trials=trials, ending="trials", patience=None, batch="", time=0, run_date=policy.date.day
             )
             stored = Training(stored).after(run, ending).stored

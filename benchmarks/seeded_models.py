@@ -12,7 +12,7 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.journal.models import WinnerRecord
-from sweepfleet.orchestrator.journal.outcomes import News, unasked
+from sweepfleet.orchestrator.journal.outcomes import SubsetUpdate, unasked
 
 
 def seed_models(file: Path, checkpoints: Sequence[Path]) -> list[tuple[str, Path]]:
@@ -45,6 +45,6 @@ def seed_models(file: Path, checkpoints: Sequence[Path]) -> list[tuple[str, Path
             # No model forecasts for a date before its own.
             run_date=date(2026, 1, 1),
         )
-        records.publish(News(subset, "done", winner.batch, winner, verdict=unasked(None, winner)))
+        records.publish(SubsetUpdate(subset, "done", winner.batch, winner, verdict=unasked(None, winner)))
         models.append((winner.id, Path(store.locate(checkpoint.folder))))
     return models

@@ -1,4 +1,4 @@
-"""One attempt at a sweep, as files in the store: its opening, its trials as they end, and its conclusions."""
+"""One attempt at a sweep, as files in the store: how it started, its trials as they end, and its results."""
 
 import os
 import uuid
@@ -12,7 +12,7 @@ import xxhash
 from sweepfleet.base.record import Record
 from sweepfleet.cache.model import SAVED_FILE
 from sweepfleet.cache.store import Blob, Store, StoreError
-from sweepfleet.orchestrator.journal.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
+from sweepfleet.orchestrator.journal.models import AttemptResult, AttemptStart, Checkpoint, Trial, TrialProgress
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,12 @@ class Attempt:
     store: Store
     folder: str
 
-    def opening(self) -> Opening | None:
-        return self.store.read(f"{self.folder}/opening.json", Opening)
+    def start(self) -> AttemptStart | None:
+        return self.store.read(f"{self.folder}/opening.json", AttemptStart)
 
-    def open(self, opening: Opening) -> Opening:
-        """Commit an opening, or give the one that was committed first."""
-        return opening if self.store.create(f"{self.folder}/opening.json", opening) else self.opening() or opening
+    def open(self, start: AttemptStart) -> AttemptStart:
+        """Record how the attempt starts, or give what was recorded first."""
+        return start if self.store.create(f"{self.folder}/opening.json", start) else self.start() or start
 
     def writer(self) -> "AttemptWriter":
         return AttemptWriter(self)
@@ -42,23 +42,23 @@ class Attempt:
     def progress(self) -> list[TrialProgress]:
         return sorted(self.store.read_folder(f"{self.folder}/progress", TrialProgress), key=lambda trial: trial.number)
 
-    def conclusion(self) -> Conclusion | None:
+    def result(self) -> AttemptResult | None:
         """Give the latest."""
         trials = max(self.store.numbers(f"{self.folder}/conclusions"), default=None)
-        return None if trials is None else self.store.read(self.conclusion_path(trials), Conclusion)
+        return None if trials is None else self.store.read(self.result_path(trials), AttemptResult)
 
-    def conclusions(self) -> list[Conclusion]:
-        return self.store.read_folder(f"{self.folder}/conclusions", Conclusion)
+    def results(self) -> list[AttemptResult]:
+        return self.store.read_folder(f"{self.folder}/conclusions", AttemptResult)
 
-    def conclusion_path(self, trials: int) -> str:
+    def result_path(self, trials: int) -> str:
         return f"{self.folder}/conclusions/{trials}.json"
 
-    def conclude(self, conclusion: Conclusion) -> Conclusion:
-        path = self.conclusion_path(len(conclusion.trials))
-        if self.store.create(path, conclusion) or not (earlier := self.store.read(path, Conclusion)):
-            return conclusion
+    def finish(self, result: AttemptResult) -> AttemptResult:
+        path = self.result_path(len(result.trials))
+        if self.store.create(path, result) or not (earlier := self.store.read(path, AttemptResult)):
+            return result
         # A top-up that found nothing more to run must say why, or every later batch would try it again.
-        amended = earlier.model_copy(update={"ending": conclusion.ending, "patience": conclusion.patience})
+        amended = earlier.model_copy(update={"ending": result.ending, "patience": result.patience})
         self.store.replace(path, amended)
         return amended
 
@@ -92,25 +92,25 @@ def checkpoint_of(local: Path, folder: str, upload: Callable[[Path, str], Blob])
     )
 
 
-class _Turn(Record, frozen=True):
+class _Generation(Record, frozen=True):
     writer: str
 
 
 class AttemptWriter:
-    """One turn at writing an attempt's trials. A later turn displaces it, as when a stalled batch loses its lease.
+    """Writes an attempt's trials. A writer of a later generation displaces it, as when a stalled batch loses its lease.
 
-    Take the turn before reading the attempt, and discard a checkpoint only after the record that frees it is written.
+    Make the writer before reading the attempt, and discard a checkpoint only after the record that frees it is written.
     If the writer is not displaced by then, every successor will read that record, however long the deletion stalls.
     """
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt, self._store = attempt, attempt.store
-        self._turn, mark = 1, _Turn(writer=uuid.uuid4().hex)
-        while not self._store.create(self._path("turns", self._turn), mark, durable=False):
-            self._turn += 1
+        self._generation, mark = 1, _Generation(writer=uuid.uuid4().hex)
+        while not self._store.create(self._path("turns", self._generation), mark, durable=False):
+            self._generation += 1
 
     def is_displaced(self) -> bool:
-        return self._store.exists(self._path("turns", self._turn + 1))
+        return self._store.exists(self._path("turns", self._generation + 1))
 
     def record(self, trial: Trial) -> bool:
         """False means that someone else has taken the sweep over."""

@@ -17,14 +17,14 @@ from sweepfleet.orchestrator.journal.batches import SILENCE_SECONDS, BatchState
 from sweepfleet.orchestrator.journal.entry_tables import Entry
 from sweepfleet.orchestrator.journal.migration import MigratingJournal
 from sweepfleet.orchestrator.journal.models import (
+    AttemptResult,
     Checkpoint,
-    Conclusion,
     Failure,
     FleetSummary,
     SubsetOutcome,
     WinnerRecord,
 )
-from sweepfleet.orchestrator.journal.outcomes import News, ServingChangedError, SupersededError, after_news
+from sweepfleet.orchestrator.journal.outcomes import ServingChangedError, SubsetUpdate, SupersededError, after_update
 from sweepfleet.orchestrator.journal.saved_batches import SavedBatch, write_batch
 
 T = TypeVar("T")
@@ -138,10 +138,10 @@ class FleetRecords:
                 unanswered.remove(entry.subset)
         return found
 
-    def conclusions(self, winners: list[WinnerRecord]) -> dict[str, Conclusion]:
+    def results(self, winners: list[WinnerRecord]) -> dict[str, AttemptResult]:
         """The trials behind each winner, by its attempt, unless they are gone or damaged."""
-        paths = {Attempt(self.store, each.attempt).conclusion_path(each.trials): each.attempt for each in winners}
-        return {paths[path]: found for path, found in self.store.read_all(list(paths), Conclusion, []).items()}
+        paths = {Attempt(self.store, each.attempt).result_path(each.trials): each.attempt for each in winners}
+        return {paths[path]: found for path, found in self.store.read_all(list(paths), AttemptResult, []).items()}
 
     def is_removed(self, checkpoint: Checkpoint) -> bool:
         """Say whether any of its files is gone, or is being deleted by `gc`."""
@@ -149,16 +149,16 @@ class FleetRecords:
 
     # Writing
 
-    def publish(self, news: News) -> SubsetOutcome:
-        return raised(*self.publish_all([news]))
+    def publish(self, update: SubsetUpdate) -> SubsetOutcome:
+        return raised(*self.publish_all([update]))
 
-    def publish_all(self, news: Sequence[News]) -> list[SubsetOutcome | Exception]:
+    def publish_all(self, updates: Sequence[SubsetUpdate]) -> list[SubsetOutcome | Exception]:
         """Add what is new to the subsets' histories, in one commit. The answers are those of `update_all`."""
 
-        def next_outcome(each: News) -> NextOutcome:
-            return lambda last: after_news(last, each, time.time())
+        def next_outcome(each: SubsetUpdate) -> NextOutcome:
+            return lambda last: after_update(last, each, time.time())
 
-        return self.update_all([(each.subset.id, next_outcome(each)) for each in news])
+        return self.update_all([(each.subset.id, next_outcome(each)) for each in updates])
 
     def update(self, subset: str, next_outcome: NextOutcome) -> SubsetOutcome:
         return raised(*self.update_all([(subset, next_outcome)]))

@@ -255,11 +255,11 @@ class _GarbageScan:
 
 
 def _needed_checkpoints(attempt: Attempt) -> set[str]:
-    """Each conclusion's winner, the leader of the trials so far, and what unfinished trials go on from."""
-    progress, opening, trials = attempt.progress(), attempt.opening(), attempt.trials()
-    if opening is None:
+    """Each result's winner, the leader of the trials so far, and what unfinished trials go on from."""
+    progress, start, trials = attempt.progress(), attempt.start(), attempt.trials()
+    if start is None:
         raise lost(attempt.store, f"{attempt.folder}/opening.json")
-    leaders = [best_trial(each, opening.mode) for each in (trials, *(each.trials for each in attempt.conclusions()))]
+    leaders = [best_trial(each, start.mode) for each in (trials, *(each.trials for each in attempt.results()))]
     unfinished = [each for each in progress if each.number not in {trial.number for trial in trials}]
     checkpoints = [
         *(checkpoint for leader in leaders if leader for checkpoint in (leader.checkpoint, leader.saved)),

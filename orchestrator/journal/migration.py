@@ -23,7 +23,7 @@ from sweepfleet.orchestrator.journal.batches import SILENCE_SECONDS, BatchState
 from sweepfleet.orchestrator.journal.entry_tables import Entry, HistoryTable
 from sweepfleet.orchestrator.journal.journal import ROWS_IN_A_TABLE, Journal
 from sweepfleet.orchestrator.journal.models import (
-    Conclusion,
+    AttemptResult,
     FleetSummary,
     Mode,
     RefitBasis,
@@ -198,8 +198,8 @@ def _upgraded(store: Store, history: Sequence[SubsetOutcome]) -> list[SubsetOutc
 
     @cache
     def facts_of(attempt: str, trials: int, mode: Mode) -> dict[str, Any]:
-        path = Attempt(store, attempt).conclusion_path(trials)
-        sweep = store.read_all([path], Conclusion, []).get(path)
+        path = Attempt(store, attempt).result_path(trials)
+        sweep = store.read_all([path], AttemptResult, []).get(path)
         if sweep is None or (best := best_trial(sweep.trials, mode)) is None:
             return {}
         error, failed = commonest_error(sweep.trials), sum(trial.error is not None for trial in sweep.trials)

@@ -112,7 +112,7 @@ class TrialProgress(StoredProposal, frozen=True):
     metrics: dict[str, int | float] = Field(default_factory=dict)
 
 
-class Opening(Record, frozen=True):
+class AttemptStart(Record, frozen=True):
     """What an attempt began with."""
 
     subset: dict[str, Scalar]
@@ -125,8 +125,8 @@ class Opening(Record, frozen=True):
     time: float
 
 
-class Conclusion(Record, frozen=True):
-    """An attempt's trials in one file. Topping the attempt up adds another conclusion."""
+class AttemptResult(Record, frozen=True):
+    """An attempt's trials in one file. Topping the attempt up adds another result."""
 
     trials: list[Trial]
     ending: StopReason
@@ -152,7 +152,7 @@ class RefitBasis(Record, frozen=True):
     patience: int | None
 
     @classmethod
-    def of(cls, attempt: str, sweep: Conclusion, best: Trial) -> "RefitBasis":
+    def of(cls, attempt: str, sweep: AttemptResult, best: Trial) -> "RefitBasis":
         facts = sweep.model_dump(include={"ending", "patience"})
         return cls(point=best.point, attempt=attempt, swept_on=_day(sweep), trials=len(sweep.trials), **facts)
 
@@ -362,7 +362,7 @@ def _model_id(attempt: str, trials: int, final_attempt: str | None) -> str:
     return key_of(attempt, trials, final_attempt)[:12]
 
 
-def _day(made: Conclusion | WinnerRecord) -> date:
+def _day(made: AttemptResult | WinnerRecord) -> date:
     return made.run_date or datetime.fromtimestamp(made.time, UTC).date()
 
 

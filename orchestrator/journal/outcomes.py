@@ -30,7 +30,7 @@ class ServingChangedError(Exception):
 
 
 @dataclass(frozen=True)
-class News:
+class SubsetUpdate:
     """What a batch found of a subset. A winner that the store does not know yet needs a verdict."""
 
     subset: Subset
@@ -49,51 +49,53 @@ class News:
     no_promote: bool = False
     accepted: bool = False
     has_rival: bool = False
-    """Whether another batch is training, perhaps on older rows. Then even an unchanged subset's `as_of` is news."""
+    """Whether another batch is training, perhaps on older rows. Then even an unchanged subset's `as_of` is recorded."""
 
 
-def after_news(last: SubsetOutcome | None, news: News, now: float) -> SubsetOutcome:
+def after_update(last: SubsetOutcome | None, update: SubsetUpdate, now: float) -> SubsetOutcome:
     """Gives `last` itself if it says so already. Without a new winner, the earlier one stays."""
-    earlier, winner = last.winner if last else None, news.winner
+    earlier, winner = last.winner if last else None, update.winner
     is_new = winner is not None and (earlier is None or winner.id != earlier.id)
-    if news.no_promote or (news.date and news.date.is_backfill(last)):
-        last = last or _untrained(news, now)
+    if update.no_promote or (update.date and update.date.is_backfill(last)):
+        last = last or _untrained(update, now)
         is_known = winner is None or not is_new or (last.backtest and last.backtest.id == winner.id)
         return last if is_known else following(last, backtest=winner)
-    is_same = last and not is_new and (last.status, last.error, last.skipped) == (news.status, news.error, news.skipped)
-    if last and _is_older(news, last, now):
+    is_same = (
+        last and not is_new and (last.status, last.error, last.skipped) == (update.status, update.error, update.skipped)
+    )
+    if last and _is_older(update, last, now):
         if is_same:
             return last
         raise SupersededError
-    if last and is_same and not news.has_rival:
+    if last and is_same and not update.has_rival:
         return last
-    fields: dict[str, object] = {name: getattr(news, name) for name in ("status", "error", "skipped")}
-    fields |= {} if is_same else {"batch": news.batch, "accepted": news.accepted}
-    fields |= {"subset": news.subset.json, "kinds": news.subset.kinds, "time": now}
-    fields |= {"as_of": news.as_of} if news.as_of else {}
-    fields |= {"run_date": news.date.day} if news.date and winner else {}
+    fields: dict[str, object] = {name: getattr(update, name) for name in ("status", "error", "skipped")}
+    fields |= {} if is_same else {"batch": update.batch, "accepted": update.accepted}
+    fields |= {"subset": update.subset.json, "kinds": update.subset.kinds, "time": now}
+    fields |= {"as_of": update.as_of} if update.as_of else {}
+    fields |= {"run_date": update.date.day} if update.date and winner else {}
     if winner and is_new:
-        if earlier and news.replaces not in (None, earlier.id):
+        if earlier and update.replaces not in (None, earlier.id):
             # Another batch may have trained these very rows, and its model may have been rolled back since.
             raise ServingChangedError
         previous = earlier.score if earlier and earlier.metric == winner.metric else None
         nights = nights_after(last.nights if last else (), earlier, winner)
         fields |= {"winner": winner, "previous_score": previous, "nights": nights, "backtest": None}
-        fields |= _judged(last, winner, news, now)
-    return following(last or _untrained(news, now), **fields)
+        fields |= _judged(last, winner, update, now)
+    return following(last or _untrained(update, now), **fields)
 
 
-def _is_older(news: News, last: SubsetOutcome, now: float) -> bool:
+def _is_older(update: SubsetUpdate, last: SubsetOutcome, now: float) -> bool:
     """Say whether another batch has meanwhile published a result on newer rows, for as late a date."""
-    if not news.as_of or not last.as_of or last.time < news.began:
+    if not update.as_of or not last.as_of or last.time < update.began:
         return False
-    is_later_night = news.date and last.run_date and news.date.day > last.run_date
+    is_later_night = update.date and last.run_date and update.date.day > last.run_date
     # A time in the future comes from a wrong clock, and must not hold back every result until then.
-    return news.as_of < last.as_of <= now and not is_later_night
+    return update.as_of < last.as_of <= now and not is_later_night
 
 
-def _untrained(news: News, now: float) -> SubsetOutcome:
-    names = {"subset": news.subset.json, "kinds": news.subset.kinds, "batch": news.batch, "time": now}
+def _untrained(update: SubsetUpdate, now: float) -> SubsetOutcome:
+    names = {"subset": update.subset.json, "kinds": update.subset.kinds, "batch": update.batch, "time": now}
     return SubsetOutcome.model_validate(
         {"sequence": 0, "status": "not_run", "error": None, "winner": None, "previous_score": None, **names}
     )
@@ -140,16 +142,16 @@ def _served_by(last: SubsetOutcome, serving: Serving) -> SubsetOutcome:
     return following(last, serving=serving, held_back=held_back)
 
 
-def _judged(last: SubsetOutcome | None, winner: WinnerRecord, news: News, now: float) -> dict[str, object]:
+def _judged(last: SubsetOutcome | None, winner: WinnerRecord, update: SubsetUpdate, now: float) -> dict[str, object]:
     serving = last.serving if last else None
     if serving and serving.model.id == winner.id:
         return {"serving": serving, "held_back": None}
-    verdict, rival = news.verdict, serving.model.id if serving else None
+    verdict, rival = update.verdict, serving.model.id if serving else None
     if verdict is None or verdict.rival != rival or (verdict.serves and serving and serving.pinned):
         raise ServingChangedError
     if not verdict.serves:
         return {"serving": serving, "held_back": verdict}
-    return {"serving": _taking_over(last, winner, verdict, news.batch, now), "held_back": None}
+    return {"serving": _taking_over(last, winner, verdict, update.batch, now), "held_back": None}
 
 
 def _taking_over(

@@ -59,9 +59,9 @@ def find_retirement(records: FleetRecords, known: Inventory, stored: Collection[
     number = journal.number
     if known.commit > number or (known.models is None) != (keep is None):
         known = Inventory()
-    news = ((entry.subset, entry.outcome()) for entry in journal.backwards(after=known.commit))
+    changed = ((entry.subset, entry.outcome()) for entry in journal.backwards(after=known.commit))
     if keep is None:
-        named = {*known.named, *(place for _, outcome in news for place in _places(outcome))}
+        named = {*known.named, *(place for _, outcome in changed for place in _places(outcome))}
         # The inventory is checked before it costs anyone a model.
         if unnamed := set(stored) - named:
             unnamed -= {place for entry in journal.backwards() for place in _places(entry.outcome())}
@@ -71,7 +71,7 @@ def find_retirement(records: FleetRecords, known: Inventory, stored: Collection[
     newer, served = defaultdict[str, list[KeptModel]](list), defaultdict[str, list[KeptModel]](list)
     # The latest outcomes are always read, so that no fault of the inventory can cost a model that serves.
     latest = journal.latest.copy()
-    for subset, outcome in news:
+    for subset, outcome in changed:
         newer[subset] += _kept_models(outcome)
         served[subset] += _served(outcome)
     models, unwanted = dict[str, tuple[KeptModel, ...]](), set(stored)
@@ -146,9 +146,9 @@ def _may_go(store: Store, model: KeptModel, outcome: SubsetOutcome) -> bool:
 
 
 def _is_being_topped_up(attempt: Attempt) -> bool:
-    concluded = max(attempt.store.numbers(f"{attempt.folder}/conclusions"), default=0)
+    finished = max(attempt.store.numbers(f"{attempt.folder}/conclusions"), default=0)
     begun = attempt.store.numbers(f"{attempt.folder}/progress")
-    return attempt.count_trials() > concluded or any(number >= concluded for number in begun)
+    return attempt.count_trials() > finished or any(number >= finished for number in begun)
 
 
 def _refits_replaced_by(store: Store, model: KeptModel) -> Iterator[str]:
@@ -158,6 +158,6 @@ def _refits_replaced_by(store: Store, model: KeptModel) -> Iterator[str]:
     parent, sweep, _ = model.sweep.rsplit("/", 2)
     for name in (name for name in store.names(parent) if name.startswith(f"{sweep}-refit-")):
         for number in store.numbers(f"{parent}/{name}"):
-            conclusion = Attempt(store, f"{parent}/{name}/{number}").conclusion()
-            for trial in conclusion.trials if conclusion else ():
+            result = Attempt(store, f"{parent}/{name}/{number}").result()
+            for trial in result.trials if result else ():
                 yield from (each.folder for each in (trial.checkpoint, trial.saved) if each)

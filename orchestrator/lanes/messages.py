@@ -10,8 +10,8 @@ from sweepfleet.base.values import Scalar, Value
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.models import (
+    AttemptResult,
     Checkpoint,
-    Conclusion,
     Failure,
     Mode,
     StoredProposal,
@@ -125,7 +125,7 @@ class Forecasted:
 class VisitResult:
     """Whatever is neither among the `tasks` nor a `failure` was cut short or not begun, and can be run again."""
 
-    tasks: list[tuple[Run, Conclusion | Verdict]] = field(default_factory=list)
+    tasks: list[tuple[Run, AttemptResult | Verdict]] = field(default_factory=list)
     failure: Failure | None = None
     """What ended the training, if no trial is to blame."""
     forecast: Forecasted | None = None

@@ -12,7 +12,7 @@ from sweepfleet.cache.model import SAVED_FILE
 from sweepfleet.cache.store import Blob, Store, local_disk
 from sweepfleet.cache.store.packs import MAX_PACK_BYTES, MAX_PART_BYTES, Packer
 from sweepfleet.orchestrator.journal.attempts import Attempt, AttemptWriter, checkpoint_of
-from sweepfleet.orchestrator.journal.models import Checkpoint, Conclusion, Opening, Trial, TrialProgress
+from sweepfleet.orchestrator.journal.models import AttemptResult, AttemptStart, Checkpoint, Trial, TrialProgress
 
 
 class BlockFiles:
@@ -79,8 +79,8 @@ class PackedAttempt(Attempt):
     label: str
     recorded: list[Trial] = field(default_factory=list)
 
-    def open(self, opening: Opening) -> Opening:
-        return opening
+    def open(self, start: AttemptStart) -> AttemptStart:
+        return start
 
     def writer(self) -> AttemptWriter:
         return _InMemory(self)
@@ -94,8 +94,8 @@ class PackedAttempt(Attempt):
     def progress(self) -> list[TrialProgress]:
         return []
 
-    def conclude(self, conclusion: Conclusion) -> Conclusion:
-        return conclusion
+    def finish(self, result: AttemptResult) -> AttemptResult:
+        return result
 
     def save_log(self, name: str, output: bytes) -> str | None:
         return self.files.save_log(f"{self.label}: {name}", output) if output else None

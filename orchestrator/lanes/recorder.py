@@ -6,7 +6,7 @@ from typing import Any
 
 from sweepfleet.orchestrator.fleet.configs import encode
 from sweepfleet.orchestrator.journal.attempts import Attempt
-from sweepfleet.orchestrator.journal.models import Conclusion, Failure, StopReason, Trial, TrialProgress, best_trial
+from sweepfleet.orchestrator.journal.models import AttemptResult, Failure, StopReason, Trial, TrialProgress, best_trial
 from sweepfleet.orchestrator.lanes.live_trial import LiveTrial
 from sweepfleet.orchestrator.lanes.messages import SweepSettings
 from sweepfleet.orchestrator.search import Proposal, label, plain
@@ -71,16 +71,16 @@ class Recorder:
             self.writer.discard(leader.checkpoint)
         return trial
 
-    def conclude(self, ending: StopReason) -> Conclusion | None:
+    def finish(self, ending: StopReason) -> AttemptResult | None:
         """Returns None if another writer has taken the sweep over."""
         trials = self._attempt.trials()
         best = best_trial(trials, self._settings.mode)
         trials = [trial if trial is best else trial.model_copy(update={"checkpoint": None}) for trial in trials]
         facts = {name: getattr(self._settings, name) for name in ("patience", "params", "run_date")}
-        conclusion = Conclusion(trials=trials, ending=ending, batch=self._batch, time=time.time(), **facts)
-        return None if self.writer.is_displaced() else self._attempt.conclude(conclusion)
+        result = AttemptResult(trials=trials, ending=ending, batch=self._batch, time=time.time(), **facts)
+        return None if self.writer.is_displaced() else self._attempt.finish(result)
 
     def _has_won(self, trial: Trial) -> bool:
         """A trial that won before the sweep was topped up is an earlier winner, and stays readable."""
-        winners = (best_trial(each.trials, self._settings.mode) for each in self._attempt.conclusions())
+        winners = (best_trial(each.trials, self._settings.mode) for each in self._attempt.results())
         return any(winner and winner.number == trial.number for winner in winners)

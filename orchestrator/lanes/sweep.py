@@ -19,7 +19,7 @@ from ray.tune.search import Searcher
 from sweepfleet.base.values import to_json
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
 from sweepfleet.orchestrator.capacity import train_placement
-from sweepfleet.orchestrator.journal.models import Conclusion, Opening, StoredProposal, TrialProgress
+from sweepfleet.orchestrator.journal.models import AttemptResult, AttemptStart, StoredProposal, TrialProgress
 from sweepfleet.orchestrator.lanes.callbacks import Sweep, guarded_callbacks
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.host_slot import HostSlot
@@ -43,7 +43,7 @@ MAX_HOST_DEATHS = 3
 _TICK_SECONDS = 0.1
 
 
-def train(context: TaskContext, staged: Staged, stored: StoredSubset, run: Run) -> Conclusion | None:
+def train(context: TaskContext, staged: Staged, stored: StoredSubset, run: Run) -> AttemptResult | None:
     """Open the attempt, or go on with it. None means that it was cut short."""
     config, visit, attempt, starts = context.config, context.visit, context.attempt, context.visit.starts
     params = {name: to_json(value) for name, value in visit.params.items()}
@@ -60,8 +60,8 @@ def train(context: TaskContext, staged: Staged, stored: StoredSubset, run: Run) 
         staged = replace(staged, final=context.fetch(run.model, "held-out"))
     goal = {"subset": visit.subset.json, "metric": settings.metric, "mode": settings.mode, "space": config.space}
     begun = {"parts": stored.parts, "starts": starts, "batch": config.batch, "time": time.time()}
-    opening = attempt.open(Opening.model_validate(goal | begun))
-    return SweepRunner(context, staged, settings, opening.starts).run()
+    start = attempt.open(AttemptStart.model_validate(goal | begun))
+    return SweepRunner(context, staged, settings, start.starts).run()
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ class SweepRunner(Searcher):
             unfinished=[Proposal(trial.point, trial.origin) for trial in recorder.unfinished],
         )
 
-    def run(self) -> Conclusion | None:
+    def run(self) -> AttemptResult | None:
         if self._recorder.remaining and self._limits is None:
             with controller.leasing(self):
                 self._tuner().fit()
@@ -109,10 +109,10 @@ class SweepRunner(Searcher):
             self._run_lone_trials()
         self._context.result.warnings += self._searcher.warnings
         if len(self._recorder.finished) >= self._settings.trials:
-            return self._recorder.conclude("trials")
+            return self._recorder.finish("trials")
         if self._interrupted or self._is_abandoned():
             return None
-        return self._recorder.conclude(self._searcher.ended or "stop rule")
+        return self._recorder.finish(self._searcher.ended or "stop rule")
 
     def suggest(self, trial_id: str) -> Any:
         """Ask the searcher only when a host is free, so that it knows of every trial that has ended."""

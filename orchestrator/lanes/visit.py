@@ -14,7 +14,7 @@ from sweepfleet.cache.data import Data
 from sweepfleet.cache.store import DamagedRecordError, DiskFullError, MissingFileError, StoreError
 from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.fleet_records import damage
-from sweepfleet.orchestrator.journal.models import Conclusion, Failure, WinnerRecord
+from sweepfleet.orchestrator.journal.models import AttemptResult, Failure, WinnerRecord
 from sweepfleet.orchestrator.lanes import staging
 from sweepfleet.orchestrator.lanes.evaluation import evaluate
 from sweepfleet.orchestrator.lanes.faults import SKIP, FailureError, InfrastructureFault, classify
@@ -95,7 +95,7 @@ def _train(context: TaskContext, training: Training) -> Finish | None:
                 return None
             result.tasks.append((run, value))
             training = training.after(run, value)
-            if isinstance(value, Conclusion) and not value.is_scored:
+            if isinstance(value, AttemptResult) and not value.is_scored:
                 return None if run.task == "refit" else Finish("failed")
     return run if isinstance(run, Finish) else None
 

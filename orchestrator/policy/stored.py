@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from sweepfleet.base.values import key_of
 from sweepfleet.cache.rows.index import Snapshot
-from sweepfleet.orchestrator.journal.models import Conclusion, RefitBasis, Serving, SubsetOutcome, WinnerRecord
+from sweepfleet.orchestrator.journal.models import AttemptResult, RefitBasis, Serving, SubsetOutcome, WinnerRecord
 
 # The parts of a sweep's key whose change calls only for a refit.
 NIGHTLY_PARTS = ("rows", "the query's params")
@@ -34,11 +34,11 @@ class ChosenRows:
 
 @dataclass(frozen=True)
 class Attempts:
-    """The attempts at one sweep, refit or final fit. `conclusion` is the last one's."""
+    """The attempts at one sweep, refit or final fit. `result` is the last one's."""
 
     folder: str
     count: int = 0
-    conclusion: Conclusion | None = None
+    result: AttemptResult | None = None
 
     @property
     def last(self) -> str:
@@ -46,7 +46,7 @@ class Attempts:
 
     @property
     def has_failed(self) -> bool:
-        return self.conclusion is not None and not self.conclusion.is_scored
+        return self.result is not None and not self.result.is_scored
 
     def to_run(self, first: int = 1) -> str:
         """Give the attempt that goes on, or a new one if the last has failed."""

@@ -6,7 +6,7 @@ from typing import Literal
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.values import key_of
 from sweepfleet.orchestrator.journal.models import (
-    Conclusion,
+    AttemptResult,
     Failure,
     RefitBasis,
     Verdict,
@@ -67,7 +67,7 @@ class Training:
     def next(self, policy: Policy) -> Run | Compare | Finish:
         return decide(policy, self.stored, self.first_attempt, self.among_worst, self.judged)
 
-    def after(self, run: Run, value: Conclusion | Verdict) -> "Training":
+    def after(self, run: Run, value: AttemptResult | Verdict) -> "Training":
         if isinstance(value, Verdict):
             return replace(self, judged=value)
         attempts = Attempts(run.folder, int(run.attempt.rpartition("/")[2]), value)
@@ -94,7 +94,7 @@ def decide(
         return Finish("skipped", reason=outcome.skipped.reason)
 
     if reason := _why_sweep(policy, stored, bool(among_worst)):
-        sweep, found = stored.sweep, stored.sweep.conclusion
+        sweep, found = stored.sweep, stored.sweep.result
         if sweep.count < first or not found or sweep.has_failed or not _is_enough(len(found.trials), found, policy):
             return Run("sweep", sweep.to_run(first), reason)
         is_known = known and (known.attempt, known.trials) == (sweep.last, len(found.trials))
@@ -103,7 +103,7 @@ def decide(
         winner = known
     else:
         assert stored.refit is not None
-        if stored.refit.conclusion is None:
+        if stored.refit.result is None:
             return Run("refit", stored.refit.to_run(), "only its rows changed")
         winner = _winner(policy, stored, stored.refit, stored.basis)
         may_compare = among_worst is None and not policy.is_aside(outcome)
@@ -126,7 +126,7 @@ def _why_sweep(policy: Policy, stored: StoredSubset, among_worst: bool) -> str |
         return "--force"
     if stored.sweep.has_failed:
         return "its last sweep failed"
-    if stored.sweep.conclusion or (basis and not _is_enough(basis.trials, basis, policy)):
+    if stored.sweep.result or (basis and not _is_enough(basis.trials, basis, policy)):
         return "trials or patience was raised"
     if stored.sweep.count:
         return "its sweep has begun"
@@ -145,7 +145,7 @@ def _why_sweep(policy: Policy, stored: StoredSubset, among_worst: bool) -> str |
     return "it is due" if is_due and not refit.count else None
 
 
-def _is_enough(trials: int, sweep: Conclusion | RefitBasis, policy: Policy) -> bool:
+def _is_enough(trials: int, sweep: AttemptResult | RefitBasis, policy: Policy) -> bool:
     if trials >= policy.trials:
         return True
     if sweep.ending == "patience":
@@ -168,9 +168,9 @@ def _with_its_final_fit(policy: Policy, stored: StoredSubset, winner: WinnerReco
     parent, _, sweep = stored.sweep.folder.rpartition("/")
     folder = f"{parent}/{sweep}-final-{key_of(winner.attempt, winner.trial)[:8]}"
     final = stored.final if stored.final and stored.final.folder == folder else Attempts(folder)
-    if final.conclusion is None or final.has_failed:
+    if final.result is None or final.has_failed:
         return Run("final fit", final.to_run(), "it has no final fit", winner)
-    fit = final.conclusion.trials[0]
+    fit = final.result.trials[0]
     model = {"checkpoint": fit.checkpoint, "saved": fit.saved, "final_attempt": final.last}
     return winner.model_copy(update={**model, "held_out": winner.checkpoint, "held_out_saved": winner.saved})
 
@@ -214,9 +214,9 @@ def _with_its_verdict(
 
 def _winner(policy: Policy, stored: StoredSubset, attempts: Attempts, basis: RefitBasis | None) -> WinnerRecord:
     """`basis` is given for a refit."""
-    conclusion = attempts.conclusion
-    assert conclusion is not None
-    trials, best = conclusion.trials, best_trial(conclusion.trials, policy.mode)
+    result = attempts.result
+    assert result is not None
+    trials, best = result.trials, best_trial(result.trials, policy.mode)
     assert best is not None
     assert best.score is not None
     return WinnerRecord(
@@ -235,13 +235,13 @@ def _winner(policy: Policy, stored: StoredSubset, attempts: Attempts, basis: Ref
         trial_error=error.summary if (error := commonest_error(trials)) else None,
         parts=dict(stored.parts),
         code=policy.code,
-        params=conclusion.params,
-        run_date=conclusion.run_date,
+        params=result.params,
+        run_date=result.run_date,
         work="refit" if basis else "sweep",
-        basis=basis or RefitBasis.of(attempts.last, conclusion, best),
-        batch=conclusion.batch,
+        basis=basis or RefitBasis.of(attempts.last, result, best),
+        batch=result.batch,
         side=policy.no_promote,
-        time=conclusion.time,
+        time=result.time,
         rows=stored.rows.snapshot.rows,
         data_bytes=stored.rows.memory,
         peak_memory=max(trial.peak_memory for trial in trials),

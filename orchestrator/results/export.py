@@ -104,14 +104,14 @@ def trials_behind(
     """Give each winner's trials, or none if their record is damaged or missing. Only a few are held at a time."""
     for start in range(0, len(winners), _SWEEPS_AT_ONCE):
         some = winners[start : start + _SWEEPS_AT_ONCE]
-        found = records.conclusions([each for each in some if not _is_packed(each)])
+        found = records.results([each for each in some if not _is_packed(each)])
         for each in some:
             if each.attempt in found:
                 yield found[each.attempt].trials
             elif each.work == "refit":
                 yield [_only_trial(each)]
             else:
-                damaged.append(lost(records.store, Attempt(records.store, each.attempt).conclusion_path(each.trials)))
+                damaged.append(lost(records.store, Attempt(records.store, each.attempt).result_path(each.trials)))
                 yield []
 
 

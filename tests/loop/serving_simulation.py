@@ -16,7 +16,7 @@ from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal import serving
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords, UnchangeableError
 from sweepfleet.orchestrator.journal.models import Failure
-from sweepfleet.orchestrator.journal.outcomes import News, ServingChangedError, verdict_on
+from sweepfleet.orchestrator.journal.outcomes import ServingChangedError, SubsetUpdate, verdict_on
 from sweepfleet.orchestrator.lanes.messages import Forecasted, ForecastRows
 from sweepfleet.orchestrator.policy.forecast_checks import Measures
 from sweepfleet.orchestrator.policy.forecasting import ToForecast, model_for
@@ -116,9 +116,11 @@ class ServingWorld(World):
         if finish is None:
             self.records.catch_up()
             return m.Published(work.position, self.records.latest(work.subset.id))
-        news = News(work.subset, finish.status, "batch", finish.winner, finish.failure, verdict=finish.verdict)
+        update = SubsetUpdate(
+            work.subset, finish.status, "batch", finish.winner, finish.failure, verdict=finish.verdict
+        )
         try:
-            return m.Published(work.position, self.records.publish(news))
+            return m.Published(work.position, self.records.publish(update))
         except ServingChangedError:
             stored.outcome = self.records.latest(work.subset.id)
             self.seen["overtaken"] += 1

@@ -27,10 +27,10 @@ from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
 from sweepfleet.orchestrator.fleet.settings import Limits
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import BatchState
-from sweepfleet.orchestrator.journal.models import Checkpoint, Conclusion, Failure, SubsetOutcome, Trial
+from sweepfleet.orchestrator.journal.models import AttemptResult, Checkpoint, Failure, SubsetOutcome, Trial
 from sweepfleet.orchestrator.journal.nights import BatchDate
 from sweepfleet.orchestrator.journal.norms import Norm, UsualRows
-from sweepfleet.orchestrator.journal.outcomes import News, after_news
+from sweepfleet.orchestrator.journal.outcomes import SubsetUpdate, after_update
 from sweepfleet.orchestrator.lanes.faults import SKIP, InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult, VisitResult
@@ -84,7 +84,7 @@ class InStore:
     at_hand: bool
     outcome: SubsetOutcome | None = None
     attempts: dict = field(default_factory=dict)
-    """By folder: how many there are, and the last one's conclusion."""
+    """By folder: how many there are, and the last one's result."""
     packed: dict = field(default_factory=dict)
     """The same for small refits, of which only their batch knows."""
     tasks: list = field(default_factory=list)
@@ -99,21 +99,21 @@ def policy_of(fleet=None, code="code", day=TODAY, **batch):
     return Policy.of(replace(FLEET, **fleet or {}), code, BatchDate(day, day), **batch)
 
 
-def conclusion(score, peak=GB // 2, day=TODAY, attempt="sweep/1"):
+def attempt_result(score, peak=GB // 2, day=TODAY, attempt="sweep/1"):
     error = Failure.of("ValueError", "no good") if score is None else None
     facts = {"point": {}, "origin": "", "config": {}, "reports": 1, "batch": "", "node": "", "started": 0, "ended": 1}
     checkpoint = Checkpoint(folder=f"{attempt}/checkpoints/0", files={})
     trial = Trial(number=0, checkpoint=checkpoint, score=score, error=error, peak_memory=peak, **facts)
-    return Conclusion(trials=[trial], ending="trials", patience=None, batch="", time=0, run_date=day)
+    return AttemptResult(trials=[trial], ending="trials", patience=None, batch="", time=0, run_date=day)
 
 
 def earlier_night(position, days_ago, outcome):
     """What a sweep of that night had to publish."""
     day, folder = TODAY - timedelta(days_ago), f"{position}/night {days_ago}"
     snapshot = Snapshot(digest="", rows=1, memory=10**6, file=Blob(path="", size=1, checksum=""))
-    sweep = Attempts(folder, 1, conclusion(1, day=day, attempt=f"{folder}/1"))
+    sweep = Attempts(folder, 1, attempt_result(1, day=day, attempt=f"{folder}/1"))
     finish = decide_subset(policy_of(day=day), StoredSubset("0", ChosenRows(snapshot, 0), {}, sweep, outcome), 1)
-    return News(Subset({"n": position}), "done", str(day), finish.winner, verdict=finish.verdict)
+    return SubsetUpdate(Subset({"n": position}), "done", str(day), finish.winner, verdict=finish.verdict)
 
 
 class World:
@@ -196,7 +196,7 @@ class World:
                 self._check_its_reason_holds(position, part.reason, doing)
 
     def _check_its_reason_holds(self, position, reason, doing):
-        if reason == "waiting for its turn to pull":
+        if reason == "waiting to pull":
             assert doing[m.PullRows] == self.state.rules.limits.pulls
         elif reason == "another batch is running this sweep":
             assert self.store[position].held_until > self.now - 2 * TICK_SECONDS
@@ -293,7 +293,7 @@ class World:
 
         def attempts(folder):
             for each in (earlier.refit, earlier.final) if earlier and stored.is_small else ():
-                if each and each.folder == folder and each.conclusion and folder not in stored.attempts:
+                if each and each.folder == folder and each.result and folder not in stored.attempts:
                     return each
             return Attempts(folder, *stored.attempts.get(folder, ()))
 
@@ -392,7 +392,7 @@ class World:
                 return result
             result.tasks.append((ending, value))
             training = training.after(ending, value)
-            if isinstance(value, Conclusion) and not value.is_scored:
+            if isinstance(value, AttemptResult) and not value.is_scored:
                 return result
         return self._with_forecast(work, ending, result) if isinstance(ending, Finish) else result
 
@@ -402,10 +402,10 @@ class World:
     def _task(self, work, training, run, result):
         stored, number = self.store[work.position], int(run.attempt.rpartition("/")[2])
         attempts = stored.packed if training.is_packed(run) else stored.attempts
-        count, concluded = stored.attempts.get(run.folder, (0, None))
-        if number <= count and concluded:
+        count, finished = stored.attempts.get(run.folder, (0, None))
+        if number <= count and finished:
             assert run.task == "final fit", "A finished attempt is run again."
-            return concluded
+            return finished
 
         def leave(ending):
             attempts[run.folder] = (number, ending)
@@ -414,7 +414,7 @@ class World:
         leave(None)
         if attempts is stored.attempts and self._happens("displaced"):
             stored.held_until = self.now + self.draw.uniform(0, 30)
-            leave(self.draw.choice([conclusion(1, attempt=run.attempt), None]))
+            leave(self.draw.choice([attempt_result(1, attempt=run.attempt), None]))
             return None
         if self._meets_a_fault(result):
             return None
@@ -423,7 +423,7 @@ class World:
             return None
         stored.tasks.append(run.task)
         score = None if self._fails(work) else 2 + work.position if self._happens("got_worse") else 1
-        return leave(conclusion(score, self.draw.choice([1, 1, 3]) * GB // 2, attempt=run.attempt))
+        return leave(attempt_result(score, self.draw.choice([1, 1, 3]) * GB // 2, attempt=run.attempt))
 
     def _fails(self, work):
         return self._happens("code_fails")
@@ -459,9 +459,9 @@ class World:
         stored.is_small = size <= SMALL_BYTES and self._happens("is_small")
         if self._happens("swept_before"):
             score = self.draw.choice([2, 2, None])
-            stored.attempts[f"{position}/sweep"] = (1, conclusion(score, attempt=f"{position}/sweep/1"))
+            stored.attempts[f"{position}/sweep"] = (1, attempt_result(score, attempt=f"{position}/sweep/1"))
         if self._happens("has_a_model"):
-            stored.outcome = after_news(None, earlier_night(position, 1, None), 0)
+            stored.outcome = after_update(None, earlier_night(position, 1, None), 0)
         return stored
 
     def _add_node(self):

@@ -57,7 +57,7 @@ def test_a_displaced_holder_neither_deletes_its_successor_s_winner_nor_records_a
     stalled.begin()
     stalled.report(3)
 
-    assert (stalled.record(), stalled.recorder.conclude("trials")) == (None, None)
+    assert (stalled.record(), stalled.recorder.finish("trials")) == (None, None)
     assert (attempt.trials(), attempt.progress()) == ([winner], [])
     assert model(attempt, winner, tmp_path / "model") == "5"
 

@@ -14,7 +14,7 @@ from sweepfleet.orchestrator.journal.models import Skipped, SubsetOutcome
 from sweepfleet.orchestrator.journal.nights import NIGHTS_KEPT, next_sweep, nights_after, sweeps_when_worse
 from sweepfleet.orchestrator.policy.stored import Attempts, ChosenRows, StoredSubset
 from sweepfleet.orchestrator.policy.training import Compare, Run, decide, first_attempt
-from tests.loop.simulation import FLEET, TODAY, conclusion, policy_of
+from tests.loop.simulation import FLEET, TODAY, attempt_result, policy_of
 
 ROWS = ChosenRows(Snapshot(digest="", rows=1, memory=1, file=Blob(path="", size=1, checksum="")), 0)
 REFIT = [("refit", "only its rows changed")]
@@ -46,7 +46,7 @@ class OneSubset:
             tasks.append((decision.task, decision.reason))
             is_sweep, (folder, _, number) = decision.task == "sweep", decision.attempt.rpartition("/")
             self.final = folder if decision.task == "final fit" else self.final
-            ending = conclusion(swept or score if is_sweep else score, day=self.day)
+            ending = attempt_result(swept or score if is_sweep else score, day=self.day)
             trials = ending.trials * (policy.trials if is_sweep else 1)
             self.attempts[folder] = int(number), ending.model_copy(update={"trials": trials})
             if is_sweep and ending.trials[0].score is None:

@@ -12,7 +12,7 @@ from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.journal import journal, saved_batches, serving
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords, UnchangeableError
 from sweepfleet.orchestrator.journal.garbage import find_garbage, remove
-from sweepfleet.orchestrator.journal.outcomes import News, ServingChangedError, SupersededError, unasked
+from sweepfleet.orchestrator.journal.outcomes import ServingChangedError, SubsetUpdate, SupersededError, unasked
 from tests.support import block_nights as nights
 from tests.support.memory_store import Killed, intercepted
 
@@ -40,14 +40,16 @@ def test_one_commit_answers_each_subset_by_itself(records):
     first, second = (nights.refits(records, subsets, night, "batch") for night in range(2))
     records.publish_all(
         [
-            News(subset, "done", "batch", model, verdict=unasked(None, model), as_of=10)
+            SubsetUpdate(subset, "done", "batch", model, verdict=unasked(None, model), as_of=10)
             for subset, model in zip(subsets, first, strict=True)
         ]
     )
     news = [
-        News(subsets[0], "done", "late", second[0], verdict=unasked(records.latest(subsets[0].id).serving, second[0])),
-        News(subsets[1], "done", "late", second[1], as_of=5),
-        News(subsets[2], "done", "late", second[2], verdict=unasked(None, second[2])),
+        SubsetUpdate(
+            subsets[0], "done", "late", second[0], verdict=unasked(records.latest(subsets[0].id).serving, second[0])
+        ),
+        SubsetUpdate(subsets[1], "done", "late", second[1], as_of=5),
+        SubsetUpdate(subsets[2], "done", "late", second[2], verdict=unasked(None, second[2])),
     ]
 
     published, *refused = FleetRecords(records.store, "demand").publish_all(news)

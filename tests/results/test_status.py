@@ -26,13 +26,13 @@ def phases(document):
 
 def test_each_waiting_subset_says_why(history, status, command):
     batch = history.batch(ago=100).done("amer").running("apac", trials=5).lists("emea", "waiting")
-    batch.lists("latam", "queued", reason="waiting for its turn to pull").save(waiting_for="limits.nodes is 2")
+    batch.lists("latam", "queued", reason="waiting to pull").save(waiting_for="limits.nodes is 2")
     document = status()
     assert states(document) == {
         "amer": ("done", None),
         "apac": ("running", None),
         "emea": ("waiting", "limits.nodes is 2"),
-        "latam": ("queued", "waiting for its turn to pull"),
+        "latam": ("queued", "waiting to pull"),
     }
     assert document["counts"] == {"queued": 1, "waiting": 1, "running": 1, "done": 1}
     assert document["batches"][0]["seconds_left"] == pytest.approx(20 * (7 + 12 + 12))

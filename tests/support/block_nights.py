@@ -11,7 +11,7 @@ from sweepfleet.cache.store.packs import Packer
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import BatchState, ForecastState, SubsetState, new_batch_id
 from sweepfleet.orchestrator.journal.models import Checkpoint, RefitBasis, WinnerRecord
-from sweepfleet.orchestrator.journal.outcomes import News, unasked
+from sweepfleet.orchestrator.journal.outcomes import SubsetUpdate, unasked
 
 FIRST_NIGHT = date(2026, 1, 1)
 PARTS = {name: key_of(name) for name in ("prepare", "train", "space", "metric", "mode", "search", "stop", "seed")}
@@ -62,7 +62,7 @@ def publish(records, subsets, models):
     lasts = (records.latest(subset.id) for subset in subsets)
     return records.publish_all(
         [
-            News(subset, "done", model.batch, model, verdict=unasked(last and last.serving, model))
+            SubsetUpdate(subset, "done", model.batch, model, verdict=unasked(last and last.serving, model))
             for subset, model, last in zip(subsets, models, lasts, strict=True)
         ]
     )

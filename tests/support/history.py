@@ -15,16 +15,16 @@ from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.batches import BatchState, ForecastState, LaneState, Span, SubsetState
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.journal.models import (
-    Conclusion,
+    AttemptResult,
+    AttemptStart,
     Failure,
-    Opening,
     Skipped,
     Trial,
     WinnerRecord,
     best_trial,
     commonest_error,
 )
-from sweepfleet.orchestrator.journal.outcomes import News, unasked, verdict_on
+from sweepfleet.orchestrator.journal.outcomes import SubsetUpdate, unasked, verdict_on
 
 SPACE = {
     "dropout": {"kind": "float", "low": 0.0, "high": 0.5, "log": False, "step": None},
@@ -201,7 +201,7 @@ class PlayedBatch:
         started, ended = self.stay(lane, seconds)
         parts = {"rows": key_of(subset.id, self.id), "space": key_of(self._space)}
         made = {"metric": state.metric, "mode": state.mode, "parts": parts, "batch": self.id}
-        attempt.open(Opening(subset=subset.json, space=self._space, starts=[], time=started, **made))
+        attempt.open(AttemptStart(subset=subset.json, space=self._space, starts=[], time=started, **made))
         configs = configs or [{"lr": 0.001 * (number + 1), "epochs": 6} for number in range(len(scores))]
         each = 0.8 * seconds / len(scores)
         trials = [
@@ -221,7 +221,7 @@ class PlayedBatch:
             )
             for number, (score, config) in enumerate(zip(scores, configs, strict=True))
         ]
-        attempt.conclude(Conclusion(trials=trials, ending="trials", patience=None, batch=self.id, time=ended))
+        attempt.finish(AttemptResult(trials=trials, ending="trials", patience=None, batch=self.id, time=ended))
         return attempt, trials, made
 
     def _attempt(self, subset):
@@ -236,7 +236,7 @@ def publish(records, subset, status, batch, winner=None, verdict=None, **more):
     """As a batch does under promote="always", unless a verdict is given."""
     last = records.latest(subset.id)
     verdict = verdict or (winner and unasked(last and last.serving, winner))
-    return records.publish(News(subset, status, batch, winner, verdict=verdict, **more))
+    return records.publish(SubsetUpdate(subset, status, batch, winner, verdict=verdict, **more))
 
 
 def large_fleet(store, subsets=1000, trials=20, lanes=24):

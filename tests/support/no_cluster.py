@@ -26,7 +26,7 @@ from sweepfleet.orchestrator.batch.executors import lane_executor
 from sweepfleet.orchestrator.capacity import Amount
 from sweepfleet.orchestrator.capacity.admission import decide
 from sweepfleet.orchestrator.capacity.requests import Node, QueuedRequest
-from sweepfleet.orchestrator.journal.models import Conclusion, Opening, Trial, best_trial
+from sweepfleet.orchestrator.journal.models import AttemptResult, AttemptStart, Trial, best_trial
 from sweepfleet.orchestrator.lanes.block import Block
 from sweepfleet.orchestrator.lanes.faults import classify
 from sweepfleet.orchestrator.lanes.messages import BlockResult
@@ -128,9 +128,11 @@ def _train(context, staged, stored, run, noted):
         staged = replace(staged, final=context.fetch(run.model, "held-out"))
     goal = {"subset": wanted.subset.json, "metric": config.policy.metric, "mode": config.policy.mode}
     when = {"batch": config.batch, "time": time.time()}
-    opening = attempt.open(Opening(**goal, **when, parts=dict(stored.parts), space=config.space, starts=wanted.starts))
+    start = attempt.open(
+        AttemptStart(**goal, **when, parts=dict(stored.parts), space=config.space, starts=wanted.starts)
+    )
     basis = run.model.basis if run.model else stored.basis
-    starts = [(each.point, each.origin) for each in opening.starts] if run.task == "sweep" else [(basis.point, "")]
+    starts = [(each.point, each.origin) for each in start.starts] if run.task == "sweep" else [(basis.point, "")]
     writer, saved = attempt.writer(), attempt.keep_saved(staged.saved) if staged.saved else None
     for number in range(len(attempt.trials()), config.policy.trials if run.task == "sweep" else 1):
         if context.closed.is_set():
@@ -149,7 +151,7 @@ def _train(context, staged, stored, run, noted):
     trials = [each if each is best else each.model_copy(update={"checkpoint": None}) for each in trials]
     params = {name: to_json(value) for name, value in wanted.params.items()}
     ending = {"ending": "trials", "patience": None, "params": params, "run_date": config.sweep.run_date}
-    return attempt.conclude(Conclusion(trials=trials, batch=config.batch, time=time.time(), **ending))
+    return attempt.finish(AttemptResult(trials=trials, batch=config.batch, time=time.time(), **ending))
 
 
 def _trial(context, config, data):

@@ -20,8 +20,8 @@ from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.journal.attempts import Attempt, AttemptWriter
 from sweepfleet.orchestrator.journal.batches import BatchState, SubsetState
-from sweepfleet.orchestrator.journal.models import Conclusion, Opening, Trial
-from sweepfleet.orchestrator.journal.outcomes import News
+from sweepfleet.orchestrator.journal.models import AttemptResult, AttemptStart, Trial
+from sweepfleet.orchestrator.journal.outcomes import SubsetUpdate
 from sweepfleet.orchestrator.policy.stored import ChosenRows
 from sweepfleet.orchestrator.policy.training import Finish, decide, first_attempt
 
@@ -89,7 +89,7 @@ class PlayedNights:
                 finish = self._subset(reader, subset, tasks, among_worst)
                 if publish:
                     spec.records.publish(
-                        News(
+                        SubsetUpdate(
                             subset,
                             finish.status,
                             self._batch,
@@ -131,7 +131,9 @@ class PlayedNights:
         """The last trial of a sweep is its best. A checkpoint says which rows and task made it."""
         attempt, fleet, when = Attempt(self.store, run.attempt), self.spec.fleet, {"batch": self._batch}
         goal = {"metric": fleet.metric, "mode": fleet.mode, "space": self.spec.space.describe()}
-        attempt.open(Opening(subset=subset.json, parts=dict(stored.parts), starts=[], time=self.time, **goal, **when))
+        attempt.open(
+            AttemptStart(subset=subset.json, parts=dict(stored.parts), starts=[], time=self.time, **goal, **when)
+        )
         (self.folder / "model" / "saved").write_text(f"{self._rows} {run.task}")
         writer, count, level = AttemptWriter(attempt), fleet.trials if run.task == "sweep" else 1, self._noise.random()
         trials = []
@@ -151,7 +153,7 @@ class PlayedNights:
             writer.record(trial)
             trials.append(trial)
         facts = {"params": {"run_date": self.run_date.isoformat()}, "run_date": self.run_date, "time": self.time}
-        attempt.conclude(Conclusion(trials=trials, ending="trials", patience=None, **facts, **when))
+        attempt.finish(AttemptResult(trials=trials, ending="trials", patience=None, **facts, **when))
 
     def _leave(self, lease):
         """Leave what a holder leaves. Holding it would take a thread, and most of a night's time."""

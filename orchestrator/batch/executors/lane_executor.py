@@ -13,7 +13,7 @@ from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, L
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
-from sweepfleet.orchestrator.journal.models import Conclusion, StoredProposal
+from sweepfleet.orchestrator.journal.models import AttemptResult, StoredProposal
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit, VisitResult
@@ -123,16 +123,14 @@ class LaneExecutor:
             if result.runner_spent and visit.faults:
                 visit.scored = Attempt(self._spec.store, work.run.attempt).count_scored()
             for run, value in visit.tasks:
-                if run.task == "sweep" and isinstance(value, Conclusion):
+                if run.task == "sweep" and isinstance(value, AttemptResult):
                     self._warm_starts.add(work.subset, value)
         return m.BlockEnded(command.lane, result)
 
     def _begin_sweep(self, subset: Subset, run: Run, seed: int) -> list[StoredProposal]:
         """Give its warm starts."""
-        opening, unfinished = Attempt(self._spec.store, run.attempt).opening(), self._reader.unfinished
-        starts = (
-            opening.starts if opening else self._warm_starts.starts(subset, seed, unfinished.attempts.get(subset.id))
-        )
+        start, unfinished = Attempt(self._spec.store, run.attempt).start(), self._reader.unfinished
+        starts = start.starts if start else self._warm_starts.starts(subset, seed, unfinished.attempts.get(subset.id))
         if not self._spec.request.no_promote:
             unfinished.begin(subset.id, run.attempt)
         return starts

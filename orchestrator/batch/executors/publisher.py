@@ -10,7 +10,7 @@ from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.journal.batches import BatchState
 from sweepfleet.orchestrator.journal.models import Skipped
-from sweepfleet.orchestrator.journal.outcomes import News, ServingChangedError, SupersededError
+from sweepfleet.orchestrator.journal.outcomes import ServingChangedError, SubsetUpdate, SupersededError
 
 # The results of a block come in one burst, which takes the loop about this long to pass on.
 _GATHERING_SECONDS = 0.02
@@ -48,9 +48,9 @@ class Publisher:
     def publish(self, commands: Sequence[m.Publish]) -> list[m.Event]:
         records, works = self._spec.records, [command.work for command in commands]
         has_rival = any(work.finish for work in works) and records.other_batch_is_training(self._batch.id)
-        news = {work.position: each for work in works if (each := self._news(work, has_rival))}
-        # Publishing also reads what others have committed, even if there is no news.
-        answers = dict(zip(news, records.publish_all(list(news.values())), strict=True))
+        updates = {work.position: each for work in works if (each := self._update(work, has_rival))}
+        # Publishing also reads what others have committed, even if there is nothing to publish.
+        answers = dict(zip(updates, records.publish_all(list(updates.values())), strict=True))
         events: list[m.Event] = []
         for command, work in zip(commands, works, strict=True):
             match answers.get(work.position):
@@ -68,12 +68,12 @@ class Publisher:
             self._pair(works, events)
         return events
 
-    def _news(self, work: Work, has_rival: bool) -> News | None:
+    def _update(self, work: Work, has_rival: bool) -> SubsetUpdate | None:
         """A mistyped key leaves no trace."""
         request, finish, stored = self._spec.request, work.finish, work.training.stored if work.training else None
         if finish is None or (finish.status == "empty" and finish.failure):
             return None
-        return News(
+        return SubsetUpdate(
             work.subset,
             finish.status,
             self._batch.id,

@@ -59,8 +59,8 @@ class SubsetReader:
         stored = self._from_history(work.subset, rows, may_be_small=work.faults < _FAULTS_IN_BLOCKS)
         training, known = replace(work.training, stored=stored) if work.training else Training(stored), set[str]()
         earlier = work.training.stored if work.training else stored
-        if stored.refit and earlier.refit and earlier.refit.conclusion and earlier.rows == rows:
-            final = earlier.final if earlier.final and earlier.final.conclusion else None
+        if stored.refit and earlier.refit and earlier.refit.result and earlier.rows == rows:
+            final = earlier.final if earlier.final and earlier.final.result else None
             training = replace(training, stored=replace(stored, basis=earlier.basis, refit=earlier.refit, final=final))
             known = {each.folder for each in (earlier.refit, final) if each}
         stored = self._with_folders(training, known)
@@ -125,18 +125,18 @@ class SubsetReader:
 
     def _attempts(self, folder: str) -> Attempts:
         store, records, policy = self.spec.store, self.spec.records, self.spec.policy
-        count, conclusion = max(store.numbers(folder), default=0), None
+        count, result = max(store.numbers(folder), default=0), None
         try:
-            conclusion = Attempt(store, f"{folder}/{count}").conclusion() if count else None
+            result = Attempt(store, f"{folder}/{count}").result() if count else None
         except DamagedRecordError:
             if not policy.force:
                 raise
-        best = conclusion and best_trial(conclusion.trials, policy.mode)
+        best = result and best_trial(result.trials, policy.mode)
         is_removed = best and any(each and records.is_removed(each) for each in (best.checkpoint, best.saved))
-        if is_removed or (conclusion and conclusion.run_date and policy.date.is_void(conclusion.run_date)):
+        if is_removed or (result and result.run_date and policy.date.is_void(result.run_date)):
             # These rows have come back, but their model is gone or is dated in the future. The next attempt is due.
             return Attempts(folder, count + 1)
-        return Attempts(folder, count, conclusion)
+        return Attempts(folder, count, result)
 
     def _with_serving_config(self, latest: RefitBasis, serving: Serving | None, parts: Mapping[str, str]) -> RefitBasis:
         """A refit takes the serving model's config, if that is of this code. The latest sweep sets the due date."""

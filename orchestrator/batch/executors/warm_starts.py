@@ -9,7 +9,7 @@ from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
-from sweepfleet.orchestrator.journal.models import Conclusion, StoredProposal, Trial, WinnerRecord
+from sweepfleet.orchestrator.journal.models import AttemptResult, StoredProposal, Trial, WinnerRecord
 
 _SIBLINGS = 64
 
@@ -21,12 +21,12 @@ class WarmStarts:
         self._reader, self._spec, self._lock = reader, reader.spec, threading.Lock()
         self._siblings: dict[str, search.PastSweep] | None = None
 
-    def add(self, subset: Subset, conclusion: Conclusion) -> None:
-        if self._spec.fleet.warm_start and any(trial.score is not None for trial in conclusion.trials):
+    def add(self, subset: Subset, result: AttemptResult) -> None:
+        if self._spec.fleet.warm_start and any(trial.score is not None for trial in result.trials):
             with self._lock:
                 siblings = self._recent()
                 siblings.pop(subset.id, None)
-                siblings[subset.id] = _past_sweep(conclusion.trials)
+                siblings[subset.id] = _past_sweep(result.trials)
                 if len(siblings) > _SIBLINGS:
                     del siblings[next(iter(siblings))]
 
@@ -38,7 +38,7 @@ class WarmStarts:
         own = list(self._sweeps_of([subset.id]).values())
         with self._lock:
             siblings = [sweep for other, sweep in reversed(self._recent().items()) if other != subset.id]
-        earlier = [_past_sweep(each.trials) for each in spec.records.conclusions(own).values()]
+        earlier = [_past_sweep(each.trials) for each in spec.records.results(own).values()]
         earlier = [*self._left_behind(unfinished), *earlier]
         proposals = search.warm_starts(
             spec.space,
@@ -61,7 +61,7 @@ class WarmStarts:
     def _left_behind(self, folder: str | None) -> list[search.PastSweep]:
         attempt, fleet = Attempt(self._spec.store, folder or ""), self._spec.fleet
         with suppress(DamagedRecordError):
-            if folder and (began := attempt.opening()) and (began.metric, began.mode) == (fleet.metric, fleet.mode):
+            if folder and (began := attempt.start()) and (began.metric, began.mode) == (fleet.metric, fleet.mode):
                 trials = attempt.trials()
                 return [_past_sweep(trials)] if any(trial.score is not None for trial in trials) else []
         return []
@@ -71,7 +71,7 @@ class WarmStarts:
         if self._siblings is None:
             costs = self._reader.costs
             recent = self._sweeps_of(sorted(costs, key=lambda subset: costs[subset].time)[-_SIBLINGS:]).items()
-            found = self._spec.records.conclusions([winner for _, winner in recent])
+            found = self._spec.records.results([winner for _, winner in recent])
             self._siblings = {
                 subset: _past_sweep(found[winner.attempt].trials)
                 for subset, winner in recent

@@ -85,7 +85,7 @@ def suspect(state: LoopState, position: int, suspicion: Suspicion) -> LoopState:
 
 
 def objections(state: LoopState) -> tuple[Objection, ...]:
-    """Once the rows are known to be bad, what was made of them is no news."""
+    """Once the rows are known to be bad, what was made of them is not reported."""
     if state.gate.has_stopped_the_batch:
         return state.gate.objections
     works = sorted((each for each in state.subsets.values() if each.suspicion), key=lambda each: each.position)

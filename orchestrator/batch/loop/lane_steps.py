@@ -173,7 +173,7 @@ def _would_be_fuller_soon(state: LoopState, lane: BatchLane, block: list[Waiter]
 
 
 def _explain(state: LoopState, grant: Grant) -> LoopState:
-    """Say why subsets wait, and give up once the batch has had no node, and no turn to wait for, for too long."""
+    """Say why subsets wait, and give up once the batch has had no node for too long, unless other batches hold them."""
     placing, reason = state.lanes_that_are("placing"), grant.reason
     if needs_node := any(not lane.permit.node for lane in placing):
         reason = "waiting for the autoscaler to start a node"

@@ -59,9 +59,9 @@ def await_lane(state: LoopState, position: int) -> LoopState:
         return end(state, position, ForecastState(state="failed", error=failure))
     waiter = Waiter(-work.rows.memory, position, work.rows.snapshot.file.checksum, shape, _seconds(rules, work, size))
     state = state.with_work(position, stage="awaiting lane", staging=False)
-    # One more small subset in line is no news to the dispatcher that cannot wait for the next tick.
-    is_news = waiter.seconds is None or not state.waiting
-    return replace(state, waiting=state.waiting.plus(waiter), claim_due=state.claim_due or is_news)
+    # The dispatcher can wait until the next tick to hear of one more small subset in line.
+    is_urgent = waiter.seconds is None or not state.waiting
+    return replace(state, waiting=state.waiting.plus(waiter), claim_due=state.claim_due or is_urgent)
 
 
 def learn(state: LoopState, winner: WinnerRecord) -> LoopState:

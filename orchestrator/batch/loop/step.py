@@ -30,12 +30,12 @@ def begin(
 ) -> tuple[LoopState, tuple[m.Command, ...]]:
     """`known` is what the fleet's subsets took last time, by their ids."""
     works = {position: Work(position, subset, rules.trains) for position, subset in enumerate(subsets)}
-    costs, turn = Costs.of(known.values()), largest_first(known)
+    costs, order = Costs.of(known.values()), largest_first(known)
     peak = max((cost.peak_memory for cost in costs.by_size), default=0)
     state = LoopState(rules, now, costs, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak)
     state = check_steps.judge(replace(state, gate=Gate(seen=(HashTrieMap(),) * len(rules.checks.queries))))
-    in_turn = () if state.stopping else sorted(works.values(), key=lambda work: turn(work.subset))
-    return state, tuple(map(m.LookUp, in_turn))
+    ordered = () if state.stopping else sorted(works.values(), key=lambda work: order(work.subset))
+    return state, tuple(map(m.LookUp, ordered))
 
 
 def step(state: LoopState, event: m.Event, now: float) -> tuple[LoopState, tuple[m.Command, ...]]:

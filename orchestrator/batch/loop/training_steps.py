@@ -8,7 +8,7 @@ from sweepfleet.orchestrator.batch.loop import check_steps, giving_up, queues
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.batch.loop.work import Work
-from sweepfleet.orchestrator.journal.models import Conclusion, Failure, commonest_error
+from sweepfleet.orchestrator.journal.models import AttemptResult, Failure, commonest_error
 from sweepfleet.orchestrator.journal.nights import sweeps_when_worse
 from sweepfleet.orchestrator.lanes.messages import OVERDUE_SECONDS, VisitResult
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL
@@ -51,7 +51,7 @@ def take_in(state: LoopState, position: int, result: VisitResult) -> LoopState:
         for run, value in result.tasks:
             training = training.after(run, value)
             changes |= {"training": training, "faults": 0}
-            if isinstance(value, Conclusion):
+            if isinstance(value, AttemptResult):
                 changes |= {"has_run": True, "trials": len(value.trials)}
     return state.with_work(position, **changes)
 
@@ -59,7 +59,7 @@ def take_in(state: LoopState, position: int, result: VisitResult) -> LoopState:
 def after_visit(state: LoopState, position: int, result: VisitResult, fault: Failure | None) -> LoopState:
     """`fault` is one that the subset has met too often."""
     run, value = result.tasks[-1] if result.tasks else (None, None)
-    if run and isinstance(value, Conclusion) and not value.is_scored:
+    if run and isinstance(value, AttemptResult) and not value.is_scored:
         failure = commonest_error(value.trials) or Failure.of("No score", "no trial ran")
         if run.task == "refit":
             warning = f"A refit failed, so its subset is swept, and keeps its earlier model meanwhile. {failure.cause}"

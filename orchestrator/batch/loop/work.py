@@ -30,7 +30,7 @@ Stage = Literal[
 
 _SHOWN_AS: dict[Stage, tuple[State, str | None]] = {
     "reading": ("queued", "looking for it in the store"),
-    "awaiting pull": ("queued", "waiting for its turn to pull"),
+    "awaiting pull": ("queued", "waiting to pull"),
     "pulling": ("pulling", None),
     "awaiting lane": ("waiting", None),
     "held": ("waiting", "another batch is running this sweep"),

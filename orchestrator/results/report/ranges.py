@@ -54,10 +54,10 @@ def read_ranges(records: FleetRecords, sweeps: Sequence[SweepView]) -> Ranges:
     won.sort(key=lambda entry: -entry[0].time)
     commonest = Counter(winner.parts["space"] for winner, _ in won).most_common(1)[0][0]
     alike = [(winner, point) for winner, point in won if winner.parts["space"] == commonest]
-    opening = Attempt(records.store, alike[0][0].sweep.attempt).opening()
+    start = Attempt(records.store, alike[0][0].sweep.attempt).start()
     spreads = (
         spread_of(name, described, [point[name] for _, point in alike if name in point])
-        for name, described in (opening.space if opening else {}).items()
+        for name, described in (start.space if start else {}).items()
     )
     return Ranges([each for each in spreads if each], len(alike), len(won) - len(alike))
 

@@ -43,11 +43,11 @@ def _failed_trials(status: SubsetStatus, store: Store, damaged: list[DamagedReco
     if not (status.error and status.error.attempt):
         return []
     try:
-        conclusion = Attempt(store, status.error.attempt).conclusion()
+        result = Attempt(store, status.error.attempt).result()
     except DamagedRecordError as error:
         damaged.append(error)
         return []
-    return conclusion.trials if conclusion else []
+    return result.trials if result else []
 
 
 def _sweep(status: SubsetStatus, trials: list[Trial], failed: list[Trial], store: Store) -> SweepView:
