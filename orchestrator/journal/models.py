@@ -270,6 +270,14 @@ class Serving(Record, frozen=True):
     before: RollbackModel | None = None
 
 
+class WithdrawnModel(Record, frozen=True):
+    """A model that a rollback took out of service at `time`, and the night that made it."""
+
+    id: str
+    night: Night
+    time: float
+
+
 class Skipped(Record, frozen=True):
     """`prepare` raised `Skip` on the rows and code that `parts` stand for."""
 
@@ -324,6 +332,8 @@ class SubsetOutcome(Record, frozen=True):
     """Why `winner` does not serve."""
     backtest: WinnerRecord | None = None
     """A model that is newer than `winner`, from a side run or a backfill."""
+    withdrawn: tuple[WithdrawnModel, ...] = ()
+    """The latest models that were rolled back, oldest first."""
 
     @property
     def newest(self) -> WinnerRecord | None:

@@ -15,8 +15,9 @@ from sweepfleet.orchestrator.journal.models import (
     SubsetOutcome,
     Verdict,
     WinnerRecord,
+    WithdrawnModel,
 )
-from sweepfleet.orchestrator.journal.nights import BatchDate, nights_after
+from sweepfleet.orchestrator.journal.nights import NIGHTS_KEPT, BatchDate, nights_after
 
 ROLLED_BACK = "it was rolled back to"
 
@@ -126,6 +127,9 @@ def after_promotion(last: SubsetOutcome, model: WinnerRecord, now: float, *, pin
 def after_rollback(last: SubsetOutcome, earlier: Serving, now: float) -> SubsetOutcome:
     """The model that comes back keeps its own `before`, so a second rollback goes further back."""
     verdict = verdict_on(earlier.model, last.serving, True, ROLLED_BACK)
+    if model := last.serving and last.serving.model:
+        withdrawn = (*last.withdrawn, WithdrawnModel(id=model.id, night=model.night, time=now))
+        last = last.model_copy(update={"withdrawn": withdrawn[-NIGHTS_KEPT:]})
     return _served_by(last, earlier.model_copy(update={"since": now, "verdict": verdict, "pinned": False}))
 
 
@@ -139,7 +143,8 @@ def _served_by(last: SubsetOutcome, serving: Serving) -> SubsetOutcome:
         held_back = None
     elif held_back is None or held_back.rival != serving.model.id:
         held_back = verdict_on(winner, serving, False, "another model was chosen by hand")
-    return following(last, serving=serving, held_back=held_back)
+    withdrawn = tuple(each for each in last.withdrawn if each.id != serving.model.id)
+    return following(last, serving=serving, held_back=held_back, withdrawn=withdrawn)
 
 
 def _judged(last: SubsetOutcome | None, winner: WinnerRecord, update: SubsetUpdate, now: float) -> dict[str, object]:

@@ -43,6 +43,21 @@ def test_each_rollback_goes_one_model_further_back_until_there_is_none(nights, c
     assert serving({"store": 1}) == "3 refit"
 
 
+def test_a_withdrawn_model_s_night_stays_marked_until_the_model_serves_again(nights):
+    def marked():
+        return [(each.id, each.night) for each in nights.records.history(Subset(STORE).id)[-1].withdrawn]
+
+    _, second, third = models()
+    scores = nights.records.latest(Subset(STORE).id).nights
+    sf.rollback("demand", subset=STORE)
+    sf.rollback("demand", subset=STORE)
+    nights.play()
+    assert marked() == [(third, scores[2]), (second, scores[1])]
+
+    sf.promote("demand", subset=STORE, model=third)
+    assert marked() == [(second, scores[1])]
+
+
 def test_every_change_is_a_record_of_when_from_to_why_and_both_scores(nights):
     first, _, third = sf.results("demand").history(STORE)
 
