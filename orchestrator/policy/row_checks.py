@@ -149,7 +149,7 @@ class RowChecks:
         if not self.rows or not self._is_a_sample(seen, len(changed := self._changed(seen))):
             return None
         ratios = ((statistics.median(map(_ratio, pairs.values())), what, pairs) for what, pairs in _measures(changed))
-        beyond = [each for each in ratios if _factor(each[0]) > self.rows]
+        beyond = [(ratio, what, pairs) for ratio, what, pairs in ratios if _factor(ratio) > self.rows * _doubt(pairs)]
         if not beyond:
             return None
         (ratio, what, pairs), *others = sorted(beyond, key=lambda each: -_factor(each[0]))
@@ -217,6 +217,14 @@ def _ratio(pair: tuple[float, float]) -> float:
 
 def _factor(ratio: float) -> float:
     return max(ratio, 1 / ratio) if ratio else math.inf
+
+
+def _doubt(pairs: _Pairs) -> float:
+    """Give the median ratio's standard error, as a factor. It is near 1 for a bad load, which moves all alike."""
+    logs = [math.log(min(max(_ratio(pair), 1e-30), 1e30)) for pair in pairs.values()]
+    middle = statistics.median(logs)
+    # For normal noise, the median's standard error is 1.86 median deviations over the root of the count.
+    return math.exp(1.86 * statistics.median(abs(each - middle) for each in logs) / math.sqrt(len(logs)))
 
 
 def _goes_as_far(pair: tuple[float, float], median: float, limit: float) -> bool:

@@ -1,7 +1,6 @@
 import json
 from importlib.resources import files
 
-import httpx
 import pytest
 
 from tests.deploy.conftest import LIMIT
@@ -62,7 +61,7 @@ def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command
         assert sum(subject in warning for warning in second["warnings"]) == 1
 
     weekly = {"schedule": {"cron": "0 4 * * 0"}, "parameters": {"refresh": True}}
-    httpx.post(f"{server.url}/deployments/{made['id']}/schedules", json=[weekly], trust_env=False).raise_for_status()
+    server.ask("POST", f"deployments/{made['id']}/schedules", [weekly])
     assert any("also has 1 schedule" in warning for warning in deploy("--cron", "0 3 * * *")["warnings"])
     kept = {
         each["schedule"]["cron"]: (each["active"], each["parameters"])

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from uuid import UUID
 
-import httpx
 import pytest
 from prefect import flow, get_client, task
 from prefect.flow_engine import run_flow
@@ -37,8 +36,7 @@ class Launches:
         fields = {"name": self.workspace.folder.name, "parameters": parameters, "enforce_parameter_schema": False}
         made = self.server.ask("POST", "deployments/", flow_id=flow_id, **fields)
         for each in schedules:
-            url = f"{self.server.url}/deployments/{made['id']}/schedules"
-            httpx.post(url, json=[each], trust_env=False).raise_for_status()
+            self.server.ask("POST", f"deployments/{made['id']}/schedules", [each])
         self._path, self._name = f"deployments/{made['id']}", made["name"]
 
     def scheduled(self, start, end):

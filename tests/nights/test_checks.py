@@ -64,6 +64,25 @@ def test_a_bad_load_changes_nothing_until_it_is_corrected(grocer, spoil, check, 
     assert checks(grocer.status()) == []
 
 
+@pytest.mark.parametrize(
+    ("factors", "objections"),
+    [
+        ((1.55,) * 6, ["rows"]),
+        ((1, 1, 2, 2, 2, 2), ["rows"]),
+        ((1.2, 1.6, 2, 2.4, 3, 4), ["rows"]),
+        # Like the delays of flights after a storm. Other subsets might as well have had a median of 1.4.
+        ((1.1, 1.3, 1.5, 1.6, 1.9, 2.3), []),
+    ],
+)
+def test_the_median_must_pass_the_limit_by_more_than_its_standard_error(grocer, factors, objections):
+    factor = dict(zip(grocer.categories, factors, strict=True))
+
+    def scaled(rows):
+        return [row | {"units": round(row["units"] * factor[row["category"]])} for row in rows]
+
+    assert checks(grocer.night(1, scaled, status=len(objections))) == objections
+
+
 def test_people_are_told_wherever_they_look(grocer, command):
     grocer.load(1, doubled)
     words, date = "has risen by a factor of 2.05", f"run_date={day(1)}"

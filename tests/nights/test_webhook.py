@@ -55,7 +55,10 @@ def test_a_webhook_hears_of_a_bad_night_and_of_a_missed_one(trials, command, web
         EventsWorker.drain_all(timeout=60)
         APILogHandler().flush()
 
-        texts = [json.loads(received.get(timeout=90))["text"] for _ in range(2)]
+        # Prefect may call a webhook more than once for one thing.
+        texts = set()
+        while len(texts) < 2:
+            texts.add(json.loads(received.get(timeout=90))["text"])
         good, bad = (run["state"] for run in server.runs_named("grocer-"))
 
     assert (good["type"], bad["type"]) == ("COMPLETED", "FAILED")

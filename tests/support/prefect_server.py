@@ -9,6 +9,7 @@ from tests.support.daemons import daemon
 from tests.support.waiting import free_port, wait_until
 
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
+OTHER_WRITERS = ("SCHEDULER", "TASK_RUN_RECORDER", "EVENT_PERSISTER", "LATE_RUNS", "FOREMAN", "CANCELLATION_CLEANUP")
 
 
 class PrefectServer:
@@ -27,6 +28,9 @@ class PrefectServer:
             "PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": str(self._automations),
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "3",
         }
+        if self._automations:
+            # On SQLite, a trigger that meets another service's write may lose its event or fire twice.
+            settings |= {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in OTHER_WRITERS}
         command = ["prefect", "server", "start", "--host", "127.0.0.1", "--port", self._port]
         self.process = self._process.enter_context(daemon(command, self.folder / "server.log", self.env | settings))
 
@@ -48,10 +52,10 @@ class PrefectServer:
             wait_until(lambda: self._http.get(f"work_pools/{pool}").json().get("status") == "READY")
             yield
 
-    def ask(self, method, path, **body):
+    def ask(self, method, path, listed=None, /, **body):
         # A server whose SQLite is busy answers 503, and Prefect's own client tries again too.
         def answer():
-            response = self._http.request(method, path, json=body if method != "GET" else None)
+            response = self._http.request(method, path, json=listed or body if method != "GET" else None)
             return response.status_code != 503 and response
 
         response = wait_until(answer)
