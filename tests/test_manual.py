@@ -5,13 +5,11 @@ import inspect
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 import tomllib
 from unittest import mock
 
-import pyarrow.parquet as pq
 import pytest
 import torch
 from ray import tune
@@ -20,16 +18,14 @@ import sweepfleet as sf
 from sweepfleet.cache.sources import SnowflakeSource
 from sweepfleet.cli import app
 from sweepfleet.orchestrator.fleet.settings import load_settings
-from tests.support.daemons import BIN, daemon
-from tests.support.manual import ADDITION, PAGES, ROOT, as_addition, as_script, code_blocks
-from tests.support.prefect_server import prefect_server
-from tests.support.waiting import wait_until
+from tests.support.manual import ADDITION, PAGES, ROOT, as_addition, code_blocks, follow, models_in_forecasts, steps
 
 BLOCKS = {
     f"{page.stem}-{number}": block for page in PAGES for number, block in enumerate(code_blocks(page.read_text()))
 }
 COMMAND = r"(?m)(?:^|&& |-- |run )sweepfleet ([a-z][^'\n]*(?:'[^'\n]*'[^'\n]*)*)"
-CHECKED = set()
+# tests/system/test_tutorial.py runs these.
+CHECKED = {name for name in BLOCKS if name.startswith("tutorial-")}
 
 
 def blocks(language, having=""):
@@ -147,73 +143,6 @@ def test_the_reference_names_every_argument_and_the_manual_every_flag():
         signature = inspect.signature(function)
         bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
         assert f"`{function.__name__}{inspect.Signature(bare)}`" in reference
-
-
-def follow(script, folder, env=None):
-    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}"} | (env or {})
-    done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def steps(page, first, last=None):
-    """The blocks of a page, from one heading to another."""
-    text = (ROOT / page).read_text()
-    return code_blocks(text[text.index(first) : text.index(last) if last else None])
-
-
-def models_in_forecasts(project):
-    """By region. A test that runs past midnight writes two days' forecasts, of which the later counts."""
-    rows = pq.read_table(project / "forecasts").sort_by("run_date").to_pylist()
-    return {row["region"]: row["model_id"] for row in rows}
-
-
-@pytest.fixture(scope="module")
-def after_the_tutorial(tmp_path_factory):
-    """tests/system/test_packaging.py stands for its first step, the install."""
-    folder = tmp_path_factory.mktemp("tutorial")
-    return folder / "demand", follow(as_script(steps("docs/tutorial.md", "## 2.", "## 7.")), folder)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("reading", blocks("python", "read_parquet"))
-def test_the_tutorial_trains_refits_and_predicts(after_the_tutorial, reading):
-    project, printed = after_the_tutorial
-    results = sf.results("demand", store=project / ".sweepfleet")
-
-    assert "1 done, 2 unchanged" in printed
-    assert models_in_forecasts(project) == {row["region"]: row["model"] for row in results.table().to_pylist()}
-    assert results.history({"region": "amer"})[0].id in follow(as_script([("python", reading)]), project)
-    assert [path for path in ("model/model.pt", "report.html") if not (project / path).is_file()] == []
-
-
-@pytest.mark.slow
-def test_the_tutorial_s_schedule_writes_forecasts(after_the_tutorial, tmp_path):
-    project = shutil.copytree(after_the_tutorial[0], tmp_path / "demand", ignore=shutil.ignore_patterns("forecasts"))
-    start, deploy, run = (text for _, text in steps("docs/tutorial.md", "## 7."))
-    assert start == "prefect server start\n"
-
-    with prefect_server(tmp_path) as server:
-        deploy, run = (text.replace("http://127.0.0.1:4200/api", server.url) for text in (deploy, run))
-        with daemon([shutil.which("bash"), "-ec", deploy], log := tmp_path / "deploy.log", server.env, project):
-            wait_until(lambda: "Serving." in log.read_text())
-            follow(run, project, server.env)
-
-    assert sorted(models_in_forecasts(project)) == ["amer", "apac", "emea"]
-
-
-@pytest.mark.slow
-def test_the_forecasts_page_rolls_back_and_promotes(after_the_tutorial, tmp_path):
-    project = shutil.copytree(after_the_tutorial[0], tmp_path / "demand")
-    results, emea = sf.results("demand", store=project / ".sweepfleet"), {"region": "emea"}
-    first, second = (model.id for model in results.history(emea))
-
-    follow(as_script(steps("docs/forecasts.md", "# Forecasts", "## Promote or pin")), project)
-    assert results.best(emea).id == models_in_forecasts(project)["emea"] == first
-
-    follow(as_script(steps("docs/forecasts.md", "## Promote or pin")), project)
-    assert [model.serves for model in results.history(emea)] == [False, True, False]
-    assert results.best(emea).id == second
 
 
 @pytest.mark.slow

@@ -3,62 +3,14 @@
 import json
 import re
 import shlex
-import shutil
-import subprocess
-import sys
-import sysconfig
-import venv
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-CHECKOUT = Path(__file__).parents[2]
-PIP = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
-OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
-
-
-def run(*command, cwd=None):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-@pytest.fixture(scope="module")
-def repository(tmp_path_factory):
-    """The working tree, committed to a repository of its own."""
-    folder = tmp_path_factory.mktemp("repository")
-    for name in run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=CHECKOUT).splitlines():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(CHECKOUT / name, folder / name, follow_symlinks=False)
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
-    for step in (["init"], ["add", "."], ["commit", "-m", "test"]):
-        run(*git, *step, cwd=folder)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def wheel(repository, tmp_path_factory):
-    """Built from the sdist, which must hold the folders behind the links."""
-    folder = tmp_path_factory.mktemp("dist")
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, repository)
-    return next(folder.glob("*.whl"))
-
-
-def install(requirement, folder):
-    """Install into a new venv, which borrows the libraries of this one, and give its command and a user's folder."""
-    venv.create(folder / "venv", symlinks=True)
-    [site] = (folder / "venv").glob("lib/python*/site-packages")
-    (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    run(*PIP, "--python", folder / "venv/bin/python", "install", "--ignore-installed", *OFFLINE, requirement)
-    for name in ("cache", "flows", "orchestrator"):
-        (folder / "work" / name).mkdir(parents=True)
-        (folder / "work" / name / "__init__.py").write_text("raise ImportError('this is the user\\'s own package')")
-    where = run(folder / "venv/bin/python", "-c", "import sweepfleet.flows as f; print(f.__file__)")
-    assert where.startswith(str(site))
-    return folder / "venv/bin/sweepfleet", site
+from tests.support.installs import install, run
+from tests.support.manual import ROOT
 
 
 def packaged(names):
@@ -67,7 +19,7 @@ def packaged(names):
 
 def test_the_wheel_holds_every_file_under_the_one_name(wheel):
     names = zipfile.ZipFile(wheel).namelist()
-    tracked = run("git", "ls-files", "cache", "cluster_configs", "flows", "orchestrator", cwd=CHECKOUT).splitlines()
+    tracked = run("git", "ls-files", "cache", "cluster_configs", "flows", "orchestrator", cwd=ROOT).splitlines()
 
     assert {f"sweepfleet/{name}" for name in tracked} <= packaged(names)
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"sweepfleet"}
