@@ -1,4 +1,4 @@
-"""A flow run's artifacts: its progress, and tables of its winners, of what serves, and of its forecasts."""
+"""A flow run's artifacts: its progress and summary, and tables of its winners, of what serves and of its forecasts."""
 
 import re
 import shlex
@@ -15,26 +15,25 @@ from uuid import UUID
 from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, create_table_artifact, update_progress_artifact
 
-from sweepfleet.base.units import counted
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import STATES, BatchState, SubsetState
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.journal.models import Failure, SubsetOutcome
+from sweepfleet.orchestrator.results.night import NightSummary, accuracy_lines
 from sweepfleet.orchestrator.results.overview import (
     counts_in_words,
     forecast_counts,
     forecasts_of,
-    held_back,
     is_predicting,
     reason_for,
-    rows_written,
     scored_on,
 )
 
 _PROGRESS_SECONDS = 5
 _MAX_ROWS = 1_000
 _LONGEST_ERROR = 300
+_LONGEST_LINE = 2_000
 
 
 class Artifacts:
@@ -62,11 +61,16 @@ class Artifacts:
         self._show_progress(state)
         report = f"sweepfleet report {state.fleet} --store {shlex.quote(self._records.store.url)}"
         get_run_logger().info("For the trials, the timeline and the failures, run: %s", report)
+        night = NightSummary.of(state)
         if state.trains:
             self._show_winners(state, f"For the trials, the timeline and the failures, run {_as_code(report)}.")
-            self._show_serving(state)
+            self._show_serving(state, night)
         if state.to:
-            self._show_forecasts(state, state.to)
+            self._show_forecasts(state, night)
+        # Prefect shows the newest artifact first.
+        lines = [*(("Problem", each) for each in night.problems), *night.facts, *accuracy_lines(night.accuracy)]
+        rows = [{"what": label, "how it went": words[:_LONGEST_LINE]} for label, words in lines]
+        self._show_table("summary", rows, len(rows), _as_code(night.headline))
 
     def _show_winners(self, state: BatchState, advice: str) -> None:
         def has_failed(each: SubsetState) -> bool:
@@ -75,32 +79,31 @@ class Artifacts:
         rows = [
             {
                 "subset": each.label,
-                "status": f"{each.state}, held back" if held_back(each) else each.state,
+                "status": f"{each.state}, held back" if each.held_back else each.state,
                 **({"forecast": each.forecast.state if each.forecast else "not_run"} if state.to else {}),
                 "score": each.score,
                 "trials": each.trials,
                 # The table does not wrap, so a column of errors beside the configurations would be out of sight.
                 "winner or error": _spec(each.config) if each.config else _brief(each.error),
             }
-            for each in sorted(state.subsets, key=lambda each: (not has_failed(each), not held_back(each)))[:_MAX_ROWS]
+            for each in sorted(state.subsets, key=lambda each: (not has_failed(each), not each.held_back))[:_MAX_ROWS]
         ]
         self._show_table("winners", rows, len(state.subsets), f"Winners by {_as_code(state.metric)}. {advice}")
 
-    def _show_serving(self, state: BatchState) -> None:
+    def _show_serving(self, state: BatchState, night: NightSummary) -> None:
         """Since when a model serves is in the store alone, which a batch that was stopped does not wait for."""
         if state.cancelled or state.error:
             return
-        served = sorted((each for each in state.subsets if each.serving), key=lambda each: not held_back(each))
+        served = sorted((each for each in state.subsets if each.serving), key=lambda each: not each.held_back)
         labels = {Subset(each.subset).id: each.label for each in served[:_MAX_ROWS]}
         outcomes: Mapping[str, SubsetOutcome] = {}
         with suppress(StoreError):
             outcomes = replace(self._records, store=replace(self._records.store, patience=0)).outcomes(labels)
-        promoted, held = sum(each.promoted for each in served), sum(bool(held_back(each)) for each in served)
-        description = f"What serves. This batch promoted {counted(promoted, 'model')}; held back: {held:,}."
+        description = f"What serves. Models: {dict(night.facts)['Models']}."
         if rows := [{"subset": labels[key], **_serving_facts(outcomes[key])} for key in labels if key in outcomes]:
             self._show_table("serving", rows, len(served), description)
 
-    def _show_forecasts(self, state: BatchState, to: str) -> None:
+    def _show_forecasts(self, state: BatchState, night: NightSummary) -> None:
         forecasts = forecasts_of(state)
         failed_first = sorted(
             zip(state.subsets, forecasts, strict=True),
@@ -118,10 +121,7 @@ class Artifacts:
             }
             for each, made in failed_first[:_MAX_ROWS]
         ]
-        counts, written = counts_in_words(forecast_counts(forecasts)), counted(rows_written(forecasts), "row")
-        self._show_table(
-            "forecasts", rows, len(forecasts), f"Forecasts to {_as_code(to)}: {counts}; {written} written."
-        )
+        self._show_table("forecasts", rows, len(forecasts), "Forecasts: " + _as_code(dict(night.facts)["Forecasts"]))
 
     def _show_table(self, name: str, rows: list[dict[str, Any]], total: int, description: str) -> None:
         part = f" These are {len(rows):,} of {total:,} subsets." if len(rows) < total else ""

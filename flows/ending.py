@@ -7,10 +7,9 @@ from prefect.events import emit_event
 from prefect.states import Cancelled, Completed, Failed
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.base.units import counted
 from sweepfleet.orchestrator.journal.batches import BatchState
 from sweepfleet.orchestrator.launch import BatchCancelledError
-from sweepfleet.orchestrator.results.overview import counts_in_words, forecast_counts, forecasts_of, rows_written
+from sweepfleet.orchestrator.results.night import NightSummary, accuracy_lines
 
 # Prefect drops an event that is too large, and a key or an error may be of any length.
 _LONGEST_LINE = 2_000
@@ -18,7 +17,10 @@ _LONGEST_LINE = 2_000
 
 def final_state(fleet: str, batch: BatchState | None, error: SweepfleetError | None) -> State[Any]:
     """Raised instead, an error would show in Prefect under a traceback that is of no use to its reader."""
-    lines = [*str(error or "").splitlines(), *([_in_brief(batch)] if batch and batch.subsets else [])]
+    lines, night = str(error or "").splitlines(), NightSummary.of(batch) if batch and batch.subsets else None
+    if night:
+        facts = (*night.facts, *accuracy_lines(night.accuracy))
+        lines += [night.headline, *(f"{label}: {words}" for label, words in facts)]
     summary = "\n".join(line[:_LONGEST_LINE] for line in lines)
     kind = Cancelled if isinstance(error, BatchCancelledError) else Failed if error else Completed
     state: State[Any] = kind(message=summary)
@@ -32,17 +34,8 @@ def final_state(fleet: str, batch: BatchState | None, error: SweepfleetError | N
             "batch": batch.id if batch else None,
             "run_date": batch.params.get("run_date") if batch else None,
             "summary": summary,
+            "counts": night.counts if night else None,
             "checks": [each.check for each in batch.objections] if batch else [],
         },
     )
     return state
-
-
-def _in_brief(batch: BatchState) -> str:
-    parts = []
-    if batch.trains:
-        parts.append(f"{counts_in_words(batch.counts())}; {sum(each.promoted for each in batch.subsets):,} promoted")
-    if forecasts := forecasts_of(batch):
-        written = counted(rows_written(forecasts), "row")
-        parts.append(f"Forecasts: {counts_in_words(forecast_counts(forecasts))}; {written} written")
-    return f"{batch.fleet}, for {batch.params.get('run_date')}: {'. '.join(parts)}."

@@ -24,7 +24,7 @@ from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.batches import STATES, BatchState, ForecastState, SubsetState
 from sweepfleet.orchestrator.launch import BatchCancelledError
-from sweepfleet.orchestrator.results.overview import forecast_causes, held_back, in_words, poll_seconds, training_causes
+from sweepfleet.orchestrator.results.overview import forecast_causes, in_words, poll_seconds, training_causes
 from sweepfleet.orchestrator.results.summary import Result, raise_if_failed, summarise
 
 _POLL_SECONDS = 0.2
@@ -148,7 +148,7 @@ class _TaskRuns:
         if isinstance(step, ForecastState) or step.score is None:
             return Cancelled(name="NotRun", message="The batch stopped before this subset had finished.")
         name, message = "Completed", f"Score {step.score:.6g} after {counted(step.trials, 'trial')}."
-        if verdict := held_back(step):
+        if verdict := step.held_back:
             name, message = "HeldBack", f"{message} {in_words(verdict)}."
         return Completed(name="Unchanged" if step.state == "unchanged" else name, message=message)
 

@@ -42,6 +42,7 @@ class SourceAccess:
         self.identity, self.declared_zone = self.place(lambda _: (source.identity(), source.declared_zone()))
         self._slots, self._asking = Slots(self.store, "queries", self.pulls), threading.Lock()
         self._zone: str | None = None
+        self._counting, self.queries = threading.Lock(), 0
         self._answers: dict[str, dict[str, tuple[float, Any]]] = {}
 
     def slot(self) -> AbstractContextManager[None]:
@@ -50,6 +51,12 @@ class SourceAccess:
     def ask(self, work: Callable[[threading.Event], T]) -> T:
         with self.slot():
             return self.place(work)
+
+    def pull(self, work: Callable[[threading.Event], T]) -> T:
+        """Run a query for subsets' rows, and count it in `queries`. The caller holds a slot."""
+        with self._counting:
+            self.queries += 1
+        return self.place(work)
 
     def query(self, query: Query, *, max_rows: int) -> pa.Table:
         return self.ask(partial(sources.fetch, self.source, query, max_rows=max_rows))

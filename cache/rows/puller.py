@@ -48,7 +48,7 @@ class Puller:
     def alone(self, subset: Keyed) -> Pull:
         with self._access.slot():
             checked = time.time()
-            return Pull(self._access.place(partial(self._writer.pull_file, self._request.query_of(subset))), checked)
+            return Pull(self._access.pull(partial(self._writer.pull_file, self._request.query_of(subset))), checked)
 
     def together(self, subsets: Mapping[str, Keyed], sizes: Mapping[str, int]) -> Generator[Outcomes, None, None]:
         """Pull in the subsets' order, by as few queries as can be. `sizes` has the bytes that some had last time."""
@@ -77,7 +77,7 @@ class Puller:
         query, count = group.joined.rows(group.query, group.keys), len(group.subsets)
         with self._access.slot():
             checked = time.time()
-            found = self._access.place(partial(self._writer.pull_joined, query, group.joined, count, ordering, names))
+            found = self._access.pull(partial(self._writer.pull_joined, query, group.joined, count, ordering, names))
         return {key: Pull(snapshot, checked) for key, snapshot in zip(group.subsets, found, strict=True)}
 
     def one_by_one(self, subsets: Mapping[str, Keyed]) -> Iterator[Outcomes]:
@@ -135,7 +135,7 @@ class Puller:
 
     def _pull(self, subset: Keyed) -> tuple[float, Snapshot | Unpacked]:
         raise_if_cancelled(self._access.cancel)
-        return time.time(), self._access.place(partial(self._writer.pull, self._request.query_of(subset)))
+        return time.time(), self._access.pull(partial(self._writer.pull, self._request.query_of(subset)))
 
     def _by_join(self, group: KeyGroup, ordering: Ordering, known: Mapping[str, int]) -> Iterator[Outcomes]:
         assert group.joined

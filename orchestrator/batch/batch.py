@@ -8,9 +8,8 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from sweepfleet.base.errors import CancelledError
+from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.cache.rows.snapshots import Snapshots
-from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch.executors.early_imports import importing_early
 from sweepfleet.orchestrator.batch.executors.finder import Finder
 from sweepfleet.orchestrator.batch.executors.forecast_writer import ForecastWriter, open_writer
@@ -20,6 +19,7 @@ from sweepfleet.orchestrator.batch.executors.norm import StoredNorm
 from sweepfleet.orchestrator.batch.executors.publisher import Publisher
 from sweepfleet.orchestrator.batch.executors.scorer import expect_forecasts, score
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
+from sweepfleet.orchestrator.batch.executors.unlisted import came_and_went
 from sweepfleet.orchestrator.batch.executors.warm_lanes import WarmLanes
 from sweepfleet.orchestrator.batch.loop import check_steps
 from sweepfleet.orchestrator.batch.loop import messages as m
@@ -45,6 +45,7 @@ class Batch(RunningBatch):
         self._state: LoopState | None = None
         self._is_saved = False
         self._writer: ForecastWriter | None = None
+        self._snapshots: Snapshots | None = None
         # This cuts short whatever waits for the source or the cluster.
         self._abort = threading.Event()
         super().__init__(spec, batch)
@@ -52,6 +53,8 @@ class Batch(RunningBatch):
     def state(self) -> BatchState:
         if (shown := self._shown).ended:
             return shown
+        if self._snapshots:
+            shown = shown.model_copy(update={"queries": self._snapshots.queries})
         return progress_of(self._state, shown, self._writer.waiting_for if self._writer else None)
 
     def cancel(self) -> None:
@@ -66,9 +69,11 @@ class Batch(RunningBatch):
         except BaseException as error:
             self._error = self._error or (None if self._cancelled.is_set() else error)
         self._shown = self.state().at_end(self._error, cancelled=self._cancelled.is_set())
-        if self._is_saved:
-            with suppress(StoreError):
-                replace(self.records, store=replace(self._spec.store, patience=5)).save_batch(self._shown)
+        records = replace(self.records, store=replace(self._spec.store, patience=5))
+        with suppress(SweepfleetError):
+            # If a batch could not even reach its cluster, `status` must not take the night before for the last.
+            if self._is_saved or (self._error and records.store.check_format() and records.last_batch("training")):
+                records.save_batch(self._shown)
         self._ended.set()
 
     def _loop(
@@ -107,7 +112,7 @@ class Batch(RunningBatch):
         cluster.check_nodes()
         pulls = settings.limits.pulls
         snapshots = Snapshots(spec.store, spec.source, pulls=pulls, place=cluster.at_source, cancel=self._abort)
-        norm = StoredNorm(spec)
+        self._snapshots, norm = snapshots, StoredNorm(spec)
         subsets = norm.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
         rules = replace(rules, checks=norm.checks(subsets))
         if rules.checks.refuses_the_list:
@@ -116,7 +121,9 @@ class Batch(RunningBatch):
             return
         writer = stack.enter_context(open_writer(spec, subsets, tell, self._abort)) if spec.target else None
         self._writer = writer
+        listed = self.records.summary().listed
         spec.describe_fleet(subsets)
+        self._shown = self._shown.model_copy(update=came_and_went(self.records, listed, subsets))
         expect_forecasts(spec, batch)
         reader = SubsetReader(spec, snapshots, subsets)
         executors = stack.enter_context(ExitStack())

@@ -3,7 +3,8 @@
 import time
 import uuid
 from collections import Counter
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from typing import Any, Literal
 
 from pydantic import Field
@@ -89,6 +90,17 @@ class SubsetState(Record, frozen=True):
     def label(self) -> str:
         return label_of(self.subset)
 
+    @property
+    def held_back(self) -> Verdict | None:
+        return self.verdict if self.verdict and not self.verdict.serves else None
+
+
+class SomeSubsets(Record, frozen=True):
+    """So many subsets, and the keys of the first thousand."""
+
+    count: int = 0
+    subsets: tuple[dict[str, Scalar], ...] = ()
+
 
 class Span(Record, frozen=True):
     """One block on a lane. `subset` is the position of its first subset in the batch's list."""
@@ -143,6 +155,11 @@ class BatchState(Record, frozen=True):
     accuracy: Standing | None = None
     is_whole: bool = False
     """Whether it is of all the subsets that the fleet lists."""
+    came: SomeSubsets = SomeSubsets()
+    went: SomeSubsets = SomeSubsets()
+    """How the fleet's list differs from that of the last batch which trained it all."""
+    queries: int = 0
+    """How many have pulled rows."""
 
     @classmethod
     def new(cls, fleet: Fleet, batch: str | None, **more: Any) -> "BatchState":
@@ -169,6 +186,18 @@ class BatchState(Record, frozen=True):
                 "error": error and (str(error) if isinstance(error, SweepfleetError) else repr(error)),
             }
         )
+
+    @property
+    def started_on(self) -> date:
+        return datetime.fromtimestamp(self.started, UTC).date()
+
+    @property
+    def run_date(self) -> date:
+        """A fleet may have a param of that name which is no date, and a batch of format 1 has no params."""
+        with suppress(ValueError):
+            if "-" in (day := str(self.params.get("run_date"))):
+                return datetime.fromisoformat(day).date()
+        return self.started_on
 
     @property
     def is_running(self) -> bool:

@@ -25,7 +25,7 @@ from sweepfleet.orchestrator.journal.models import (
     WinnerRecord,
 )
 from sweepfleet.orchestrator.journal.outcomes import ServingChangedError, SubsetUpdate, SupersededError, after_update
-from sweepfleet.orchestrator.journal.saved_batches import SavedBatch, write_batch
+from sweepfleet.orchestrator.journal.saved_batches import SavedBatch, add_to_its_night, write_batch
 
 T = TypeVar("T")
 NextOutcome = Callable[[SubsetOutcome | None], SubsetOutcome]
@@ -204,6 +204,7 @@ class FleetRecords:
             # Hourly forecasts would otherwise push the night's training out of sight, and backfills its forecasts.
             for kind in ("training",) * state.trains + ("forecasts",) * bool(state.to):
                 self.store.replace(f"{self.folder}/last/{kind}", state.id.encode(), durable=False)
+            add_to_its_night(self.store, self.folder, state)
 
     def running_batches(self, damaged: list[DamagedRecordError] | None = None) -> list[BatchState]:
         """Give them without their subsets and lanes."""

@@ -1,5 +1,6 @@
 """The documents that the store keeps of sweeps and subsets. Add optional fields, and change none."""
 
+import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -251,6 +252,12 @@ class Verdict(Record, frozen=True):
     error: Failure | None = None
     """What `evaluate` or `promote` raised."""
 
+    def gain(self, mode: Mode) -> float | None:
+        """By what fraction `model` beat `rival` on the same rows. None if they were not scored on the same rows."""
+        if not self.evaluated or self.score is None or self.rival_score is None:
+            return None
+        return -worse_than(self.rival_score, self.score, mode)
+
 
 class RollbackModel(Record, frozen=True):
     """The model that served before. It is in the entry `sequence` of its subset's history."""
@@ -350,6 +357,20 @@ class SubsetOutcome(Record, frozen=True):
 
 def badness(score: float, mode: Mode) -> float:
     return score if mode == "min" else -score
+
+
+def worse_than(earlier: float, score: float, mode: Mode) -> float:
+    """By what fraction of `earlier`. Below 0 is better."""
+    gap = badness(score, mode) - badness(earlier, mode)
+    return gap / abs(earlier) if earlier else gap and math.copysign(math.inf, gap)
+
+
+def better_or_worse(gain: float) -> str:
+    if not gain:
+        return "as good"
+    size = abs(gain)
+    amount = "" if math.isinf(size) else "under 0.1% " if size < 0.001 else f"{size:,.1%} ".replace(".0%", "%")
+    return amount + ("better" if gain > 0 else "worse")
 
 
 def improves(score: float | None, best: float | None, mode: Mode) -> bool:

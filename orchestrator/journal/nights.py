@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
 
-from sweepfleet.orchestrator.journal.models import Mode, Night, SubsetOutcome, WinnerRecord, badness
+from sweepfleet.orchestrator.journal.models import Mode, Night, SubsetOutcome, WinnerRecord, worse_than
 
 NIGHTS_KEPT = 28
 
@@ -52,7 +52,7 @@ def worsening(nights: Sequence[Night], score: float, mode: Mode, limit: float) -
     do no better tomorrow, so it waits until the rows have settled, and is spared if the score has recovered by then.
     Only in an upheaval is the wait a single night.
     """
-    worse = _worse_than(statistics.median(night.score for night in nights), score, mode)
+    worse = worse_than(statistics.median(night.score for night in nights), score, mode)
     if worse > _UPHEAVAL * limit and nights[-1].work != "sweep":
         return worse
     swept = max((at for at, night in enumerate(nights) if night.work == "sweep"), default=0)
@@ -62,7 +62,7 @@ def worsening(nights: Sequence[Night], score: float, mode: Mode, limit: float) -
         if waited < 2 * _NIGHTS_TO_SETTLE:
             nights = nights[:swept]
     # A subset that has had such nights before, and has recovered, is likely to recover again.
-    if any(_worse_than(night.score, score, mode) <= limit / 2 for night in nights[:-_NIGHTS_COMPARED]):
+    if any(worse_than(night.score, score, mode) <= limit / 2 for night in nights[:-_NIGHTS_COMPARED]):
         return None
     return worse if (worse := _worse_than_usual(nights, score, mode)) > limit else None
 
@@ -82,9 +82,4 @@ def nights_after(nights: Sequence[Night], earlier: WinnerRecord | None, winner: 
 
 
 def _worse_than_usual(nights: Sequence[Night], score: float, mode: Mode) -> float:
-    return _worse_than(statistics.median(night.score for night in nights[-_NIGHTS_COMPARED:]), score, mode)
-
-
-def _worse_than(earlier: float, score: float, mode: Mode) -> float:
-    gap = badness(score, mode) - badness(earlier, mode)
-    return gap / abs(earlier) if earlier else float("inf") if gap > 0 else 0
+    return worse_than(statistics.median(night.score for night in nights[-_NIGHTS_COMPARED:]), score, mode)

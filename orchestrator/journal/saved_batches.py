@@ -1,11 +1,14 @@
 """A batch's state in the store. The subsets of a large batch go into a table, which `status` reads by columns."""
 
+from collections.abc import Iterable
+from datetime import date, timedelta
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
 from sweepfleet.base.collector import collector_paused
+from sweepfleet.base.record import Record
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import BatchState, SubsetState
@@ -13,13 +16,17 @@ from sweepfleet.orchestrator.journal.damage import lost
 from sweepfleet.orchestrator.journal.parquet_bytes import LazyTable, to_parquet
 
 MOST_SUBSETS_INLINE = 100
+_BATCHES_OF_A_NIGHT = 10
 
 _SCHEMA = pa.schema(
     {
-        **dict.fromkeys(("subset", "state", "reason", "forecast", "forecast_reason"), pa.string()),
+        **dict.fromkeys(("subset", "state", "reason", "work"), pa.string()),
+        **dict.fromkeys(("has_error", "pulled", "promoted", "held_back"), pa.bool_()),
+        "trials": pa.int64(),
+        "gain": pa.float64(),
+        **dict.fromkeys(("forecast", "forecast_reason"), pa.string()),
         "forecast_rows": pa.int64(),
         "forecast_failed": pa.bool_(),
-        "has_error": pa.bool_(),
         "record": pa.binary(),
     }
 )
@@ -51,12 +58,17 @@ class SavedBatch:
     def state(self) -> BatchState:
         fields = {name: getattr(self.heading, name) for name in BatchState.model_fields}
         if self._table:
-            fields["subsets"] = tuple(map(self.subset, range(len(self.columns))))
+            fields["subsets"] = tuple(map(self.subset, range(len(self._table.columns))))
         return BatchState.model_construct(**fields)
 
     @cached_property
     def columns(self) -> pa.Table:
-        return (self._table or LazyTable(_encoded(self.heading))).columns
+        """A table that lacks a column is read from its records."""
+        schema = _SCHEMA.remove(len(_SCHEMA) - 1)
+        if self._table and set(schema.names) <= set(self._table.columns.column_names):
+            return self._table.columns
+        rows = _rows(self.state)
+        return pa.table(list(map(list, zip(*rows, strict=True))) or [[]] * len(schema), schema=schema)
 
     @property
     def seconds_left(self) -> float | None:
@@ -82,13 +94,51 @@ def write_batch(store: Store, path: str, state: BatchState) -> None:
     store.replace(path, state, durable=has_ended)
 
 
-def _encoded(state: BatchState) -> bytes:
-    def row(each: SubsetState) -> tuple[object, ...]:
-        made = each.forecast
-        forecast = (made.state, made.reason, made.rows, made.has_failed) if made else (None, None, 0, False)
-        return Subset(each.subset).id, each.state, each.reason, *forecast, bool(each.error), each.model_dump_json()
+class _Night(Record, frozen=True):
+    run_date: date
+    batches: tuple[str, ...]
 
-    return to_parquet(_SCHEMA, map(row, state.subsets))
+
+class LatestNights(Record, frozen=True):
+    """By kind of batch, those of the latest run date. By these `status` finds last night behind a year's backfill."""
+
+    kinds: dict[str, _Night] = {}  # noqa: RUF012
+
+    @property
+    def batches(self) -> set[str]:
+        return {batch for night in self.kinds.values() for batch in night.batches}
+
+
+def latest_nights(store: Store, fleet_folder: str) -> LatestNights:
+    return store.read_all([path := f"{fleet_folder}/last/nights.json"], LatestNights, []).get(path) or LatestNights()
+
+
+def add_to_its_night(store: Store, fleet_folder: str, state: BatchState) -> None:
+    """An id that is lost to a race is added again when its batch ends."""
+    known = latest_nights(store, fleet_folder)
+    night = known.kinds.get(kind := "training" if state.trains else "forecasts")
+    if night and night.run_date == state.run_date:
+        first, *later = sorted({*night.batches, state.id})
+        night = _Night(run_date=state.run_date, batches=(first, *later[1 - _BATCHES_OF_A_NIGHT :]))
+    elif state.is_whole and not (night and state.run_date < night.run_date <= state.started_on + timedelta(1)):
+        night = _Night(run_date=state.run_date, batches=(state.id,))
+    if night and night != known.kinds.get(kind):
+        store.replace(
+            f"{fleet_folder}/last/nights.json", LatestNights(kinds=known.kinds | {kind: night}), durable=False
+        )
+
+
+def _rows(state: BatchState) -> Iterable[tuple[object, ...]]:
+    for each in state.subsets:
+        made, gain = each.forecast, each.verdict.gain(state.mode) if each.verdict else None
+        forecast = (made.state, made.reason, made.rows, made.has_failed) if made else (None, None, 0, False)
+        flags = bool(each.error), each.pulled, each.promoted, bool(each.held_back)
+        yield Subset(each.subset).id, each.state, each.reason, each.work, *flags, each.trials, gain, *forecast
+
+
+def _encoded(state: BatchState) -> bytes:
+    rows = zip(_rows(state), state.subsets, strict=True)
+    return to_parquet(_SCHEMA, ((*row, each.model_dump_json()) for row, each in rows))
 
 
 def _table_path(path: str) -> str:

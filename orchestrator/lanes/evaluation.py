@@ -11,7 +11,7 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.numbers import as_score
 from sweepfleet.cache.data import Data, Staged
 from sweepfleet.cache.model import Model
-from sweepfleet.orchestrator.journal.models import Failure, Verdict, WinnerRecord, badness
+from sweepfleet.orchestrator.journal.models import Failure, Verdict, WinnerRecord, badness, better_or_worse, worse_than
 from sweepfleet.orchestrator.journal.outcomes import verdict_on
 from sweepfleet.orchestrator.lanes.faults import FailureError, InfrastructureFault
 from sweepfleet.orchestrator.lanes.host import UserCode
@@ -43,8 +43,10 @@ def evaluate(context: TaskContext, staged: Staged, stored: StoredSubset, run: Ru
     if policy.promote != "function":
         worse_by = badness(new.score, policy.mode) - badness(old.score, policy.mode)
         serves = worse_by <= policy.tolerance * abs(old.score)
-        how = f"{'at most' if serves else 'over'} {policy.tolerance * 100:g}% worse" if worse_by >= 0 else "better"
-        return verdict(serves, f"it is {how} on the same rows")
+        gain = -worse_than(old.score, new.score, policy.mode)
+        limit = f", which is {'within' if serves else 'over'} the tolerance of {policy.tolerance * 100:g}%"
+        scores = f"{new.score:.5g} against {old.score:.5g}"
+        return verdict(serves, f"it is {better_or_worse(gain)} on the same rows ({scores}){limit * (gain < 0)}")
     answer = _or_failure(lambda: context.call("promote", partial(_ask, new, old), context.config.prepare_timeout))
     if isinstance(answer, Failure):
         return verdict(False, "promote failed", answer)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date, timedelta
 from functools import cached_property
 from typing import Any, Literal, get_args
 
@@ -31,6 +32,7 @@ STAGES: tuple[ForecastStage, ...] = ("queued", "pulling", "waiting", "running", 
 NONE = -1
 FIRST_FINAL = STATES.index("done")
 
+_ENDED_EARLY: Mapping[Phase, str] = {"cancelled": "was cancelled", "stopped": "stopped", "died": "died"}
 _LEFT_BECAUSE: Mapping[Phase, str] = {
     "finished": "its batch ended first",
     "cancelled": "its batch was cancelled",
@@ -62,6 +64,39 @@ class BatchStatus:
     @property
     def state(self) -> BatchState:
         return self.saved.state
+
+    @property
+    def run_date(self) -> date:
+        return self.heading.run_date
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether its run date was more than a day in the future when it ran."""
+        return self.run_date > self.heading.started_on + timedelta(1)
+
+    @property
+    def title(self) -> str:
+        return f"the {'side run' if self.heading.no_promote else 'batch'} {self.heading.id} for {self.run_date}"
+
+    @property
+    def how_it_ended(self) -> str | None:
+        """None unless it ended before its work was done."""
+        return _ENDED_EARLY.get(self.phase)
+
+    @property
+    def problem(self) -> str | None:
+        """Say why it ended before its work was done, and what to do."""
+        if self.how_it_ended is None:
+            return None
+        again = "Run it again" + ": its finished trials are kept" * self.heading.trains + "."
+        if self.phase == "stopped":
+            again = self.heading.error or f"{self.heading.stopped_early} Mend that, and run again."
+        return f"T{self.title[1:]} {self.how_it_ended}. {again}"
+
+    @cached_property
+    def ids(self) -> pa.Array:
+        """Those of its subsets."""
+        return self.saved.columns["subset"].combine_chunks()
 
     @property
     def until(self) -> float:
@@ -120,6 +155,10 @@ class LastWord:
 
     def __init__(self, states: Column) -> None:
         self.states, self.batches, self.rows = states, np.full(len(states), NONE), np.full(len(states), NONE)
+
+    @classmethod
+    def empty(cls, subsets: int) -> "LastWord":
+        return cls(np.full(subsets, NONE))
 
     def take(self, place: int, subsets: Column, states: Column, counts: Column) -> None:
         """`subsets` and `states` are by the batch's rows, and `counts` says for which rows its word counts."""
@@ -191,10 +230,16 @@ def open_objections(batches: Sequence[BatchStatus]) -> list[tuple[BatchStatus, O
 def _answers(later: BatchStatus, batch: BatchState, objection: Objection) -> bool:
     new = later.heading
     is_same_work = bool(new.to) if objection.check in ("forecast", "prepare") else new.trains or not batch.trains
-    is_earlier = str(new.params.get("run_date")) < str(batch.params.get("run_date"))
-    if later.phase != "finished" or is_earlier or not is_same_work:
+    if later.phase != "finished" or new.run_date < batch.run_date or not is_same_work:
         return False
     return new.is_whole or {Subset(each).id for each in objection.subsets} <= set(later.column("subset"))
+
+
+def numbered(lists: Sequence[pa.Array]) -> tuple[pa.Array, list[Column]]:
+    """Give the distinct ids in these lists, and each list as positions among them."""
+    encoded = pa.concat_arrays(lists).dictionary_encode()
+    ends = np.cumsum([len(each) for each in lists[:-1]], dtype=int)
+    return encoded.dictionary, np.split(np.asarray(encoded.indices), ends)
 
 
 def coded(values: pa.ChunkedArray, names: Sequence[str]) -> Column:

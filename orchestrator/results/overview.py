@@ -20,6 +20,7 @@ ForecastStage = Literal["queued", "pulling", "waiting", "running"] | ForecastSta
 
 _FORECAST_STAGES: tuple[ForecastStage, ...] = ("queued", "pulling", "waiting", "running", *get_args(ForecastStatus))
 _SUBSETS_POLLED_PER_SECOND = 5_000
+_LABELS_SHOWN = 8
 _NOT_RUN, _AFTER_TRAINING = ForecastState(state="not_run"), ForecastState(reason="it is being trained")
 
 
@@ -61,8 +62,11 @@ def forecast_causes(batch: BatchState) -> list[Cause]:
     )
 
 
-def held_back(subset: SubsetState) -> Verdict | None:
-    return subset.verdict if subset.verdict and not subset.verdict.serves else None
+def some_of(labels: Sequence[str], total: int | None = None) -> str:
+    """`total` is given if `labels` are only the first of so many."""
+    shown = labels[:_LABELS_SHOWN]
+    more = (total or len(labels)) - len(shown)
+    return "; ".join(shown) + (f" and {more:,} more" if more else "")
 
 
 def in_words(verdict: Verdict) -> str:

@@ -6,7 +6,7 @@ Subsets are counted and ranked by columns. One is read in full only if it is ask
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC, date, datetime
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -33,9 +33,10 @@ from sweepfleet.orchestrator.journal.models import (
 )
 from sweepfleet.orchestrator.journal.nights import next_sweep
 from sweepfleet.orchestrator.journal.objections import Objection
-from sweepfleet.orchestrator.journal.saved_batches import SavedBatch
+from sweepfleet.orchestrator.journal.saved_batches import SavedBatch, latest_nights
 from sweepfleet.orchestrator.results.export import skip_reason
 from sweepfleet.orchestrator.results.failures import Cause, by_cause
+from sweepfleet.orchestrator.results.night import NightSummary, last_night, night_of
 from sweepfleet.orchestrator.results.overlay import (
     FIRST_FINAL,
     NONE,
@@ -46,6 +47,7 @@ from sweepfleet.orchestrator.results.overlay import (
     coded,
     lay_forecasts,
     lay_training,
+    numbered,
     open_objections,
     tally,
 )
@@ -95,6 +97,8 @@ class SubsetStatus:
     subset: dict[str, Scalar]
     state: State
     batch: str
+    run_date: date
+    """That of `batch` or, if that is no recent one, the day on which it gave the subset its state."""
     trials: int
     reason: str | None = None
     outcome: SubsetOutcome | None = None
@@ -106,6 +110,9 @@ class SubsetStatus:
     @cached_property
     def label(self) -> str:
         return label_of(self.subset)
+
+    def forecast_to(self, target: str) -> LastForecast:
+        return next(each for each in self.forecasts if each.to == target)
 
     @property
     def winner(self) -> WinnerRecord | None:
@@ -173,10 +180,12 @@ class TargetStatus:
         wanted = ~np.isin(word.states, [NONE, STAGES.index("done")]) & ~word.gather(batches, "forecast_failed", False)
         return self._fleet.grouped(wanted, word, STAGES, word.gather(batches, "forecast_reason", None))
 
+    def failed(self) -> Sequence[SubsetStatus]:
+        return self._fleet.where(self._word.gather(self._fleet.batches, "forecast_failed", False))
+
     @cached_property
     def causes(self) -> list[Cause]:
-        failed = self._fleet.where(self._word.gather(self._fleet.batches, "forecast_failed", False))
-        made = ((each.subset, last.made) for each in failed for last in each.forecasts if last.to == self.to)
+        made = ((each.subset, each.forecast_to(self.to).made) for each in self.failed())
         return by_cause((subset, each.error) for subset, each in made if each.error)
 
 
@@ -194,12 +203,12 @@ class FleetStatus:
     ) -> None:
         self.fleet, self.batches, self.damage, self.accuracy = fleet, batches, damage, accuracy
         self._entries, self._summary, self._read = entries, summary, dict[int, SubsetStatus]()
+        self._run_dates = {each.heading.id: each.run_date for each in batches}
         own = [(place, each) for place, each in reversed(list(enumerate(batches))) if not each.heading.no_promote]
-        names = [pa.array([each.subset for each in entries], pa.string())]
-        names += (each.saved.columns["subset"].combine_chunks() for _, each in own)
-        numbered = pa.concat_arrays(names).dictionary_encode()
-        self._ids: list[str] = numbered.dictionary.to_pylist()
-        _, *positions = np.split(np.asarray(numbered.indices), np.cumsum([len(each) for each in names[:-1]], dtype=int))
+        ids, (_, *positions) = numbered(
+            [pa.array([each.subset for each in entries], pa.string()), *(each.ids for _, each in own)]
+        )
+        self._ids: list[str] = ids.to_pylist()
         laid = [(place, batch, subsets) for (place, batch), subsets in zip(own, positions, strict=True)]
 
         facts = facts_table(entries)
@@ -213,7 +222,7 @@ class FleetStatus:
         self._is_trained, self._forecasts = self._word.states != NONE, dict[str, LastWord]()
         for place, batch, subsets in laid:
             if to := batch.heading.to:
-                word = self._forecasts.setdefault(to, LastWord(np.full(len(self._ids), NONE)))
+                word = self._forecasts.setdefault(to, LastWord.empty(len(self._ids)))
                 lay_forecasts(word, batches, place, subsets)
                 not_run = np.full(len(subsets), STATES.index("not_run"))
                 self._word.take(place, subsets, not_run, ~self._is_trained[subsets])
@@ -226,16 +235,31 @@ class FleetStatus:
     def subsets(self) -> list[SubsetStatus]:
         return sorted(map(self._subset, self._order.tolist()), key=lambda each: key_order(each.subset))
 
+    @cached_property
+    def night(self) -> NightSummary | None:
+        """Last night. There is none until a batch that is no side run has begun."""
+        return last_night(self.batches, self.accuracy)
+
+    @cached_property
+    def last_training(self) -> NightSummary | None:
+        """The night that last trained, if last night only predicted."""
+        if self.night is None or self.night.trains:
+            return None
+        found = last_night([each for each in self.batches if each.heading.trains], None)
+        return night_of(found.run_date, self.batches) if found and found.run_date != self.night.run_date else None
+
     @property
     def is_running(self) -> bool:
         return any(batch.phase == "running" for batch in self.batches)
 
-    def counts(self) -> dict[State, int]:
-        return tally(self._word.states, STATES)
+    def counts(self, *, only_listed: bool = False) -> dict[State, int]:
+        return tally(self._word.states[self._is_listed] if only_listed else self._word.states, STATES)
+
+    def failed(self) -> Sequence[SubsetStatus]:
+        return self.where(self._word.states == STATES.index("failed"))
 
     def causes(self) -> list[Cause]:
-        failed = self.where(self._word.states == STATES.index("failed"))
-        return by_cause((each.subset, each.error) for each in failed if each.error)
+        return by_cause((each.subset, each.error) for each in self.failed() if each.error)
 
     @cached_property
     def targets(self) -> list[TargetStatus]:
@@ -302,9 +326,28 @@ class FleetStatus:
     def objections(self) -> list[tuple[BatchStatus, Objection]]:
         return open_objections(self.batches)
 
+    def other_objections(self) -> list[str]:
+        """Those that are not last night's, each with its date."""
+        found = ((batch, each) for batch, each in self.objections() if not self.is_last_night_s(batch))
+        return [f"In {batch.title}: {objection.headline(self.fleet)}" for batch, objection in found]
+
     def warnings(self) -> list[str]:
-        own = (batch.heading for batch in self.current_batches() if not batch.heading.no_promote)
-        return list(dict.fromkeys([*self.damage, *(warning for batch in own for warning in batch.warnings)]))
+        return [*(self.night.warnings if self.night else ()), *self.other_warnings()]
+
+    def other_warnings(self) -> list[str]:
+        """Damage, and with its date each warning of another batch that last night did not give too."""
+        told, found = set(self.night.warnings if self.night else ()), dict[str, str]()
+        for batch in (each for each in self.other_batches() if not each.heading.no_promote):
+            for warning in (each for each in batch.heading.warnings if each not in told):
+                found.setdefault(warning, f"In {batch.title}: {warning}")
+        return [*self.damage, *found.values()]
+
+    def is_last_night_s(self, batch: BatchStatus) -> bool:
+        return self.night is not None and any(batch is each for each in self.night.batches)
+
+    def other_batches(self) -> list[BatchStatus]:
+        """The current batches that are not last night's."""
+        return [each for each in self.current_batches() if not self.is_last_night_s(each)]
 
     def current_batches(self) -> list[BatchStatus]:
         """The newest, the newest that trains, those that run, and those that had the last word on some subset."""
@@ -363,13 +406,16 @@ class FleetStatus:
         facts["next_sweep"] = next_sweep(key, winner.swept_on, days) if winner and days and listed else None
         if outcome and self._word.batches[position] == NONE:
             trials, reason = winner.trials if winner and not outcome.stale else 0, skip_reason(outcome)
-            return SubsetStatus(outcome.subset, state, outcome.batch, trials, reason, **facts)
+            day = self._run_dates.get(outcome.batch) or datetime.fromtimestamp(outcome.time, UTC).date()
+            return SubsetStatus(outcome.subset, state, outcome.batch, day, trials, reason, **facts)
         batch = self.batches[self._word.batches[position]]
         entry, heading = batch.saved.subset(self._word.rows[position]), batch.heading
         if not self._is_trained[position]:
-            return SubsetStatus(entry.subset, state, heading.id, 0, _NEVER_TRAINED, **facts)
+            return SubsetStatus(entry.subset, state, heading.id, batch.run_date, 0, _NEVER_TRAINED, **facts)
         facts["trials_wanted"] = heading.trials_wanted(entry)
-        return SubsetStatus(entry.subset, state, heading.id, entry.trials, batch.reason(state, entry.reason), **facts)
+        return SubsetStatus(
+            entry.subset, state, heading.id, batch.run_date, entry.trials, batch.reason(state, entry.reason), **facts
+        )
 
     def _last_forecasts(self, position: int) -> Iterable[LastForecast]:
         for word in (word for word in self._forecasts.values() if word.batches[position] != NONE):
@@ -401,6 +447,7 @@ class StatusReader:
             # A long batch may still run when many short ones have come and gone.
             wanted |= {each.id for each in records.running_batches()}
             wanted |= {records.last_batch(kind) or "" for kind in ("training", "forecasts")}.intersection(known)
+            wanted |= latest_nights(records.store, records.folder).batches.intersection(known)
         found = []
         for batch in sorted(wanted, reverse=True):
             try:

@@ -12,6 +12,7 @@ from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.batches import FINAL_STATES, BatchState, ForecastStatus, Status, SubsetState
 from sweepfleet.orchestrator.journal.models import WorkKind
 from sweepfleet.orchestrator.journal.objections import Objection
+from sweepfleet.orchestrator.results.night import NightSummary
 
 _FAILURES_NAMED = 3
 
@@ -34,6 +35,7 @@ class PredictResult:
     warnings: list[str] = field(default_factory=list)
     objections: list[Objection] = field(default_factory=list)
     accuracy: dict[str, Any] | None = None
+    night: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"objections": [each.model_dump() for each in self.objections]}
@@ -69,6 +71,7 @@ class BatchResult:
     to: str | None = None
     objections: list[Objection] = field(default_factory=list)
     accuracy: dict[str, Any] | None = None
+    night: dict[str, Any] | None = None
 
     def to_json(self) -> dict[str, Any]:
         document = asdict(self) | {"objections": [each.model_dump() for each in self.objections]}
@@ -102,6 +105,7 @@ class SubsetsFailedError(SweepfleetError):
 
 def summarise(state: BatchState, store: Store) -> Result:
     accuracy = state.accuracy.to_json() if state.accuracy else None
+    night = NightSummary.of(state).to_json()
     if state.to and not state.trains:
         return PredictResult(
             state.fleet,
@@ -111,6 +115,7 @@ def summarise(state: BatchState, store: Store) -> Result:
             list(state.warnings),
             list(state.objections),
             accuracy,
+            night,
         )
     subsets = [
         SubsetResult(
@@ -134,7 +139,9 @@ def summarise(state: BatchState, store: Store) -> Result:
         )
         for each in state.subsets
     ]
-    return BatchResult(state.fleet, state.id, subsets, list(state.warnings), state.to, list(state.objections), accuracy)
+    return BatchResult(
+        state.fleet, state.id, subsets, list(state.warnings), state.to, list(state.objections), accuracy, night
+    )
 
 
 def raise_if_failed(result: Result) -> Result:

@@ -92,7 +92,12 @@ def test_night_shows_what_serves_what_was_held_back_and_its_forecasts(tmp_path, 
         ("failed", 0, "KeyError: 'price'"),
         ("done", 7, None),
     ]
-    assert artifacts["forecasts"]["description"] == "Forecasts to `` /o`ut ``: 1 done, 1 failed; 7 rows written."
+    assert artifacts["forecasts"]["description"] == "Forecasts: `` 1 written, 0 suspect, 1 failed; 7 rows to /o`ut ``"
+    assert artifacts["summary"]["description"].endswith("went wrong: 1 subset failed.`")
+    assert {
+        "what": "Models",
+        "how it went": "1 promoted, 1 held back; on the same rows, 0 beat the last model and 1 lost to it",
+    } in json.loads(artifacts["summary"]["data"])
 
 
 def test_batch_that_only_predicts_shows_only_forecasts(tmp_path, server, flow_run_of):
@@ -107,7 +112,7 @@ def test_batch_that_only_predicts_shows_only_forecasts(tmp_path, server, flow_ru
         "forecast region=amer": "Fallback",
         "forecast region=apac": "Empty",
     }
-    assert sorted(artifacts) == ["forecasts", "progress"]
+    assert sorted(artifacts) == ["forecasts", "progress", "summary"]
     assert (artifacts["progress"]["data"], artifacts["progress"]["description"]) == (
         100,
         "forecasts: 1 fallback, 1 empty",

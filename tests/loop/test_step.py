@@ -175,7 +175,9 @@ def test_when_a_whole_fleet_gets_worse_only_its_worst_tenth_is_swept():
         ("refit", "only its rows changed"),
         ("sweep", "its refit got worse"),
     ]
-    assert "18 more subsets got worse" in world.progress.warnings[0]
+    [warning] = world.progress.warnings
+    assert warning.startswith(f"20 refits scored worse than usual: {world.progress.subsets[19].label} (")
+    assert "% worse) and 12 more. The worst 2 get a sweep tonight" in warning
 
 
 def test_a_failed_refit_is_followed_by_a_sweep_and_says_so():

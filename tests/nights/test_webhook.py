@@ -62,11 +62,16 @@ def test_a_webhook_hears_of_a_bad_night_and_of_a_missed_one(trials, command, web
         good, bad = (run["state"] for run in server.runs_named("grocer-"))
 
     assert (good["type"], bad["type"]) == ("COMPLETED", "FAILED")
-    assert good["message"] == "grocer, for 2026-03-01: 5 done; 5 promoted. Forecasts: 5 done; 5 rows written."
+    assert good["message"].splitlines()[:3] == [
+        "grocer: the night of 2026-03-01 went well.",
+        "Training: 5 trained (5 sweeps; 5 trials), 0 suspect, 0 failed",
+        "Models: 5 promoted, 0 held back",
+    ]
     assert sorted(texts) == [bad["message"], "demand has had no good batch for 26 hours."]
-    assert bad["message"].splitlines() == [
+    assert bad["message"].splitlines()[:3] == [
         f'The check "rows" objects to "grocer". {objection["message"]}',
-        "grocer, for 2026-03-02: 5 suspect; 0 promoted. Forecasts: 5 suspect; 0 rows written.",
+        'grocer: the night of 2026-03-02 went wrong: the check "rows" objects.',
+        "Training: 0 trained, 5 suspect, 0 failed",
     ]
     assert "{{ 7 * 7 }} <b>é" in objection["message"]
 

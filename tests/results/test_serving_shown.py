@@ -19,7 +19,7 @@ WHY = "it is over 10% worse on the same rows"
 @pytest.fixture
 def night(history):
     """The second night: amer is promoted, apac is held back, and the forecast of emea fails."""
-    history.batch(ago=3 * 86400).done("amer").done("apac").done("emea").end()
+    history.batch(ago=3 * 86400, params={"run_date": "2026-01-01"}).done("amer").done("apac").done("emea").end()
     batch = history.batch(ago=900, to="/out", params={"run_date": "2026-01-02"})
     batch.done("amer").done("apac", held=(1.5, 1.25)).unchanged("emea")
     return batch.forecast("amer").forecast("apac").forecast("emea", "failed", error="'price'").end()
@@ -83,13 +83,15 @@ def test_model_that_was_rolled_back_shows_as_held_back(history, night, status, c
 
 def test_status_gives_forecasts_and_why_one_failed(night, status, command):
     document, subsets = status()
-    assert document["forecasts"] == [{"to": "/out", "batch": night.id, "counts": {"done": 2, "failed": 1}, "rows": 14}]
+    assert document["forecasts"] == [
+        {"to": "/out", "batch": night.id, "run_date": "2026-01-02", "counts": {"done": 2, "failed": 1}, "rows": 14}
+    ]
     assert [(each["to"], each["error"]) for each in document["failures"]] == [("/out", "KeyError: 'price'")]
     [made], [failed] = subsets["apac"]["forecasts"], subsets["emea"]["forecasts"]
     assert (made["status"], made["rows"], made["model"]) == ("done", 7, subsets["apac"]["serving"])
     assert Path(failed["log"]).read_text() == "oops"
     lines = lines_of(command("status", "demand").out)
-    assert lines[1] == "Forecasts to /out: 2 done, 1 failed; 14 rows written"
+    assert lines[3] == "Forecasts 2 written, 0 suspect, 1 failed; 14 rows to /out"
     assert lines[-2:] == ["1 forecast to /out failed: KeyError: 'price'", f"region=emea {failed['log']}"]
 
 
@@ -135,7 +137,7 @@ def test_ending_of_a_night_has_promotions_held_back_models_and_forecasts(history
     assert any(line.startswith("Promoted: 1 model") and f"demand --batch {night.id}`" in line for line in lines)
     assert f"region=apac {held.model} (1.5) {held.rival} (1.25) the same rows {WHY}" in lines
     assert "Forecast failed: region=emea" in lines
-    assert lines[-1] == "Forecasts to /out: 2 done, 1 failed; 14 rows written."
+    assert "Forecasts 2 written, 0 suspect, 1 failed; 14 rows to /out" in lines
 
 
 def test_batch_that_only_predicts_tells_of_each_forecast_and_of_no_training(history, night, capfd):
@@ -154,7 +156,7 @@ def test_batch_that_only_predicts_tells_of_each_forecast_and_of_no_training(hist
 
 
 def test_kept_forecasts_are_shown_with_their_reason_and_are_no_failure(history, command, tmp_path):
-    history.batch(ago=900).done("amer").end()
+    history.batch(ago=900, params={"run_date": "2026-01-02"}).done("amer").end()
     batch = predicted(history).forecast("amer").end()
     kept = ForecastState(state="kept", reason="The fleet has issued later ones.")
     state = history.records.batch(batch.id)
@@ -162,7 +164,7 @@ def test_kept_forecasts_are_shown_with_their_reason_and_are_no_failure(history, 
     history.records.save_batch(state)
 
     ending = printed(lambda out: print_ending(out, state, history.records.store))
-    assert "Forecasts to /out: 1 kept; 0 rows written." in ending
+    assert "Forecasts 0 written, 1 kept, 0 suspect, 0 failed; 0 rows to /out" in ending
     assert "forecast kept 1 The fleet has issued later ones. region=amer" in lines_of(command("status", "demand").out)
     command("report", "demand", "--out", str(tmp_path / "report.html"))
     assert '<li class="kept"><b>1</b> kept</li>' in (tmp_path / "report.html").read_text()

@@ -37,7 +37,7 @@ def test_each_waiting_subset_says_why(history, status, command):
     assert document["counts"] == {"queued": 1, "waiting": 1, "running": 1, "done": 1}
     assert document["batches"][0]["seconds_left"] == pytest.approx(20 * (7 + 12 + 12))
     lines = [" ".join(line.split()) for line in command("status", "demand").out.splitlines()]
-    assert lines[0] == "demand: 4 subsets; 1 queued, 1 waiting, 1 running, 1 done"
+    assert "demand has 4 subsets: 1 queued, 1 waiting, 1 running, 1 done" in lines
     assert "waiting 1 limits.nodes is 2 region=emea" in lines
     assert "running 1 region=apac (5 of 12 trials)" in lines
 
@@ -144,7 +144,7 @@ def test_watch_follows_a_batch_to_its_end(history, command, monkeypatch):
     steps = iter([lambda: None, lambda: batch.done("apac").save(), batch.end])
     monkeypatch.setattr("sweepfleet.cli.status.time.sleep", lambda _: next(steps)())
     printed = command("status", "demand", "--watch", "--json")
-    assert printed.err.strip().splitlines() == ["demand: 1 subset; 1 done", "demand: 2 subsets; 2 done"]
+    assert printed.err.strip().splitlines() == ["demand has 1 subset: 1 done", "demand has 2 subsets: 2 done"]
     assert phases(printed.json) == {batch.id: "finished"}
 
 
@@ -178,3 +178,27 @@ def test_reading_loads_neither_ray_prefect_nor_torch(history):
         "print(sorted({'ray', 'prefect', 'torch'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()[-1] == "[]"
+
+
+def test_night_is_running_then_unfinished_and_then_made_good(history, status):
+    def night():
+        found = status()["night"]
+        return found["verdict"], found["counts"]["trained"]
+
+    tonight = {"params": {"run_date": "2026-01-02"}, "is_whole": True}
+    history.batch(ago=90000, params={"run_date": "2026-01-01"}, is_whole=True).done("amer").done("apac").end()
+    batch = history.batch(ago=900, **tonight).done("amer").running("apac").save()
+    assert night() == ("running", 1)
+    batch.save(silent_for=SILENCE_SECONDS + 1)
+    assert night() == ("unfinished", 1)
+    history.batch(ago=400, params=tonight["params"]).unchanged("amer").end()
+    assert night() == ("unfinished", 1)
+    history.batch(ago=200, **tonight).unchanged("amer").done("apac").end()
+    assert night() == ("ok", 2)
+
+
+def test_night_of_a_date_in_the_future_does_not_hide_those_until_then(history, status):
+    history.batch(ago=900, params={"run_date": "2999-01-01"}, is_whole=True).done("amer").end()
+    assert status()["night"]["run_date"] == "2999-01-01"
+    history.batch(ago=100, params={"run_date": "2026-01-02"}, is_whole=True).done("amer").end()
+    assert status()["night"]["run_date"] == "2026-01-02"

@@ -1,17 +1,37 @@
-"""Tells a mistyped key from a subset that has no rows tonight."""
+"""The fleet's list of subsets: how it has changed, and whether a subset with no rows is a mistyped key."""
 
 import difflib
 import threading
+from collections.abc import Sequence
 from functools import cached_property
 
 from sweepfleet.base.values import spell
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.fleet.subsets import Subset, label_of
 from sweepfleet.orchestrator.fleet.subsets_query import Ask
+from sweepfleet.orchestrator.journal.batches import SomeSubsets
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.journal.models import Failure
 
 # Comparing a key with every other takes long, so only so many get the nearest by their letters.
 _SEARCHES = 20
+_KEYS_KEPT = 1_000
+
+
+def came_and_went(
+    records: FleetRecords, before: Sequence[str] | None, subsets: Sequence[Subset]
+) -> dict[str, SomeSubsets]:
+    """`before` is what the store listed until this batch described its fleet. In a first list nothing has come."""
+    if before is None:
+        return {}
+    earlier, listed = set(before), set(records.summary().listed or ())
+    new, gone = listed - earlier, sorted(earlier - listed)
+    came = [each.json for each in subsets if each.id in new][:_KEYS_KEPT]
+    went = [outcome.subset for outcome in map(records.latest, gone[:_KEYS_KEPT]) if outcome]
+    return {
+        "came": SomeSubsets(count=len(new), subsets=tuple(came)),
+        "went": SomeSubsets(count=len(gone), subsets=tuple(sorted(went, key=label_of))),
+    }
 
 
 class UnlistedSubsets:

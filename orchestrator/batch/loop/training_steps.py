@@ -8,11 +8,12 @@ from sweepfleet.orchestrator.batch.loop import check_steps, giving_up, queues
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.batch.loop.work import Work
-from sweepfleet.orchestrator.journal.models import AttemptResult, Failure, commonest_error
+from sweepfleet.orchestrator.journal.models import AttemptResult, Failure, better_or_worse, commonest_error
 from sweepfleet.orchestrator.journal.nights import sweeps_when_worse
 from sweepfleet.orchestrator.lanes.messages import OVERDUE_SECONDS, VisitResult
 from sweepfleet.orchestrator.lanes.scoring import NO_MODEL
 from sweepfleet.orchestrator.policy.training import Compare, Finish, Run
+from sweepfleet.orchestrator.results.overview import some_of
 
 
 def decide(state: LoopState, position: int, *, is_read: bool = False) -> LoopState:
@@ -112,14 +113,21 @@ def sweep_the_worst(state: LoopState) -> LoopState:
         return state
     worse = sorted(state.worse, key=lambda position: (-state.worse[position], position))
     worst = set(worse[: sweeps_when_worse(len(state.subsets)) - state.swept_when_worse])
+    state = state.warn([_about_the_worse(state, worse, len(worst))])
     state = replace(state, worse=HashTrieMap(), swept_when_worse=state.swept_when_worse + len(worst))
-    if spared := len(worse) - len(worst):
-        more = counted(spared, "more subset")
-        state = state.warn([f"{more} got worse, but a batch sweeps at most a tenth of its subsets for that."])
     for position in sorted(worse):
         training = replace(state.subsets[position].training, among_worst=position in worst)
         state = decide(state.with_work(position, training=training), position)
     return state
+
+
+def _about_the_worse(state: LoopState, worst_first: list[int], swept: int) -> str:
+    named = [f"{state.subsets[each].subset.label} ({better_or_worse(-state.worse[each])})" for each in worst_first]
+    found = f"{counted(len(named), 'refit')} scored worse than usual: {some_of(named)}."
+    if swept == len(named):
+        return f"{found} {'It gets' if swept == 1 else 'Each gets'} a sweep tonight."
+    who = "None gets" if not swept else "The worst gets" if swept == 1 else f"The worst {swept:,} get"
+    return f"{found} {who} a sweep tonight, since at most a tenth of a batch's subsets are swept for this reason."
 
 
 def _may_get_worse(work: Work) -> bool:

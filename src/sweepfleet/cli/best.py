@@ -26,11 +26,11 @@ def best(
 ) -> None:
     """Show the models that serve, export their scores and configs, or download them."""
     from sweepfleet.display.winners import print_winners, winners_document
-    from sweepfleet.display.words import some_of
     from sweepfleet.orchestrator.fleet.subsets import label_of, parse_subset
     from sweepfleet.orchestrator.results import results
     from sweepfleet.orchestrator.results.downloads import download_all
     from sweepfleet.orchestrator.results.export import export, winners_table
+    from sweepfleet.orchestrator.results.overview import some_of
 
     if history and (subset is None or model):
         raise SweepfleetError("--history lists one subset's models. Name it with --subset k=v, and leave out --model.")

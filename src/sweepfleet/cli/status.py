@@ -23,7 +23,7 @@ def status(
     store: StoreOption = None,
     json: Json = False,
 ) -> int:
-    """Show what runs, what waits and why, and what has failed."""
+    """Show how last night went, what runs, what waits and why, and what has failed."""
     from rich.text import Text
 
     from sweepfleet.display.status import status_document, status_view
@@ -53,16 +53,15 @@ def _watched(reader: "StatusReader", store: "Store") -> "FleetStatus":
     from rich.console import Group
     from rich.live import Live
 
-    from sweepfleet.display.status import status_view
+    from sweepfleet.display.status import fleet_line, status_view
     from sweepfleet.display.words import console
 
     out, told = console(stderr=True), None
     with Live(console=out, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         while (found := reader.read()).is_running:
-            view = list(status_view(found, store))
             if out.is_terminal:
-                live.update(Group(*view), refresh=True)
-            elif view[0] != told:
-                out.print(told := view[0])
+                live.update(Group(*status_view(found, store)), refresh=True)
+            elif (line := fleet_line(found)) != told:
+                out.print(told := line)
             time.sleep(_REFRESH_SECONDS)
     return found

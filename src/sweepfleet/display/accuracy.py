@@ -1,14 +1,14 @@
 """A fleet's accuracy, for people."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
 
 from sweepfleet.base.units import counted
-from sweepfleet.display.words import console, harmless, number, some_of, table
-from sweepfleet.orchestrator.accuracy.ledger import STANDING_DAYS, Standing
+from sweepfleet.display.words import console, harmless, number, table
 from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.results.night import less_or_more
 
 if TYPE_CHECKING:
     from sweepfleet.orchestrator.accuracy.figures import Accuracy
@@ -16,22 +16,6 @@ if TYPE_CHECKING:
 _GROUPS_SHOWN = 200
 # With fewer run dates to resample, the interval is too narrow to go by.
 _FEW_DATES = 8
-
-
-def standing_view(standing: Standing | None) -> Iterator[Text]:
-    """What `run` and `status` say."""
-    if standing is None:
-        return
-    if standing.rows:
-        span = f"the {STANDING_DAYS} days to {standing.until}"
-        skill = f"skill {_signed(standing.skill)} against the baseline, " * (standing.skill is not None)
-        yield Text(f"Accuracy in {span}: {skill}MAE {number(standing.mae)} on {counted(standing.rows, 'row')}.")
-    elif not standing.error:
-        yield Text("Accuracy: no forecast has its actual yet.", "dim")
-    if losing := [_loser(label_of(each.subset), each.skill) for each in standing.losing]:
-        yield Text(f"{counted(len(losing), 'subset')} lost to the baseline: {some_of(losing)}", "yellow")
-    if standing.error:
-        yield Text(harmless(f"Scoring failed. {standing.error}"), "red")
 
 
 def print_accuracy(found: "Accuracy") -> None:
@@ -49,7 +33,7 @@ def print_accuracy(found: "Accuracy") -> None:
         none = "No forecast has its actual yet." if total["unscored"] else "No forecast is for its run_date or later."
         out.print(f"\n{none}")
     elif total["skill"] is not None:
-        out.print(f"\n{found.fleet} has {_less_or_more(total['skill'])} error than the baseline.")
+        out.print(f"\n{found.fleet} has {less_or_more(total['skill'])} error than the baseline.")
     for each in found.against:
         out.print(_verdict(found.fleet, each), soft_wrap=True)
 
@@ -63,7 +47,7 @@ def _verdict(fleet: str, rival: Mapping[str, Any]) -> str:
     errors = f"MAE {number(rival['own_mae'])} against {number(rival['mae'])}, on {counted(rival['rows'], 'row')}"
     if rival["skill"] is None:
         return f"{name} has no error, and so {fleet} has no skill against it: {errors}."
-    line = f"{fleet} has {_less_or_more(rival['skill'])} error than {name}: {errors}."
+    line = f"{fleet} has {less_or_more(rival['skill'])} error than {name}: {errors}."
     if low is not None and high is not None:
         line += f" Its skill is between {_signed(low)} and {_signed(high)}, at 95%."
     if low is None or high is None or rival["run_dates"] < _FEW_DATES:
@@ -89,13 +73,5 @@ def _group(by: str, value: Any) -> str:
     return label_of(value) if by == "subset" else "fallback" if value is None else harmless(str(value))
 
 
-def _loser(label: str, skill: float | None) -> str:
-    return label if skill is None else f"{label} ({_signed(skill)})"
-
-
 def _signed(skill: float | None) -> str:
     return "" if skill is None else f"{skill:+.1%}"
-
-
-def _less_or_more(skill: float) -> str:
-    return f"{abs(skill):.1%} {'less' if skill >= 0 else 'more'}"

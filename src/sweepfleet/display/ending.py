@@ -1,4 +1,4 @@
-"""What is printed once a batch has ended: its winners, its forecasts, and its failures by cause."""
+"""What is printed once a batch has ended: its winners, its forecasts, its failures by cause, and its summary."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,17 +7,16 @@ from itertools import islice
 from rich.console import Console
 from rich.text import Text
 
-from sweepfleet.base.units import counted, format_duration
+from sweepfleet.base.units import counted
 from sweepfleet.cache.store import Store
-from sweepfleet.display.accuracy import standing_view
+from sweepfleet.display.night import night_view
 from sweepfleet.display.words import (
-    forecasts_line,
+    AGAINST_THE_LAST,
+    against_the_last,
     harmless,
     held_back_view,
     number,
     settings_line,
-    some_of,
-    state_counts,
     state_word,
     table,
 )
@@ -25,12 +24,11 @@ from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.batches import BatchState, ForecastState, SubsetState
 from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.results.failures import Cause
+from sweepfleet.orchestrator.results.night import NightSummary
 from sweepfleet.orchestrator.results.overview import (
     forecast_causes,
-    forecast_counts,
     forecasts_of,
-    held_back,
-    rows_written,
+    some_of,
     training_causes,
 )
 
@@ -54,37 +52,29 @@ def print_ending(out: Console, state: BatchState, store: Store) -> None:
     forecasts = forecasts_of(state)
     _print_training(out, state, store) if state.trains else _print_forecasts(out, state, forecasts)
     _print_causes(out, "Forecast failed", forecast_causes(state), store)
-    pulls = counted(sum(subset.pulled for subset in state.subsets), "pull")
-    took = format_duration((state.ended or state.updated) - state.started)
-    counts = (state_counts(state.counts()), "; ") if state.trains else ()
-    out.print(Text.assemble(f"\n{state.fleet}: ", *counts, f"{pulls}; {took}."))
-    if state.to:
-        out.print(forecasts_line(state.to, forecast_counts(forecasts), rows_written(forecasts)) + ".", soft_wrap=True)
-    for line in standing_view(state.accuracy):
+    out.print()
+    for line in night_view(NightSummary.of(state)):
         out.print(line, soft_wrap=True)
-    if state.stopped_early and not state.error:
-        out.print(f"{state.stopped_early} Mend that, and run again.")
-    for objection in state.objections:
-        out.print(Text(harmless(f"\n{objection.headline(state.fleet)}"), "red bold"), soft_wrap=True)
 
 
 def _print_training(out: Console, state: BatchState, store: Store) -> None:
     def row(each: SubsetState) -> tuple[str | Text, ...]:
         forecast = [state_word(each.forecast.state if each.forecast else "not_run")] if state.to else []
         facts = each.label, state_word(each.state), each.work or "", _trials(each), number(each.score)
-        return *facts, *forecast, _result(each)
+        compared = against_the_last(each.verdict if each.state == "done" else None, state.mode)
+        return *facts, compared, *forecast, settings_line(each.config), harmless(each.reason or "")
 
     shown = [subset for subset in state.subsets if subset.state != "not_run"]
     if shown:
-        headings = ["subset", "status", "work", "trials", state.metric, *["forecast"] * bool(state.to)]
-        rows = map(row, shown[:_ROWS_SHOWN])
-        out.print(table([*headings, "winning configuration"], rows, right=("trials", state.metric)))
+        headings = ["subset", "status", "work", "trials", state.metric, AGAINST_THE_LAST]
+        headings += [*["forecast"] * bool(state.to), "winning configuration", "why"]
+        out.print(table(headings, map(row, shown[:_ROWS_SHOWN]), right=("trials", state.metric), sparse=True))
     if len(shown) > _ROWS_SHOWN:
         out.print(f"and {len(shown) - _ROWS_SHOWN:,} more: `sweepfleet best` lists them all.")
     if replaced := sum(bool(each.promoted and each.verdict and each.verdict.rival) for each in shown):
         undo = f"`sweepfleet rollback {state.fleet} --batch {state.id}` undoes that"
         out.print(f"\nPromoted: {counted(replaced, 'model')}, in place of what served. {undo}.", soft_wrap=True)
-    for part in held_back_view([(each.label, verdict) for each in shown if (verdict := held_back(each))]):
+    for part in held_back_view([(each.label, each.held_back) for each in shown if each.held_back]):
         out.print(part)
     _print_causes(out, "Failed", training_causes(state), store)
     with_lost_trials = ((each.label, each.failed_trials, each.trial_error) for each in shown if each.failed_trials)
@@ -93,23 +83,22 @@ def _print_training(out: Console, state: BatchState, store: Store) -> None:
 
 
 def _print_forecasts(out: Console, state: BatchState, forecasts: list[ForecastState]) -> None:
+    def why(made: ForecastState) -> str:
+        return harmless(made.reason or "")
+
     shown = [(each, made) for each, made in zip(state.subsets, forecasts, strict=True) if made.state != "not_run"]
     rows = (
-        (each.label, state_word(made.state), f"{made.rows:,}" if made.rows else "", made.model or "")
+        (each.label, state_word(made.state), f"{made.rows:,}" if made.rows else "", made.model or "", why(made))
         for each, made in shown[:_ROWS_SHOWN]
     )
     if shown:
-        out.print(table(("subset", "forecast", "rows", "model"), rows, right=("rows",)))
+        out.print(table(("subset", "forecast", "rows", "model", "why"), rows, right=("rows",), sparse=True))
     if len(shown) > _ROWS_SHOWN:
         out.print(f"and {len(shown) - _ROWS_SHOWN:,} more: `sweepfleet status --json` lists them all.")
 
 
 def _trials(subset: SubsetState) -> str:
     return f"{subset.trials} ({subset.failed_trials} failed)" if subset.failed_trials else str(subset.trials or "")
-
-
-def _result(subset: SubsetState) -> str:
-    return harmless(subset.reason or "") if subset.state in ("skipped", "suspect") else settings_line(subset.config)
 
 
 def _print_causes(out: Console, heading: str, causes: list[Cause], store: Store) -> None:

@@ -27,7 +27,6 @@ from sweepfleet.orchestrator.results.overview import (
     changed,
     forecast_counts,
     forecasts_of,
-    held_back,
     is_predicting,
     poll_seconds,
     reason_for,
@@ -138,7 +137,7 @@ def _news(state: BatchState, subset: SubsetState) -> str:
         return _failed(subset.error)
     if subset.score is None:
         return subset.state
-    held = f"; held back, since {reason_for(verdict)}" if (verdict := held_back(subset)) else ""
+    held = f"; held back, since {reason_for(verdict)}" if (verdict := subset.held_back) else ""
     return f"{subset.state}, {state.metric} {number(subset.score)} after {counted(subset.trials, 'trial')}{held}"
 
 

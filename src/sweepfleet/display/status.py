@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from datetime import UTC, datetime
+from datetime import date, datetime
 from operator import attrgetter
 from typing import Any
 
@@ -11,13 +11,13 @@ from rich.text import Text
 
 from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import Store
-from sweepfleet.display.accuracy import standing_view
+from sweepfleet.display.night import labelled, night_view, verdict_view
 from sweepfleet.display.words import (
-    forecasts_line,
+    AGAINST_THE_LAST,
+    against_the_last,
     harmless,
     held_back_view,
     number,
-    some_of,
     state_counts,
     state_word,
     table,
@@ -25,7 +25,9 @@ from sweepfleet.display.words import (
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.models import Failure, Night, Verdict
 from sweepfleet.orchestrator.results.failures import Cause
+from sweepfleet.orchestrator.results.night import accuracy_lines, instant
 from sweepfleet.orchestrator.results.overlay import BatchStatus, Phase
+from sweepfleet.orchestrator.results.overview import some_of
 from sweepfleet.orchestrator.results.status import (
     FleetStatus,
     LastForecast,
@@ -58,37 +60,53 @@ _PHASE_STYLES: Mapping[Phase, str] = {
 
 
 def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
-    heading = Text.assemble((status.fleet, "bold"), f": {counted(len(status), 'subset')}")
-    heading = Text("; ").join(filter(None, (heading, state_counts(status.counts()))))
-    yield Text("\n").join([heading, *(forecasts_line(each.to, each.counts(), each.rows) for each in status.targets)])
-    for batch, objection in status.objections():
-        yield Text(harmless(f"\nBatch {batch.heading.id}: {objection.headline(status.fleet)}"), "red bold")
-    yield from standing_view(status.accuracy)
+    """Last night, and then the rest, in which whatever is of another run date says so."""
+    night = status.night
+    yield from night_view(night) if night else labelled(accuracy_lines(status.accuracy))
+    yield from _warnings(night.warnings if night else [])
+    if status.last_training:
+        yield Text("\nThe last night that trained:")
+        yield from verdict_view(status.last_training)
+    yield Text("\n" if night else "") + fleet_line(status)
+    for target in status.targets:
+        if not night or target.to not in (each.to for each in night.targets):
+            counts, written = state_counts(target.counts()), counted(target.rows, "row")
+            yield Text.assemble(
+                harmless(f"Forecasts to {target.to}, up to {target.batch.run_date}: "), counts, f"; {written}"
+            )
+    told = status.last_training.problems if status.last_training else []
+    for problem in (*status.other_objections(), *(each.problem for each in status.other_batches())):
+        if problem and not any(problem.endswith(each) for each in told):
+            yield Text(harmless(problem), "red")
+    yield from _warnings(status.other_warnings())
     if batches := status.current_batches():
         yield Text()
-        yield table(("batch", "state", "started", "time", "subsets"), map(_batch_row, batches))
-    for batch in batches:
-        if batch.phase == "died":
-            kept = ": its finished trials are kept" if batch.heading.trains else ""
-            yield Text(f"Batch {batch.heading.id} died. Run it again{kept}.", "red")
-        elif batch.error:
-            yield Text(harmless(f"Batch {batch.heading.id}: {batch.error}"), "red")
-    for warning in status.warnings():
-        yield Text(harmless(f"Warning: {warning}"), "yellow")
-    if rows := [*_unsettled_rows(status), *(row for each in status.targets for row in _unsettled_forecasts(each))]:
+        yield table(("batch", "run date", "state", "started", "time", "subsets"), map(_batch_row, batches))
+    forecasts = (row for each in status.targets for row in _unsettled_forecasts(status, each))
+    if rows := [*_unsettled_rows(status), *forecasts]:
         yield Text()
         yield table(("state", "subsets", "why", "which"), rows, right=("subsets",))
     yield from _serving_view(status)
-    yield from held_back_view(Lazy(status.held_back(), lambda each: (each.label, each.held_back)))
+    yield from held_back_view(
+        Lazy(status.held_back(), lambda each: (_dated(status, each.label, each.outcome.run_date), each.held_back))
+    )
     yield from _nights_view(status)
     for count, cause in status.trial_causes()[:_CAUSES_SHOWN]:
         labels = some_of([label_of(subset) for subset, _ in cause.subsets])
         yield Text(f"\n{counted(count, 'trial')} failed: {harmless(cause.headline)}\n  in {labels}", "yellow")
     for to, causes in _causes(status):
+        names = _failed_names(status, to)
         for cause in causes[:_CAUSES_SHOWN]:
-            yield from _cause_lines(cause, to, store)
+            yield from _cause_lines(cause, to, names, store)
         if len(causes) > _CAUSES_SHOWN:
             yield Text(f"\nand {counted(len(causes) - _CAUSES_SHOWN, 'more cause')}: --json lists them all.")
+
+
+def fleet_line(status: FleetStatus) -> Text:
+    counts, unlisted = status.counts(only_listed=True), len(status.unlisted())
+    heading = Text.assemble((status.fleet, "bold"), f" has {counted(sum(counts.values()), 'subset')}")
+    more = f"; and {unlisted:,} unlisted" if unlisted else ""
+    return Text(": ").join(filter(None, (heading, state_counts(counts)))) + more
 
 
 def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
@@ -97,6 +115,9 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
 
     def failure_facts(failure: Failure | None) -> dict[str, str | None]:
         return {"error": failure.summary if failure else None, "log": log_of(failure)}
+
+    def batch_facts(batch: BatchStatus) -> dict[str, str]:
+        return {"batch": batch.heading.id, "run_date": batch.run_date.isoformat()}
 
     def verdict_facts(verdict: Verdict) -> dict[str, Any]:
         facts = verdict.model_dump(include={"model", "score", "rival", "rival_score", "evaluated", "why"})
@@ -109,19 +130,20 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
 
     return {
         "fleet": status.fleet,
+        "night": status.night.to_json() if status.night else None,
         "counts": status.counts(),
         "serving": status.serving_counts(),
         "accuracy": status.accuracy.to_json() if status.accuracy else None,
         "forecasts": [
-            {"to": each.to, "batch": each.batch.heading.id, "counts": each.counts(), "rows": each.rows}
+            {"to": each.to, **batch_facts(each.batch), "counts": each.counts(), "rows": each.rows}
             for each in status.targets
         ],
         "batches": [
             {
-                "batch": batch.heading.id,
+                **batch_facts(batch),
                 "state": batch.phase,
-                "started": _instant(batch.heading.started),
-                "ended": batch.heading.ended and _instant(batch.heading.ended),
+                "started": instant(batch.heading.started),
+                "ended": batch.heading.ended and instant(batch.heading.ended),
                 "seconds_left": batch.seconds_left,
                 "counts": batch.counts(),
                 "error": batch.error,
@@ -142,6 +164,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "trials": each.trials,
                 "score": each.winner and each.winner.score,
                 "batch": each.batch,
+                "run_date": each.run_date.isoformat(),
                 **failure_facts(each.error),
                 "listed": each.listed,
                 "failed_trials": each.failed_trials,
@@ -151,7 +174,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "model": each.winner and each.winner.id,
                 "serving": each.serving and each.serving.model.id,
                 "serving_score": each.serving and each.serving.model.score,
-                "serving_since": each.serving and _instant(each.serving.since),
+                "serving_since": each.serving and instant(each.serving.since),
                 "pinned": each.pinned,
                 "promotion": each.serving and verdict_facts(each.serving.verdict),
                 "held_back": each.held_back and verdict_facts(each.held_back),
@@ -170,7 +193,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
             for to, causes in _causes(status)
             for cause in causes
         ],
-        "objections": [each.model_dump() | {"batch": batch.heading.id} for batch, each in status.objections()],
+        "objections": [each.model_dump() | batch_facts(batch) for batch, each in status.objections()],
         "warnings": status.warnings(),
     }
 
@@ -178,6 +201,22 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
 def _causes(status: FleetStatus) -> list[tuple[str | None, list[Cause]]]:
     """Those of training, which has no target, and then those of each target's forecasts."""
     return [(None, status.causes()), *((each.to, each.causes) for each in status.targets)]
+
+
+def _warnings(warnings: Sequence[str]) -> Iterator[Text]:
+    return (Text(harmless(f"Warning: {each}"), "yellow") for each in warnings)
+
+
+def _dated(status: FleetStatus, label: str, day: date | None) -> str:
+    return label if day is None or (status.night and status.night.run_date == day) else f"{label} ({day})"
+
+
+def _failed_names(status: FleetStatus, to: str | None) -> dict[str, str]:
+    """By label, what to call the subsets whose training, or whose forecast to a target, has failed."""
+    if to is None:
+        return {each.label: _dated(status, each.label, each.run_date) for each in status.failed()}
+    failed = next(each for each in status.targets if each.to == to).failed()
+    return {each.label: _dated(status, each.label, each.forecast_to(to).batch.run_date) for each in failed}
 
 
 def _batch_row(batch: BatchStatus) -> tuple[str | Text, ...]:
@@ -190,6 +229,7 @@ def _batch_row(batch: BatchStatus) -> tuple[str | Text, ...]:
     style = "yellow" if batch.phase == "finished" and batch.has_failures else _PHASE_STYLES[batch.phase]
     return (
         state.id,
+        str(batch.run_date),
         Text(batch.phase + " (side run)" * state.no_promote, style),
         _local(state.started),
         took,
@@ -199,8 +239,9 @@ def _batch_row(batch: BatchStatus) -> tuple[str | Text, ...]:
 
 def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
     def name(each: SubsetStatus) -> str:
-        is_training = each.state == "running" and not each.reason
-        return f"{each.label} ({each.trials} of {counted(each.trials_wanted, 'trial')})" if is_training else each.label
+        if each.state == "running" and not each.reason:
+            return f"{each.label} ({each.trials} of {counted(each.trials_wanted, 'trial')})"
+        return _dated(status, each.label, each.run_date)
 
     groups = list(status.unsettled().items())
     # Users often put a subset's own numbers into the reason for a Skip.
@@ -211,14 +252,17 @@ def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
         skipped = Lazy(others, lambda place: place[0][place[1]])
         yield _group_row(state_word("skipped"), "other reasons: --json gives them", skipped)
     for why, subsets in status.stale().items():
-        yield _group_row(state_word("stale"), f"{_STALE_BECAUSE[why]}, so its winner is an earlier one", subsets)
+        yield _group_row(state_word("stale"), f"{_STALE_BECAUSE[why]}, so its winner is an earlier one", subsets, name)
     if unlisted := status.unlisted():
         yield _group_row(Text("unlisted", "dim"), "the last full batch did not list it", unlisted)
 
 
-def _unsettled_forecasts(target: TargetStatus) -> Iterator[tuple[str | Text, ...]]:
+def _unsettled_forecasts(status: FleetStatus, target: TargetStatus) -> Iterator[tuple[str | Text, ...]]:
+    def name(each: SubsetStatus) -> str:
+        return _dated(status, each.label, each.forecast_to(target.to).batch.run_date)
+
     for (state, reason), subsets in target.unsettled().items():
-        yield _group_row(Text("forecast ") + state_word(state), reason or _FORECAST_BECAUSE.get(state), subsets)
+        yield _group_row(Text("forecast ") + state_word(state), reason or _FORECAST_BECAUSE.get(state), subsets, name)
 
 
 def _group_row(
@@ -256,16 +300,18 @@ def _serving_view(status: FleetStatus) -> Iterator[RenderableType]:
 
 
 def _nights_view(status: FleetStatus) -> Iterator[RenderableType]:
+    def row(each: SubsetStatus) -> tuple[str | Text, ...]:
+        last, winner, verdict = each.nights[-1], each.winner, each.held_back or (each.serving and each.serving.verdict)
+        compared = against_the_last(verdict, winner.mode) if winner and verdict and verdict.model == winner.id else ""
+        label = _dated(status, each.label, last.run_date)
+        return label, _trend(each.nights), number(last.score), compared, str(each.next_sweep or "")
+
     trends, due = status.trends(worst_first=False), status.sweeps_due()
     shown = status.trends(worst_first=True)[:_TRENDS_SHOWN] if len(trends) > _TRENDS_SHOWN else trends
     if shown:
-        headings = ("subset", f"nights ({_SWEEP_MARK} before a sweep)", "score", "next sweep" if due else "")
-        rows = (
-            (each.label, _trend(each.nights), number(each.nights[-1].score), str(each.next_sweep or ""))
-            for each in shown
-        )
+        headings = ("subset", f"nights ({_SWEEP_MARK} before a sweep)", "score", AGAINST_THE_LAST, "next sweep")
         yield Text()
-        yield table(headings, rows, right=("score",))
+        yield table(headings, map(row, shown), right=("score",), sparse=True)
     if len(shown) < len(trends):
         yield Text(f"These {len(shown)} of {len(trends):,} subsets fared worst lately. The report and --json have all.")
     if due:
@@ -281,23 +327,19 @@ def _trend(nights: Sequence[Night]) -> Text:
     return trend
 
 
-def _cause_lines(cause: Cause, to: str | None, store: Store) -> Iterator[Text]:
+def _cause_lines(cause: Cause, to: str | None, names: Mapping[str, str], store: Store) -> Iterator[Text]:
     what = f"{counted(len(cause.subsets), 'forecast')} to {to}" if to else f"{len(cause.subsets):,}"
     yield Text(harmless(f"\n{what} failed: {cause.headline}"), "red bold")
     for line in cause.example.summary.splitlines()[1:_LOGS_SHOWN]:
         yield Text(f"  {harmless(line)}", "red")
     logs = [(subset, failure.log) for subset, failure in cause.subsets if failure.log][:_LOGS_SHOWN]
     for subset, log in logs:
-        yield Text(f"  {label_of(subset)}  {store.locate(log)}")
+        yield Text(f"  {names[label_of(subset)]}  {store.locate(log)}")
     named = [subset for subset, _ in logs]
     if rest := [(subset, failure) for subset, failure in cause.subsets if subset not in named]:
         where = " (--json gives each one's log)" if any(failure.log for _, failure in rest) else ""
-        yield Text(f"  {some_of([label_of(subset) for subset, _ in rest])}{where}")
+        yield Text(f"  {some_of([names[label_of(subset)] for subset, _ in rest])}{where}")
 
 
 def _local(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
-
-
-def _instant(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat()

@@ -11,9 +11,10 @@ from rich.text import Text
 
 from sweepfleet.base.units import counted
 from sweepfleet.orchestrator.journal.batches import State
-from sweepfleet.orchestrator.journal.models import Verdict
+from sweepfleet.orchestrator.journal.models import Mode, Verdict, better_or_worse
 from sweepfleet.orchestrator.results.export import flatten
 from sweepfleet.orchestrator.results.overview import ForecastStage, reason_for, scored_on
+from sweepfleet.orchestrator.results.overview import some_of as some_of
 
 STYLES: Mapping[str, str] = {
     "queued": "dim",
@@ -33,8 +34,9 @@ STYLES: Mapping[str, str] = {
     "no_model": "red",
 }
 
+AGAINST_THE_LAST = "against the last model"
+
 _WIDTH_OFF_TERMINAL = 200
-_LABELS_SHOWN = 8
 _HELD_BACK_SHOWN = 20
 
 
@@ -59,9 +61,11 @@ def state_counts(counts: Mapping[State, int] | Mapping[ForecastStage, int]) -> T
     return Text(", ").join(Text(f"{count:,} ", STYLES[state]) + state_word(state) for state, count in counts.items())
 
 
-def forecasts_line(to: str, counts: Mapping[ForecastStage, int], rows: int) -> Text:
-    written = f"{counted(rows, 'row')} written"
-    return Text(harmless(f"Forecasts to {to}: ")) + Text("; ").join(filter(None, (state_counts(counts), Text(written))))
+def against_the_last(verdict: Verdict | None, mode: Mode) -> Text:
+    """A score may rise only because the rows got harder. This says how two models did on the same ones."""
+    if verdict is None or (gain := verdict.gain(mode)) is None:
+        return Text()
+    return Text(f"{better_or_worse(gain)}: {number(verdict.score)} against {number(verdict.rival_score)}")
 
 
 def held_back_view(held: Sequence[tuple[str, Verdict]]) -> Iterator[RenderableType]:
@@ -87,11 +91,6 @@ def held_back_view(held: Sequence[tuple[str, Verdict]]) -> Iterator[RenderableTy
         yield Text(f"and {len(held) - _HELD_BACK_SHOWN:,} more: `sweepfleet status --json` lists them all.")
 
 
-def some_of(labels: Sequence[str]) -> str:
-    more = f" and {len(labels) - _LABELS_SHOWN:,} more" if len(labels) > _LABELS_SHOWN else ""
-    return "; ".join(labels[:_LABELS_SHOWN]) + more
-
-
 def number(value: Any) -> str:
     return "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
 
@@ -101,10 +100,14 @@ def settings_line(config: Mapping[str, Any] | None) -> str:
     return harmless(" ".join(f"{name}={value}" for name, value in values))
 
 
-def table(headings: Iterable[str], rows: Iterable[Iterable[str | Text]], *, right: Iterable[str] = ()) -> Table:
-    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in headings:
+def table(
+    headings: Iterable[str], rows: Iterable[Iterable[str | Text]], *, right: Iterable[str] = (), sparse: bool = False
+) -> Table:
+    """With `sparse`, a column in which no row has anything is left out."""
+    made, cells = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False), [list(row) for row in rows]
+    kept = {at: heading for at, heading in enumerate(headings) if not sparse or any(row[at] for row in cells)}
+    for heading in kept.values():
         made.add_column(Text(heading), justify="right" if heading in right else "left", overflow="fold")
-    for row in rows:
-        made.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
+    for row in cells:
+        made.add_row(*(Text(cell) if isinstance(cell, str) else cell for at, cell in enumerate(row) if at in kept))
     return made

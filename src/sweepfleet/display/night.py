@@ -1,0 +1,27 @@
+"""The summary of a night, as `run` ends with it and `status` begins with it."""
+
+from collections.abc import Iterable, Iterator
+
+from rich.text import Text
+
+from sweepfleet.display.words import harmless
+from sweepfleet.orchestrator.results.night import NightSummary, accuracy_lines
+
+_VERDICT_STYLES = {"ok": "green", "failed": "red", "unfinished": "yellow", "running": "cyan"}
+_LINE_STYLES = {"Losing": "yellow", "Scoring": "red"}
+
+
+def verdict_view(night: NightSummary) -> Iterator[Text]:
+    yield Text(harmless(night.headline), f"bold {_VERDICT_STYLES[night.verdict]}")
+    for problem in night.problems:
+        yield Text(harmless(problem), "red")
+
+
+def night_view(night: NightSummary) -> Iterator[Text]:
+    yield from verdict_view(night)
+    yield from labelled([*night.facts, *accuracy_lines(night.accuracy)])
+
+
+def labelled(lines: Iterable[tuple[str, str]]) -> Iterator[Text]:
+    for label, words in lines:
+        yield Text.assemble((f"  {label:11}", "bold"), harmless(words), style=_LINE_STYLES.get(label, ""))
