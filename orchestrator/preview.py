@@ -1,11 +1,10 @@
 """What a batch would do, worked out without changing anything."""
 
-import math
 import statistics
 import threading
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted
@@ -17,42 +16,18 @@ from sweepfleet.orchestrator.batch.executors.norm import StoredNorm
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.loop.costs import Costs
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, lane_for, node_types, plan, this_machine
+from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, Prices, lane_for, node_types, plan, this_machine
 from sweepfleet.orchestrator.cluster import ray_session
-from sweepfleet.orchestrator.fleet.definition import Fleet, retune_days
+from sweepfleet.orchestrator.estimate import Estimator, Expected, PlannedSubset
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.cost import CostUnit
 from sweepfleet.orchestrator.journal.fleet_records import damage
-from sweepfleet.orchestrator.journal.models import WinnerRecord, WorkKind
+from sweepfleet.orchestrator.journal.models import WinnerRecord
 from sweepfleet.orchestrator.journal.objections import Objection
+from sweepfleet.orchestrator.journal.timings import read_timings
 from sweepfleet.orchestrator.policy.stored import ChosenRows, StoredSubset, changes
 from sweepfleet.orchestrator.policy.training import Compare, Finish, Run, decide, first_attempt
-
-
-@dataclass(frozen=True)
-class PlannedSubset:
-    """`trials` is how many would run at most, a final fit included. `data_bytes` is None before a first pull."""
-
-    subset: Subset
-    reason: str
-    work: WorkKind | None = None
-    trials: int = 0
-    data_bytes: int | None = None
-    is_pulled: bool = False
-    """Whether its own rows have no fresh snapshot."""
-
-    @property
-    def action(self) -> Literal["run", "skip"]:
-        return "run" if self.work else "skip"
-
-
-@dataclass(frozen=True)
-class LaneHours:
-    """Going by earlier trials. On a typical night every subset has new rows."""
-
-    tonight: float
-    typical_night: float
-    sweeping_every_night: float
 
 
 @dataclass(frozen=True)
@@ -63,9 +38,9 @@ class Preview:
     subsets: list[PlannedSubset]
     notes: list[str]
     warnings: list[str]
-    seconds: float | None = None
-    node_hours: float | None = None
-    lane_hours: LaneHours | None = None
+    cost_unit: CostUnit
+    expected: Expected | None = None
+    """None until the fleet has a model."""
     objections: Sequence[Objection] = ()
     """Those that the list of subsets, and the rows that need no pull, already call for."""
 
@@ -75,40 +50,49 @@ class Preview:
         return [*self.plan.explanation, *self.notes, *self.warnings, *objections]
 
     def to_json(self) -> dict[str, Any]:
+        expected = self.expected
+        costs = expected.by_subset if expected else [None] * len(self.subsets)
         return {
             "fleet": self.fleet,
             "per_trial": asdict(self.shape.trial),
             "concurrent_trials": self.plan.concurrent_trials,
             "concurrent_sweeps": self.plan.concurrent_sweeps,
-            "expected_seconds": self.seconds,
-            "expected_node_hours": self.node_hours,
-            "lane_hours": self.lane_hours and asdict(self.lane_hours),
+            "expected_seconds": expected and expected.seconds,
+            "expected_node_hours": expected and expected.node_hours,
+            "expected_cost": expected and expected.cost,
+            "expected_overhead_cost": expected and expected.overhead,
+            "cost_unit": self.cost_unit,
+            "lane_hours": expected and asdict(expected.lane_hours),
             "explanation": self.explanation,
             "warnings": self.warnings,
             "objections": [each.model_dump() for each in self.objections],
             "subsets": [
-                {"subset": each.subset.json, "action": each.action, "work": each.work, "reason": each.reason}
-                for each in self.subsets
+                {
+                    "subset": each.subset.json,
+                    "action": each.action,
+                    "work": each.work,
+                    "reason": each.reason,
+                    "expected_cost": cost,
+                }
+                for each, cost in zip(self.subsets, costs, strict=True)
             ],
         }
 
 
-def preview(spec: BatchSpec) -> Preview:
+def preview(spec: BatchSpec, loading_seconds: float = 0) -> Preview:
+    """`loading_seconds` is what this process took to import the fleet, as that of a batch will."""
     fleet, limits, never = spec.fleet, spec.settings.limits, threading.Event()
     types = _node_types(spec)
+    prices = Prices.of(spec.settings.cluster, types)
     spec.store.check_format()
     subsets = spec.list_subsets(lambda query, rows: sources.fetch(spec.source, query, never, max_rows=rows))
     reader = SubsetReader(spec, spec.snapshots_here(read_only=True), subsets)
     planned = [_plan_subset(reader, subset) for subset in subsets]
-    costs = Costs.of(reader.costs.values())
+    costs = Costs.of(reader.costs.values(), read_timings(spec.store, fleet.name))
 
-    def fit(data_bytes: int) -> tuple[LaneShape, Plan]:
+    def fit(data_bytes: int, most: int | None = limits.sweeps) -> tuple[LaneShape, Plan]:
         shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=costs.peak_memory(data_bytes))
-        return shape, plan(shape, types, max_sweeps=limits.sweeps, max_nodes=limits.nodes)
-
-    def seconds_per_trial(each: PlannedSubset) -> float:
-        own = reader.costs.get(each.subset.id)
-        return own.seconds_per_trial if own else costs.seconds_per_trial(each.data_bytes) or 0
+        return shape, plan(shape, types, max_sweeps=most, max_nodes=limits.nodes)
 
     sizes = [each.data_bytes for each in planned if each.data_bytes is not None]
     shape, typical = fit(statistics.median_low(sizes or [0]))
@@ -121,21 +105,13 @@ def preview(spec: BatchSpec) -> Preview:
     at_hand = {each.id: pull.snapshot for each in subsets if (pull := reader.rows.own(each).at_hand(each))}
     objections = StoredNorm(spec).checks(subsets).queries[0].objections(at_hand)
     warnings = [*spec.warnings, *filter(None, [spec.doubt])]
-    found = Preview(fleet.name, shape, typical, planned, notes, warnings, objections=objections)
+    found = Preview(fleet.name, shape, typical, planned, notes, warnings, prices.unit, objections=objections)
     if not reader.costs:
         return found
-
-    tonight = [seconds_per_trial(each) * _rounds(fleet, each.trials) for each in planned if each.work]
-    one_each = sum(seconds_per_trial(each) for each in planned if each.work or each.reason == "unchanged") / 3600
-    sweep, refit = (one_each * _rounds(fleet, trials + fleet.final_fit) for trials in (fleet.trials, 1))
-    swept = 1 if fleet.retune is None else 1 / (retune_days(fleet) or math.inf)
-    found = replace(found, lane_hours=LaneHours(sum(tonight) / 3600, swept * sweep + (1 - swept) * refit, sweep))
-    if not tonight:
-        return found
-    lanes = min(len(tonight), typical.concurrent_sweeps)
-    seconds = max(*tonight, sum(tonight) / lanes)
-    nodes = plan(shape, types, max_sweeps=lanes, max_nodes=limits.nodes).nodes
-    return replace(found, seconds=seconds, node_hours=seconds * nodes / 3600)
+    if not costs.timings.steps:
+        notes.append("The estimates count only trials, until a batch has measured the rest.")
+    estimator = Estimator(spec, costs, fit, typical.concurrent_sweeps)
+    return replace(found, expected=estimator.expected(planned, prices, loading_seconds))
 
 
 def _about_pulls(rows: QueryRows, to_pull: int) -> list[str]:
@@ -150,11 +126,6 @@ def _about_pulls(rows: QueryRows, to_pull: int) -> list[str]:
     if rows.asking_error:
         notes.append(f"The source could not be asked whether the rows have changed. {rows.asking_error}")
     return notes
-
-
-def _rounds(fleet: Fleet, trials: int) -> int:
-    """Say how many trials' time a lane is held for. A final fit runs by itself."""
-    return trials and math.ceil((trials - fleet.final_fit) / fleet.resources.parallel_trials) + fleet.final_fit
 
 
 def _node_types(spec: BatchSpec) -> tuple[NodeType, ...]:

@@ -121,7 +121,7 @@ def test_settings_and_the_deployed_flow_s_name():
     assert [list(model.model_fields) for model in (Settings, SourceSettings, ClusterSettings, Limits)] == [
         ["store", "source", "cluster", "limits"],
         ["snowflake", "files"],
-        ["address", "config", "runtime_env", "node_dir"],
+        ["address", "config", "runtime_env", "node_dir", "prices"],
         ["sweeps", "nodes", "pulls", "node_cache", "node_wait"],
     ]
     assert (run_fleet.name, ENTRYPOINT) == ("sweepfleet", "sweepfleet.flows.deployed.run_fleet")
@@ -159,7 +159,8 @@ def test_commands_and_flags():
         (
             "plan fleet.py",
             "fleet concurrent_trials concurrent_sweeps expected_seconds expected_node_hours explanation objections "
-            f"{under('per_trial', 'cpu gpu memory')} {under('subsets', 'subset action work reason')} "
+            f"{under('per_trial', 'cpu gpu memory')} {under('subsets', 'subset action work reason expected_cost')} "
+            "expected_cost expected_overhead_cost cost_unit "
             f"warnings {under('lane_hours', 'tonight typical_night sweeping_every_night')}",
         ),
         (

@@ -10,6 +10,7 @@ from functools import partial
 
 from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.cache.rows.snapshots import Snapshots
+from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.batch.executors.early_imports import importing_early
 from sweepfleet.orchestrator.batch.executors.finder import Finder
 from sweepfleet.orchestrator.batch.executors.forecast_writer import ForecastWriter, open_writer
@@ -21,17 +22,18 @@ from sweepfleet.orchestrator.batch.executors.scorer import expect_forecasts, sco
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.executors.unlisted import came_and_went
 from sweepfleet.orchestrator.batch.executors.warm_lanes import WarmLanes
-from sweepfleet.orchestrator.batch.loop import check_steps
+from sweepfleet.orchestrator.batch.loop import check_steps, metering
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.loop.step import begin, step
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
 from sweepfleet.orchestrator.batch.running import RunningBatch
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.capacity import lane_for
+from sweepfleet.orchestrator.capacity import Prices, lane_for
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import BatchState
+from sweepfleet.orchestrator.journal.timings import read_timings, timings_path
 
 _TICK_SECONDS = 0.5
 
@@ -74,7 +76,14 @@ class Batch(RunningBatch):
             # If a batch could not even reach its cluster, `status` must not take the night before for the last.
             if self._is_saved or (self._error and records.store.check_format() and records.last_batch("training")):
                 records.save_batch(self._shown)
+                self._save_timings(records.store)
         self._ended.set()
+
+    def _save_timings(self, store: Store) -> None:
+        ended = self._shown
+        is_usual = ended.trains and not (ended.no_promote or ended.cancelled or ended.error or self._warm)
+        if is_usual and self._state and (timings := metering.timings_after(self._state, ended)):
+            store.replace(timings_path(ended.fleet), timings, durable=False)
 
     def _loop(
         self, state: LoopState, commands: tuple[m.Command, ...], execute: Callable[[m.Command], None]
@@ -104,6 +113,7 @@ class Batch(RunningBatch):
         config, types = lane_config(spec, batch, same_machine=cluster.is_embedded), cluster.node_types()
         request, predicts = spec.request, spec.target is not None
         rules = BatchRules(batch, spec.policy, settings.limits, types, request.priority, request.trains, predicts)
+        rules = replace(rules, prices=Prices.of(settings.cluster, types))
         imports = importing_early(config, spec, lane_for(rules.resources, types, data_bytes=0))
         config = self._warm.configure(config, imports) if self._warm else stack.enter_context(imports)
         spec.store.initialise()
@@ -114,7 +124,7 @@ class Batch(RunningBatch):
         snapshots = Snapshots(spec.store, spec.source, pulls=pulls, place=cluster.at_source, cancel=self._abort)
         self._snapshots, norm = snapshots, StoredNorm(spec)
         subsets = norm.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
-        rules = replace(rules, checks=norm.checks(subsets))
+        rules = replace(rules, checks=norm.checks(subsets), timings=read_timings(spec.store, spec.fleet.name))
         if rules.checks.refuses_the_list:
             # Nothing is pulled, and the store goes on listing the subsets that are missing.
             self._state, _ = begin(rules, subsets, {}, time.time())

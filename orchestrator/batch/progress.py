@@ -34,6 +34,7 @@ def progress_of(state: LoopState | None, heading: BatchState, target_waits_for: 
             "objections": check_steps.objections(state),
             "stopped_early": state.stopped_early,
             "cancelled": state.cancelled,
+            "cost_unit": state.rules.prices.unit,
         }
     )
 

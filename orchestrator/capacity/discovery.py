@@ -13,7 +13,7 @@ import ray
 from sweepfleet.orchestrator.capacity.cluster_file import ClusterFile, read_cluster_file
 from sweepfleet.orchestrator.capacity.ray_internals import NodeReport, detect_resources, node_reports
 from sweepfleet.orchestrator.capacity.requests import Node
-from sweepfleet.orchestrator.capacity.shapes import UNKNOWN_TYPE, NodeType
+from sweepfleet.orchestrator.capacity.shapes import THIS_MACHINE, UNKNOWN_TYPE, NodeType
 
 _CONFIG_ON_HEAD = "~/ray_bootstrap_config.yaml"
 
@@ -25,7 +25,7 @@ def this_machine() -> NodeType:
     cpu = size.cpu
     if sys.platform == "linux" and (allowed := len(os.sched_getaffinity(0))) != os.cpu_count():
         cpu = min(cpu, allowed)
-    return NodeType("this machine", cpu, size.gpu, _memory_of_this_machine(), maximum=1)
+    return NodeType(THIS_MACHINE, cpu, size.gpu, _memory_of_this_machine(), maximum=1)
 
 
 @cache
@@ -56,6 +56,15 @@ def node_types(config: Path | None, *, live: bool) -> tuple[NodeType, ...]:
     if live and not file and (not types or any(report.autoscaled for report in reports)):
         types.append(UNKNOWN_TYPE)
     return tuple(types)
+
+
+def type_of(node: str, types: Sequence[NodeType]) -> NodeType | None:
+    """Give a live node's own size, under the name that it has in `types` if it is of one of them."""
+    found = [Node(report.id, report.size, report.type_name) for report in node_reports() if report.id == node]
+    if not found:
+        return None
+    [own] = _types_of(found)
+    return replace(own, name=next((kind.name for kind in types if found[0].is_of(kind)), own.name))
 
 
 def has_resource(name: str, config: Path | None, *, live: bool) -> bool:

@@ -17,14 +17,16 @@ class Plan:
     concurrent_trials: int
     nodes: int
     explanation: list[str]
+    lanes: dict[NodeType, int]
+    """How many of the sweeps run on nodes of each known type."""
 
 
 def plan(shape: LaneShape, types: Sequence[NodeType], *, max_sweeps: int | None, max_nodes: int | None) -> Plan:
     """Work out how many sweeps of `shape` run at once."""
     per_node = {kind: kind.room().count(shape.footprint) for kind in types if kind.known}
-    unlimited, _ = _fill(per_node, None, None)
-    within_nodes, _ = _fill(per_node, None, max_nodes)
-    sweeps, nodes = _fill(per_node, max_sweeps, max_nodes)
+    unlimited, within_nodes = (sum(_fill(per_node, None, most)[0].values()) for most in (None, max_nodes))
+    by_type, nodes = _fill(per_node, max_sweeps, max_nodes)
+    sweeps = sum(by_type.values())
 
     lines = [_describe_lane(shape), *(_describe_node(shape, kind, lanes) for kind, lanes in per_node.items())]
     if not all(kind.known for kind in types):
@@ -44,7 +46,7 @@ def plan(shape: LaneShape, types: Sequence[NodeType], *, max_sweeps: int | None,
         f"At most {counted(sweeps, 'sweep')} and {counted(trials, 'trial')} run at once, "
         f"on {counted(nodes, 'node')}. {limit}."
     )
-    return Plan(sweeps, trials, nodes, lines)
+    return Plan(sweeps, trials, nodes, lines, by_type)
 
 
 def describe(amount: Amount) -> str:
@@ -59,8 +61,11 @@ def _listed(parts: Sequence[str]) -> str:
     return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
 
 
-def _fill(per_node: dict[NodeType, int], max_sweeps: int | None, max_nodes: int | None) -> tuple[int, int]:
-    """Count the sweeps and the nodes, taking the roomiest nodes first."""
+def _fill(
+    per_node: dict[NodeType, int], max_sweeps: int | None, max_nodes: int | None
+) -> tuple[dict[NodeType, int], int]:
+    """Count the sweeps by type, and the nodes, taking the roomiest nodes first."""
+    by_type: dict[NodeType, int] = {}
     sweeps = nodes = started = 0
     for kind, lanes in sorted(per_node.items(), key=lambda item: -item[1]):
         if not lanes:
@@ -73,10 +78,11 @@ def _fill(per_node: dict[NodeType, int], max_sweeps: int | None, max_nodes: int 
         if max_sweeps is not None:
             bounds.append(math.ceil((max_sweeps - sweeps) / lanes))
         count = max(0, min(bounds))
-        sweeps += count * lanes
+        by_type[kind] = count * lanes if max_sweeps is None else min(count * lanes, max_sweeps - sweeps)
+        sweeps += by_type[kind]
         nodes += count
         started += count if kind.autoscaled else 0
-    return min(sweeps, max_sweeps or sweeps), nodes
+    return by_type, nodes
 
 
 def _describe_lane(shape: LaneShape) -> str:

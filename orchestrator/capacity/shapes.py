@@ -9,6 +9,9 @@ from sweepfleet.orchestrator.capacity.room import WHOLE, Footprint, Room, shares
 UNKNOWN_MEMORY = 2**60
 """Stands for memory that a cluster config does not state, and so limits nothing."""
 
+THIS_MACHINE = "this machine"
+"""The node type of a Ray that the batch starts itself."""
+
 
 @dataclass(frozen=True)
 class NodeType:
@@ -115,6 +118,12 @@ class LaneShape:
     def held_in_ray(self) -> Amount:
         """What the lane's placement group holds. Ray Train makes groups of its own for the CPUs and GPUs."""
         return Amount(memory=self.total.memory) if self.workers_per_trial else self.total
+
+    def share_of(self, kind: NodeType) -> float:
+        """The part of a node that the lane holds: the largest of its shares of the CPUs, the GPUs and the memory."""
+        total = self.total
+        pairs = ((total.cpu, kind.cpu), (total.gpu, kind.gpu), (total.memory, kind.memory))
+        return min(1, max(held / whole for held, whole in pairs if whole))
 
     def placeholder_for(self, kind: NodeType) -> Amount:
         """What to ask the autoscaler for, so that it starts one node of `kind` for this lane alone."""

@@ -12,7 +12,7 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.overrides import environment_set
 from sweepfleet.base.units import counted
 from sweepfleet.orchestrator.batch.spec import BatchSpec
-from sweepfleet.orchestrator.capacity import NodeType, lane_for, node_types, plan
+from sweepfleet.orchestrator.capacity import NodeType, Prices, lane_for, node_types, plan
 from sweepfleet.orchestrator.checks.checklist import Checklist, Diagnosis, Line, fault
 from sweepfleet.orchestrator.checks.lines import (
     ADDRESS,
@@ -93,6 +93,7 @@ def check_lane_on_paper(checklist: Checklist, settings: Settings, spec: BatchSpe
 
 def _lane_fits(spec: BatchSpec | None, types: tuple[NodeType, ...]) -> Diagnosis:
     assert spec is not None
+    Prices.of(spec.settings.cluster, types)
     shape, limits = lane_for(spec.fleet.resources, types, data_bytes=0), spec.settings.limits
     if not any(kind.known and kind.room().count(shape.footprint) for kind in types):
         return Diagnosis(

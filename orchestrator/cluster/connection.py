@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 from sweepfleet.base.errors import CancelledError, SweepfleetError
 from sweepfleet.base.units import format_duration
 from sweepfleet.cache.sources import SourceError
-from sweepfleet.orchestrator.capacity import NodeType, has_resource, node_types, this_machine
+from sweepfleet.orchestrator.capacity import NodeType, has_resource, node_types, this_machine, type_of
 from sweepfleet.orchestrator.cluster import ray_session
 from sweepfleet.orchestrator.cluster.preflight import Preflight
 from sweepfleet.orchestrator.fleet.settings import Settings
@@ -33,6 +33,7 @@ class Cluster(ExitStack):
         self._settings, self._cancel = settings, cancel
         self._preflight = Preflight(settings.open_store(), witness, settings.cluster.runtime_env, cancel)
         self._connected = self._pull_nodes = False
+        self._types: tuple[NodeType, ...] = ()
         self.is_embedded = ray_session.is_embedded(settings.cluster)
 
     def check_nodes(self, *nodes: str) -> None:
@@ -54,10 +55,14 @@ class Cluster(ExitStack):
         until.enter_context(ray_session.connected(self._settings.cluster))
 
     def node_types(self) -> tuple[NodeType, ...]:
-        if self.is_embedded:
-            return (this_machine(),)
-        self.connect()
-        return node_types(self._settings.cluster.config, live=True)
+        if not self.is_embedded:
+            self.connect()
+        self._types = (this_machine(),) if self.is_embedded else node_types(self._settings.cluster.config, live=True)
+        return self._types
+
+    def type_of(self, node: str) -> NodeType | None:
+        """Give None if the node has gone. Call `node_types` first."""
+        return self._types[0] if self.is_embedded else type_of(node, self._types)
 
     def at_source(self, work: Callable[[threading.Event], T]) -> T:
         """Run `work` where the source is spoken to: on a node for pulls if the cluster has that type, or else here."""

@@ -1,8 +1,11 @@
 """Where a fleet runs: `sweepfleet.toml`, and the environment variables that override it."""
 
+import math
 import os
+import re
 import tomllib
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,6 +23,10 @@ SETTINGS_FILE = "sweepfleet.toml"
 ENVIRONMENT_PREFIX = "SWEEPFLEET_"
 
 _PATHS = (("store",), ("source", "files"), ("cluster", "config"), ("cluster", "node_dir"))
+_PRICES_EXAMPLE = (
+    "Give each node type's price for an hour as a plain number, like this:\n"
+    '[cluster.prices]\ngpu = 1.25\n"this machine" = 0.10'
+)
 
 
 class _Section(BaseModel):
@@ -31,11 +38,30 @@ class SourceSettings(_Section):
     files: Path | None = None
 
 
+def _prices(table: object, parents: tuple[str, ...] = ()) -> dict[str, float]:
+    """TOML reads a name with dots, such as Ray's own ray.worker.default, as tables within tables."""
+    if not isinstance(table, dict):
+        raise SweepfleetError(f"cluster.prices is {table!r}, which is not a table. {_PRICES_EXAMPLE}")
+    prices: dict[str, float] = {}
+    for key, given in table.items():
+        if isinstance(given, dict) and given:
+            prices |= _prices(given, (*parents, key))
+            continue
+        name, price = ".".join((*parents, key)), math.nan
+        with suppress(ValueError):
+            price = float(str(given))
+        if not 0 <= price < math.inf:
+            raise SweepfleetError(f'The price of "{name}" is {given!r}, not a number from 0 up. {_PRICES_EXAMPLE}')
+        prices[name] = price
+    return prices
+
+
 class ClusterSettings(_Section):
     address: str | None = None
     config: Path | None = None
     runtime_env: dict[str, Any] = {}
     node_dir: Path | None = None
+    prices: Annotated[dict[str, float], BeforeValidator(lambda table: _prices(table))] = {}
 
 
 class Limits(_Section):
@@ -113,6 +139,8 @@ def _read(file: Path) -> dict[str, Any]:
             fix = "Write a path that has backslashes in 'single quotes'."
         else:
             fix = 'Each line is a [section] or key = value, with text in "quotes".'
+        if re.search(r"^[^#\n]*\bprices\b", text, re.MULTILINE):
+            fix += f" {_PRICES_EXAMPLE}"
         raise SweepfleetError(f"{file} is not valid TOML: {error}. {fix}") from None
 
 

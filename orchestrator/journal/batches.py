@@ -16,6 +16,7 @@ from sweepfleet.base.values import Scalar
 from sweepfleet.orchestrator.accuracy.ledger import Standing
 from sweepfleet.orchestrator.fleet.definition import Fleet
 from sweepfleet.orchestrator.fleet.subsets import label_of
+from sweepfleet.orchestrator.journal.cost import BatchCost, CostUnit
 from sweepfleet.orchestrator.journal.models import Failure, Mode, Verdict, WorkKind
 from sweepfleet.orchestrator.journal.objections import Objection
 
@@ -85,6 +86,8 @@ class SubsetState(Record, frozen=True):
     verdict: Verdict | None = None
     """Why that model serves or is held back."""
     forecast: ForecastState | None = None
+    cost: float = 0
+    """Of its time on lanes, in the batch's `cost_unit`. A block counts once it has ended."""
 
     @property
     def label(self) -> str:
@@ -126,6 +129,9 @@ class LaneState(Record, frozen=True):
     ready: float | None = None
     closed: float | None = None
     spans: tuple[Span, ...] = ()
+    node_type: str | None = None
+    rate: float | None = None
+    """What its part of the node costs for an hour, from the time at which it is placed."""
 
 
 class BatchState(Record, frozen=True):
@@ -153,6 +159,7 @@ class BatchState(Record, frozen=True):
     no_promote: bool = False
     accepted: bool = False
     accuracy: Standing | None = None
+    cost_unit: CostUnit | None = None
     is_whole: bool = False
     """Whether it is of all the subsets that the fleet lists."""
     came: SomeSubsets = SomeSubsets()
@@ -202,6 +209,19 @@ class BatchState(Record, frozen=True):
     @property
     def is_running(self) -> bool:
         return self.ended is None and time.time() - self.updated < SILENCE_SECONDS and not self.process.known_dead()
+
+    @property
+    def cost(self) -> BatchCost | None:
+        """What it has cost so far. A batch of release 0.2 did not record that."""
+        total = in_blocks = 0.0
+        for lane in self.lanes:
+            if lane.rate and lane.placed is not None:
+                blocks = [(span.started, span.ended) for span in lane.spans if span.ended is not None]
+                # A block that is cut off may end after its lane has closed.
+                until = max([lane.closed or self.ended or self.updated, *(ended for _, ended in blocks)])
+                total += lane.rate * (until - lane.placed) / 3600
+                in_blocks += lane.rate * sum(ended - started for started, ended in blocks) / 3600
+        return BatchCost(total, max(0, total - in_blocks), self.cost_unit) if self.cost_unit else None
 
     @property
     def has_failures(self) -> bool:

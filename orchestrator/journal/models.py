@@ -151,10 +151,15 @@ class RefitBasis(Record, frozen=True):
     trials: int
     ending: StopReason
     patience: int | None
+    mean_seconds: float | None = None
+    best_seconds: float | None = None
+    """How long its trials took on average, and how long the best one took."""
 
     @classmethod
     def of(cls, attempt: str, sweep: AttemptResult, best: Trial) -> "RefitBasis":
         facts = sweep.model_dump(include={"ending", "patience"})
+        facts["mean_seconds"] = sum(trial.ended - trial.started for trial in sweep.trials) / len(sweep.trials)
+        facts["best_seconds"] = best.ended - best.started
         return cls(point=best.point, attempt=attempt, swept_on=_day(sweep), trials=len(sweep.trials), **facts)
 
 

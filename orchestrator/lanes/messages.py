@@ -1,6 +1,8 @@
 """What a batch and its lanes tell each other."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -18,6 +20,7 @@ from sweepfleet.orchestrator.journal.models import (
     Verdict,
     WinnerRecord,
 )
+from sweepfleet.orchestrator.journal.timings import Step
 from sweepfleet.orchestrator.lanes import watchdog
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.shipping import Code
@@ -137,8 +140,21 @@ class VisitResult:
     """After a fault, how many trials of the attempt have a score."""
     warnings: list[str] = field(default_factory=list)
     snapshot_missing: bool = False
-    staging_seconds: float = 0
     trial_seconds: float = 0
+    steps: dict[Step, float] = field(default_factory=dict)
+    """The seconds that each step took, however it ended."""
+
+    @property
+    def staging_seconds(self) -> float:
+        return self.steps.get("staging", 0)
+
+    @contextmanager
+    def timing(self, step: Step) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.steps[step] = self.steps.get(step, 0) + time.monotonic() - began
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """One subset's visit to a lane: it is trained, judged and predicted while its rows and its model are on the node."""
 
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -60,7 +59,7 @@ def visit(context: TaskContext) -> None:
 
 def _passes_the_custom_check(context: TaskContext, rows: ChosenRows) -> bool:
     def check() -> bool:
-        with staging.for_forecast(context, rows) as staged:
+        with context.result.timing("staging"), staging.for_forecast(context, rows) as staged:
             return context.call("custom", partial(_call_custom, Data(staged)), context.config.prepare_timeout)
 
     answer, result = _guarded(context, check), context.result
@@ -76,7 +75,7 @@ def _call_custom(data: Data, code: UserCode) -> bool:
 
 def _train(context: TaskContext, training: Training) -> Finish | None:
     """None means that the batch must say how the training goes on."""
-    policy, result, began = context.config.policy, context.result, time.monotonic()
+    policy, result = context.config.policy, context.result
     with ExitStack() as stack:
         staged = None
         while isinstance(run := training.next(policy), Run):
@@ -88,9 +87,10 @@ def _train(context: TaskContext, training: Training) -> Finish | None:
             context.attempt = _packed(context, run.attempt) if is_packed else Attempt(context.config.store, run.attempt)
             if staged is None:
                 files = staging.for_training(context, training.stored.rows, is_packed=training.is_packed(run))
-                staged = stack.enter_context(files)
-                result.staging_seconds = time.monotonic() - began
-            value = (evaluate if run.task == "evaluate" else train)(context, staged, training.stored, run)
+                with result.timing("staging"):
+                    staged = stack.enter_context(files)
+            with result.timing(run.task):
+                value = (evaluate if run.task == "evaluate" else train)(context, staged, training.stored, run)
             if value is None:
                 return None
             result.tasks.append((run, value))
@@ -102,7 +102,7 @@ def _train(context: TaskContext, training: Training) -> Finish | None:
 
 def _forecast(context: TaskContext, found: ToForecast, own: WinnerRecord | None) -> None:
     def make() -> ForecastRows:
-        with staging.for_forecast(context, found.rows) as staged:
+        with context.result.timing("forecast"), staging.for_forecast(context, found.rows) as staged:
             return predict(context, staged, model)
 
     if isinstance(chosen := model_for(context.config.policy, found, own), Failure):

@@ -14,6 +14,7 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
 from sweepfleet.cache.store import MissingFileError, Store, is_url
 from sweepfleet.orchestrator.batch.spec import BatchSpec
+from sweepfleet.orchestrator.capacity import Prices, node_types
 from sweepfleet.orchestrator.capacity.cluster_file import summarise_cluster_file
 from sweepfleet.orchestrator.cluster.runtime_secrets import with_secrets, without_secrets
 from sweepfleet.orchestrator.fleet import bundle
@@ -63,6 +64,9 @@ def store_project(spec: BatchSpec, settings: Settings) -> StoredProject:
     )
     files = {**contents.files, _MANIFEST: manifest.model_dump_json().encode()}
     if cluster.config:
+        if cluster.address:
+            # Otherwise a deployment would learn of a bad price only at night.
+            Prices.of(cluster, node_types(cluster.config, live=False))
         files[_NODE_TYPES] = summarise_cluster_file(cluster.config)
     content = bundle.zipped(files)
     path = f"{FOLDER}/{_name_of(content)}"

@@ -77,8 +77,6 @@ def test_new_rows_are_refitted_through_a_kill_and_a_much_worse_refit_is_swept_wi
     sales = {"emea": [5, 7], "amer": [5, 50], "polar": [1, 2]}
     workspace.set_sales(sales)
     assert [kind for kind, _ in planned(workspace, 2).values()] == ["refit", "refit", "sweep"]
-    hours = preview(workspace.spec()).lane_hours
-    assert hours.sweeping_every_night == pytest.approx(2 * hours.typical_night)
 
     state = night(workspace, 2, sales)
 

@@ -18,10 +18,15 @@ def train(config, data):
 
 
 def test_two_trials_with_8_cpus_and_half_a_gpu_each_run_at_once_on_16_cpus(make_workspace):
-    workspace = make_workspace()
+    workspace = make_workspace(cluster={"prices": {"16-CPU node": 2, "8-CPU node": 9}})
     workspace.write_fleet(ALL_AT_ONCE.format(count=2), resources="sf.Resources(cpu=8, gpu=0.5, parallel_trials=2)")
 
-    assert workspace.run().counts() == {"done": 1}
+    batch = workspace.run()
+
+    assert (batch.counts(), {(lane.node_type, lane.rate) for lane in batch.lanes}) == (
+        {"done": 1},
+        {("16-CPU node", 2)},
+    )
     assert [(list(map(int, entry["gpus"])), entry["threads"]) for entry in workspace.journal.read()] == [([0], "8")] * 2
 
 

@@ -66,7 +66,7 @@ def test_raising_trials_tops_up_and_new_rows_start_from_the_own_winner(workspace
     before = {region: workspace.results().best({"region": region}) for region in ("amer", "emea")}
     workspace.write_fleet(CODE, trials=5)
     assert reasons(workspace)["amer"] == "3 of 5 trials have finished"
-    assert preview(workspace.spec()).node_hours > 0
+    assert preview(workspace.spec()).expected.node_hours > 0
     workspace.set_sales({"amer": [1, 2], "emea": [3, 4, 6], "apac": [7]})
 
     state = workspace.run()

@@ -90,7 +90,8 @@ def test_plan_gives_the_arithmetic_of_a_cluster_s_config(command, workspace):
     assert (planned["per_trial"]["cpu"], planned["per_trial"]["gpu"]) == (8, 0.5)
     assert (planned["concurrent_trials"], planned["concurrent_sweeps"]) == (4, 2)
     assert planned["subsets"] == [
-        {"subset": {"region": each}, "action": "run", "work": "sweep", "reason": "new"} for each in ("emea", "NA")
+        {"subset": {"region": each}, "action": "run", "work": "sweep", "reason": "new", "expected_cost": None}
+        for each in ("emea", "NA")
     ]
     assert "learns nothing" in " ".join(planned["explanation"])
 

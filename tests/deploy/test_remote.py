@@ -34,7 +34,7 @@ def test_job_uses_the_heads_login_and_its_own_libraries_and_a_failed_subset_give
     (tmp_path / "libraries").mkdir()
     (tmp_path / "libraries" / "boosting.py").write_text("LOSS = 0.25")
     variables = {"PYTHONPATH": str(tmp_path / "libraries"), "TRACKER_API_KEY": "hunter2"}
-    cluster = {"address": head.url, "runtime_env": {"env_vars": variables}}
+    cluster = {"address": head.url, "runtime_env": {"env_vars": variables}, "prices": {"3-CPU node": 5}}
     workspace = Workspace(tmp_path / "project", cluster=cluster, source={"snowflake": "test"}, limits={"sweeps": 1})
     workspace.write("src/shop/checks.py", "def check(region):\n    assert region != 'apac', 'too few rows'")
     code = """
@@ -57,6 +57,8 @@ def test_job_uses_the_heads_login_and_its_own_libraries_and_a_failed_subset_give
     assert (emea["status"], emea["score"], emea["trials"], emea["pulled"]) == ("done", 0.25, 2, True)
     assert (apac["status"], "too few rows" in apac["error"]) == ("failed", True)
     assert {entry["key"] for entry in workspace.journal.read()} == {"hunter2"}
+    batch = last_batch(workspace, "remote")
+    assert (batch.cost.unit, all(each.cost > 0 for each in batch.subsets)) == ("currency", True)
     assert head.last_job_ended("remote")["status"] == "FAILED"
     assert workspace.store.names("jobs") == []
     assert not any(b"hunter2" in workspace.store.read_bytes(file.path) for file in workspace.store.walk("fleets"))

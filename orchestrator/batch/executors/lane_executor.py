@@ -92,7 +92,8 @@ class LaneExecutor:
         return ended
 
     def _open(self, name: str, lane: Lane) -> m.Event:
-        self._tell(m.LanePlaced(name, node := lane.place()))
+        node = lane.place()
+        self._tell(m.LanePlaced(name, node, self._cluster.type_of(node)))
         self._cluster.check_nodes(node)
         warnings = lane.start(self._config)
         self._permits[name] = replace(self._permits[name], node=node)

@@ -1,15 +1,17 @@
-"""How much memory and time a subset will take, going by the fleet's winners on data of a like size."""
+"""How much memory and time a subset will take, going by its own winner, or by others on data of a like size."""
 
 import bisect
-import statistics
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.models import WinnerRecord
+from sweepfleet.orchestrator.journal.timings import Step, Timings
 
 _NEIGHBOURS = 3
+_SPREAD = 50
 _MOSTLY_LIBRARIES = 500_000_000
 
 
@@ -20,10 +22,17 @@ class Cost(NamedTuple):
     peak_memory: int
     seconds_per_trial: float
     time: float
+    sweep_trial: float
+    """The mean seconds of a trial in its last sweep."""
+    best_trial: float
+    """The seconds of a trial with its config. Under a scheduler that is many times the mean."""
 
     @classmethod
     def of(cls, winner: WinnerRecord) -> "Cost":
-        return cls(winner.data_bytes, winner.peak_memory, winner.trial_seconds / winner.trials, winner.time)
+        mean, basis = winner.trial_seconds / winner.trials, winner.basis
+        sweep = (basis and basis.mean_seconds) or mean
+        best = (winner.work == "sweep" and basis and basis.best_seconds) or mean
+        return cls(winner.data_bytes, winner.peak_memory, mean, winner.time, sweep, best)
 
 
 def largest_first(costs: Mapping[str, Cost]) -> Callable[[Subset], int]:
@@ -34,14 +43,23 @@ def largest_first(costs: Mapping[str, Cost]) -> Callable[[Subset], int]:
 @dataclass(frozen=True)
 class Costs:
     by_size: tuple[Cost, ...] = ()
+    earlier: Timings = field(default_factory=Timings)
+    tonight: Timings = field(default_factory=Timings)
 
     @classmethod
-    def of(cls, costs: Iterable[Cost]) -> "Costs":
-        return cls(tuple(sorted(costs)))
+    def of(cls, costs: Iterable[Cost], timings: Timings | None = None) -> "Costs":
+        return cls(tuple(sorted(costs)), timings or Timings())
+
+    @cached_property
+    def timings(self) -> Timings:
+        return self.earlier.updated_by(self.tonight)
+
+    def measured(self, steps: Iterable[tuple[Step, int, float]]) -> "Costs":
+        return replace(self, tonight=self.tonight.plus(steps))
 
     def plus(self, winner: WinnerRecord) -> "Costs":
         at = bisect.bisect(self.by_size, cost := Cost.of(winner))
-        return Costs((*self.by_size[:at], cost, *self.by_size[at:]))
+        return replace(self, by_size=(*self.by_size[:at], cost, *self.by_size[at:]))
 
     def peak_memory(self, data_bytes: int) -> int | None:
         """The most that a trial used on data of about this size, scaled up where this data is larger."""
@@ -53,9 +71,23 @@ class Costs:
             estimates.append(cost.peak_memory + int(extra * min(max(per_byte, 1), 8)))
         return max(estimates, default=None)
 
-    def seconds_per_trial(self, data_bytes: int | None) -> float | None:
-        costs = self.by_size if data_bytes is None else self._nearest(data_bytes)
-        return statistics.median(cost.seconds_per_trial for cost in costs) if costs else None
+    def seconds(self, step: Step, data_bytes: int | None, own: Cost | None = None) -> float | None:
+        """Say how long a step holds its lane, or None if nothing tells. For "sweep" that is one round of trials."""
+        measured = self.timings.of(step, data_bytes)
+        if step in ("sweep", "refit", "final fit"):
+            costs = (own,) if own else self._spread if data_bytes is None else self._nearest(data_bytes)
+            trials = [cost.sweep_trial if step == "sweep" else cost.best_trial for cost in costs]
+            return max(0, sum(trials) / len(trials) + (measured or 0)) if trials else None
+        if step == "evaluate" and measured is None:
+            # A first night has no serving model to compare with. Scoring two models is much like two forecasts.
+            like = self.timings.of("forecast", data_bytes) or self.timings.of("staging", data_bytes)
+            return like and 2 * like
+        return measured
+
+    @cached_property
+    def _spread(self) -> tuple[Cost, ...]:
+        """Winners of all sizes, which stand for a subset that has never been pulled."""
+        return self.by_size[:: len(self.by_size) // _SPREAD + 1]
 
     def _nearest(self, data_bytes: int) -> tuple[Cost, ...]:
         position = bisect.bisect_left(self.by_size, (data_bytes,))

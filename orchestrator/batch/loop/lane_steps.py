@@ -4,10 +4,11 @@ from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.units import format_duration
 from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop import metering
 from sweepfleet.orchestrator.batch.loop.queues import room_to_grow
 from sweepfleet.orchestrator.batch.loop.state import BatchLane, LoopState
 from sweepfleet.orchestrator.batch.loop.waiting import LEAST_BLOCK_SECONDS, MAX_BLOCK_SUBSETS, Waiter, WaitingLine
-from sweepfleet.orchestrator.capacity import Grant, HeldLane, LaneRequest
+from sweepfleet.orchestrator.capacity import Grant, HeldLane, LaneRequest, NodeType
 from sweepfleet.orchestrator.journal.batches import LaneState, Span
 from sweepfleet.orchestrator.lanes.messages import BlockResult
 
@@ -40,7 +41,8 @@ def claim(state: LoopState) -> LoopState:
         rules.batch, rules.priority, rules.limits.sweeps, rules.limits.nodes, rules.types, held, wants
     )
     offered = frozenset(lane.id for lane in held if not lane.busy)
-    return replace(state, offered=offered, claim_due=False).give(m.ClaimLanes(request))
+    state = replace(state, offered=offered, claim_due=False, first_claim=state.first_claim or state.now)
+    return state.give(m.ClaimLanes(request))
 
 
 def granted(state: LoopState, grant: Grant) -> LoopState:
@@ -71,9 +73,10 @@ def go_on(state: LoopState) -> LoopState:
     return state
 
 
-def placed(state: LoopState, lane: str, node: str) -> LoopState:
+def placed(state: LoopState, lane: str, node: str, kind: NodeType | None) -> LoopState:
     if not _is(state, lane, "placing"):
         return state
+    state = metering.lane_placed(state, lane, kind)
     return replace(state.with_lane(lane, {"node": node, "placed": state.now}, stage="starting"), claim_due=True)
 
 
@@ -94,6 +97,7 @@ def failed_to_start(state: LoopState, lane: str, error: BaseException) -> LoopSt
 
 def block_ended(state: LoopState, lane: str, result: BlockResult) -> LoopState:
     """If one subset's visit is `going_on`, the lane stays busy with that."""
+    state = metering.block_ended(state, lane, result)
     before, visits = state.lanes[lane], result.visits.values()
     *earlier, span = before.shown.spans
     if len(before.block) > 1 or span.task == "forecast":

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from sweepfleet.orchestrator.batch.loop.work import Work
-from sweepfleet.orchestrator.capacity import Grant, LanePermit, LaneRequest
+from sweepfleet.orchestrator.capacity import Grant, LanePermit, LaneRequest, NodeType
 from sweepfleet.orchestrator.journal.models import Failure, SubsetOutcome
 from sweepfleet.orchestrator.lanes.faults import Shortage
 from sweepfleet.orchestrator.lanes.messages import BlockResult, ForecastRows
@@ -117,6 +117,7 @@ class Granted(NamedTuple):
 class LanePlaced(NamedTuple):
     lane: str
     node: str
+    kind: NodeType | None = None
 
 
 class LaneReady(NamedTuple):

@@ -17,10 +17,11 @@ from sweepfleet.orchestrator.batch.loop.gate import Gate
 from sweepfleet.orchestrator.batch.loop.messages import Command
 from sweepfleet.orchestrator.batch.loop.waiting import WaitingLine
 from sweepfleet.orchestrator.batch.loop.work import Stage, Work
-from sweepfleet.orchestrator.capacity import LanePermit, NodeType
+from sweepfleet.orchestrator.capacity import LanePermit, NodeType, Prices
 from sweepfleet.orchestrator.fleet.resources import Resources
 from sweepfleet.orchestrator.fleet.settings import Limits
 from sweepfleet.orchestrator.journal.batches import LaneState
+from sweepfleet.orchestrator.journal.timings import Timings
 from sweepfleet.orchestrator.policy.batch_checks import BatchChecks
 from sweepfleet.orchestrator.policy.rules import Policy
 from sweepfleet.orchestrator.results.failures import FailedSubset
@@ -44,6 +45,8 @@ class BatchRules:
     trains: bool = True
     predicts: bool = False
     checks: BatchChecks = field(default_factory=BatchChecks)
+    prices: Prices = field(default_factory=Prices)
+    timings: Timings = field(default_factory=Timings)
 
     @cached_property
     def resources(self) -> Resources:
@@ -102,6 +105,8 @@ class LoopState:
     offered: frozenset[str] | None = None
     """The lanes that the unanswered claim lists as idle, or None if no claim is unanswered."""
     claim_due: bool = False
+    began: float = 0
+    first_claim: float | None = None
     failed_starts: int = 0
     without_node_since: float | None = None
     waiting_for: str | None = None

@@ -30,9 +30,9 @@ def begin(
 ) -> tuple[LoopState, tuple[m.Command, ...]]:
     """`known` is what the fleet's subsets took last time, by their ids."""
     works = {position: Work(position, subset, rules.trains) for position, subset in enumerate(subsets)}
-    costs, order = Costs.of(known.values()), largest_first(known)
+    costs, order = Costs.of(known.values(), rules.timings), largest_first(known)
     peak = max((cost.peak_memory for cost in costs.by_size), default=0)
-    state = LoopState(rules, now, costs, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak)
+    state = LoopState(rules, now, costs, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak, began=now)
     state = check_steps.judge(replace(state, gate=Gate(seen=(HashTrieMap(),) * len(rules.checks.queries))))
     ordered = () if state.stopping else sorted(works.values(), key=lambda work: order(work.subset))
     return state, tuple(map(m.LookUp, ordered))
@@ -57,8 +57,8 @@ def _take_in(state: LoopState, event: m.Event) -> LoopState:
             return forecast_steps.written(state, event)
         case m.Granted(grant):
             return lane_steps.granted(state, grant)
-        case m.LanePlaced(lane, node):
-            return lane_steps.placed(state, lane, node)
+        case m.LanePlaced(lane, node, kind):
+            return lane_steps.placed(state, lane, node, kind)
         case m.LaneReady(lane, warnings):
             return lane_steps.ready(state.warn(warnings), lane)
         case m.TrialsFinished(position, trials):

@@ -52,6 +52,7 @@ class Work:
     stage: Stage = "reading"
     pull_seconds: float | None = None
     pulled_again: bool = False
+    cost: float = 0
 
     training: Training | None = None
     """Where its training stands, once it has been looked up."""
@@ -107,7 +108,7 @@ class Work:
             return self._in_training()
         forecast = self._forecast()
         if self.trained:
-            return self.trained.model_copy(update={"forecast": forecast}) if forecast else self.trained
+            return self.trained.model_copy(update={"forecast": forecast, "cost": self.cost})
         assert forecast is not None
         return SubsetState(
             subset=self.subset.json,
@@ -118,6 +119,7 @@ class Work:
             error=forecast.error,
             serving=forecast.model,
             forecast=forecast,
+            cost=self.cost,
         )
 
     def after_training(self, finish: Finish | None, **serving: object) -> SubsetState:
@@ -147,7 +149,7 @@ class Work:
 
     def _as(self, state: State, reason: object, **facts: object) -> SubsetState:
         work = {} if state in ("unchanged", "skipped") else {"work": self.kind, "work_reason": self.reason}
-        pull = {"pulled": self.pull_seconds is not None, "pull_seconds": self.pull_seconds or 0}
+        took = {"pulled": self.pull_seconds is not None, "pull_seconds": self.pull_seconds or 0, "cost": self.cost}
         return SubsetState.model_validate(
-            {"subset": self.subset.json, "state": state, "reason": reason, "trials": self.trials} | work | pull | facts
+            {"subset": self.subset.json, "state": state, "reason": reason, "trials": self.trials} | work | took | facts
         )

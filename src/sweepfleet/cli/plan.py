@@ -1,5 +1,6 @@
 """`sweepfleet plan`."""
 
+import time
 from collections import defaultdict
 
 from sweepfleet.base.units import counted, format_duration
@@ -8,12 +9,16 @@ from sweepfleet.cli.common import BatchFlags, FleetFile, Json, Output
 
 def plan(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = False) -> None:
     """Say what a batch would run and why, and how it fits the cluster. Changes nothing."""
-    from sweepfleet.display.words import console, some_of, table
+    began = time.monotonic()
+    from sweepfleet.display.words import console, table
     from sweepfleet.orchestrator.batch.spec import BatchSpec
     from sweepfleet.orchestrator.fleet.project import load_project
+    from sweepfleet.orchestrator.journal.cost import format_cost
     from sweepfleet.orchestrator.preview import preview
+    from sweepfleet.orchestrator.results.overview import some_of
 
-    found = preview(BatchSpec(load_project(fleet), (flags or BatchFlags()).request()))
+    spec = BatchSpec(load_project(fleet), (flags or BatchFlags()).request())
+    found = preview(spec, loading_seconds=time.monotonic() - began)
     if json:
         Output.json(found.to_json())
         return
@@ -26,13 +31,16 @@ def plan(fleet: FleetFile, /, *, flags: BatchFlags | None = None, json: Json = F
     out.print(table(("work", "subsets", "why", "which"), rows, right=("subsets",)))
     to_run = sum(each.action == "run" for each in found.subsets)
     out.print(f"\n{to_run:,} of {counted(len(found.subsets), 'subset')} would run.")
-    if found.seconds is not None:
+    if (expected := found.expected) is None:
+        out.print("Its time and cost can be estimated after a first batch.")
+        return
+    if expected.seconds is not None:
         out.print(
-            f"Going by earlier sweeps, their trials take about {format_duration(found.seconds)} "
-            f"and {found.node_hours:.2g} node-hours. Pulls and start-up come on top."
+            f"Going by earlier batches, it takes about {format_duration(expected.seconds)} from start to end, "
+            f"and costs {format_cost(expected.cost, found.cost_unit)}."
         )
-    if hours := found.lane_hours:
-        out.print(
-            f"Lane-hours: {hours.tonight:.3g} tonight. A typical night with new rows takes {hours.typical_night:.3g}, "
-            f"and sweeping every night would take {hours.sweeping_every_night:.3g}."
-        )
+    hours = expected.lane_hours
+    out.print(
+        f"Lane-hours: {hours.tonight:.3g} tonight. A typical night with new rows takes {hours.typical_night:.3g}, "
+        f"and sweeping every night would take {hours.sweeping_every_night:.3g}."
+    )
