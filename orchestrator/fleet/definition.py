@@ -34,7 +34,8 @@ class Fleet:
         prepare: `prepare(data)`, run once per snapshot. Trials get its value as `data.prepared`.
         trials: Trials per sweep.
         resources: What a trial needs, and how many run at once.
-        search: "ax", "optuna", "random", "grid", or a function that makes a Tune searcher.
+        search: "ax", "optuna", "random", "grid", or a function that makes a Tune searcher. "ax" is Ax's default method
+            in our own code, and does not run Ax.
         scheduler: "asha", or a function that makes a Tune scheduler.
         stop: A stop rule, as in Tune's `RunConfig`.
         patience: End a sweep after so many trials in a row without a better score.

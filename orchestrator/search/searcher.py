@@ -131,7 +131,8 @@ def check_name(search: str) -> None:
     if search not in _ENGINES:
         raise SweepfleetError(
             f'There is no searcher "{search}".{did_you_mean(search, _ENGINES)} '
-            'Use "ax", "optuna", "random", "grid", or a function that returns a Tune searcher.'
+            """Use "ax" (Ax's method, which does not run Ax), "optuna", "random", "grid", """
+            "or a function that returns a Tune searcher."
         )
 
 
