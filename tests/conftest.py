@@ -1,3 +1,5 @@
+import gc
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -12,6 +14,14 @@ settings.load_profile("seeded")
 
 # A script's background job ignores Ctrl-C, and would hand that on to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Only a loss of power would show that this process has not waited for the disk.
+os.fsync = lambda descriptor: None
+
+
+def pytest_collection_finish():
+    """The garbage collector would walk the libraries' objects again and again."""
+    gc.freeze()
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -31,6 +41,14 @@ def s3_server():
     from tests.support.s3 import s3_server
 
     with s3_server() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def snowflake_server(tmp_path_factory):
+    from tests.support.warehouse import warehouse
+
+    with warehouse(tmp_path_factory.mktemp("warehouse")) as server:
         yield server
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -49,9 +49,8 @@ class Identity:
 
 def identify(fleet: Fleet, space: Mapping[str, Any], root: Path, import_paths: Sequence[Path]) -> Identity:
     """`space` is the description of the fleet's search space."""
-    sources = Sources(import_paths)
-    side_effects = SideEffects(sources, sys.modules.get(module_of(fleet)))
-    readers = {name: Fingerprinter(root, sources, side_effects) for name in ("prepare", "train")}
+    sources, new_reader = _readers(fleet, root, import_paths)
+    readers = {name: new_reader() for name in ("prepare", "train")}
     code = {name: reader.entry_point(getattr(fleet, name)) for name, reader in readers.items()}
     space_code = readers["train"].beyond_labels(fleet.space)
     described = {
@@ -80,10 +79,9 @@ def identify(fleet: Fleet, space: Mapping[str, Any], root: Path, import_paths: S
 
 def model_users(fleet: Fleet, root: Path, import_paths: Sequence[Path]) -> dict[str, str]:
     """Give the digests of the code of those functions that must suit a model. They are no part of a sweep's key."""
-    sources = Sources(import_paths)
-    side_effects = SideEffects(sources, sys.modules.get(module_of(fleet)))
+    _, new_reader = _readers(fleet, root, import_paths)
     return {
-        name: key_of(Fingerprinter(root, sources, side_effects).entry_point(function))
+        name: key_of(new_reader().entry_point(function))
         for name in ("predict", "evaluate")
         if (function := getattr(fleet, name))
     }
@@ -91,8 +89,7 @@ def model_users(fleet: Fleet, root: Path, import_paths: Sequence[Path]) -> dict[
 
 def fleet_digest(fleet: Fleet, root: Path, import_paths: Sequence[Path]) -> str:
     """Give a digest of every argument that bears on the fleet's forecasts, with the code of its functions."""
-    sources = Sources(import_paths)
-    reader = Fingerprinter(root, sources, SideEffects(sources, sys.modules.get(module_of(fleet))))
+    reader = _readers(fleet, root, import_paths)[1]()
     # The space is part of a sweep's identity, in a form that two processes agree on.
     names = [each.name for each in fields(fleet) if each.name not in ("space", "actuals", "callbacks", "resources")]
     values = {name: getattr(fleet, name) for name in names}
@@ -103,9 +100,18 @@ def fleet_digest(fleet: Fleet, root: Path, import_paths: Sequence[Path]) -> str:
 
 def libraries_of(functions: Sequence[Any], root: Path, import_paths: Sequence[Path]) -> list[str]:
     """Give the full names of what the functions import from libraries, such as "sklearn.linear_model.Ridge"."""
-    sources = Sources(import_paths)
-    Fingerprinter(root, sources, SideEffects(sources, None)).value(functions)
+    sources, new_reader = _readers(None, root, import_paths)
+    new_reader().value(functions)
     return sorted(set(sources.libraries().values()))
+
+
+def _readers(
+    fleet: Fleet | None, root: Path, import_paths: Sequence[Path]
+) -> tuple[Sources, Callable[[], Fingerprinter]]:
+    """Give the project's sources, and a way to make fingerprinters that share them."""
+    sources = Sources(import_paths)
+    side_effects = SideEffects(sources, sys.modules.get(module_of(fleet)) if fleet else None)
+    return sources, lambda: Fingerprinter(root, sources, side_effects)
 
 
 def _digest(file: Path) -> str:

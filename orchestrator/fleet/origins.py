@@ -7,14 +7,14 @@ import sys
 import sysconfig
 import types
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 
 
-@lru_cache(maxsize=4096)
+@cache
 def is_installed(file: Path) -> bool:
     """Tell a library's file or folder from a project's, by the metadata that its installer left."""
     if file.is_relative_to(_STANDARD_LIBRARY):
@@ -69,7 +69,7 @@ def is_own(thing: Any) -> bool:
     return _is_own(str(package), file)
 
 
-@lru_cache(maxsize=4096)
+@cache
 def _is_own(module: str, file: str | None) -> bool:
     package = module.partition(".")[0]
     if package == "sweepfleet":

@@ -3,13 +3,6 @@ import uuid
 import pytest
 
 from tests.accuracy.planner import Planner
-from tests.support.warehouse import warehouse
-
-
-@pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    with warehouse(tmp_path_factory.mktemp("warehouse")) as started:
-        yield started
 
 
 @pytest.fixture
@@ -22,7 +15,8 @@ def planner(trials, command, tmp_path, monkeypatch):
 def anywhere(request, planner, monkeypatch):
     """A planner with each kind of source and of target."""
     if request.param != "files-folder":
-        server = request.getfixturevalue("server")
+        server = request.getfixturevalue("snowflake_server")
+        server.reset()
         for name, value in (server.env | {"SNOWFLAKE_DEFAULT_CONNECTION_NAME": "test"}).items():
             monkeypatch.setenv(name, value)
     if request.param.startswith("snowflake"):

@@ -12,7 +12,10 @@ from tests.support.workspace import Workspace
 def cluster():
     """Two nodes. The first suits lanes with one GPU or none, and the second has four."""
     # The check of each node costs a batch seconds. tests/deploy and tests/system run with it.
-    with ray_cluster({"cpu": 16, "gpu": 1}, {"cpu": 8, "gpu": 4}) as nodes, mock.patch.object(Preflight, "check"):
+    with (
+        ray_cluster({"cpu": 16, "gpu": 1}, {"cpu": 8, "gpu": 4}, forked=True) as nodes,
+        mock.patch.object(Preflight, "check"),
+    ):
         yield nodes
 
 

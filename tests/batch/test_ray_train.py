@@ -13,7 +13,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.mark.parametrize(
-    ("example", "workers", "model"), [("ray_train", 2, "model.pt"), ("ray_lightning", 1, "checkpoint.ckpt")]
+    ("example", "workers", "model"),
+    [("ray_train", 2, "model.pt"), pytest.param("ray_lightning", 1, "checkpoint.ckpt", marks=pytest.mark.slow)],
 )
 def test_train_s_workers_stay_on_the_lane_s_node_and_report_to_the_sweep(make_workspace, example, workers, model):
     workspace = make_workspace()

@@ -14,10 +14,6 @@ from tests.support.workspace import by_region, finish, finish_command
 FAULTS = """
 LEAKED = []
 
-@ray.remote(num_cpus=0)
-def never_ends():
-    time.sleep(3600)
-
 def train(config, data):
     note(data, x=config["x"])
     first = len(notes(data)) == 1
@@ -26,8 +22,6 @@ def train(config, data):
             os.kill(os.getpid(), signal.SIGKILL)
         case "always_crashes":
             os.abort()
-        case "hangs" if first:
-            ray.get(never_ends.remote())
         case "leaks" if first:
             LEAKED.append(b"x" * 1_100_000_000)
         case "stopped_while_holding" if first:
@@ -49,13 +43,13 @@ def train(config, data):
             return
     tune.report({"loss": config["x"]})
 """
-REGIONS = ["crashes_once", "always_crashes", "hangs", "leaks", "stopped_while_holding", "needs_memory", "resumes"]
+REGIONS = ["crashes_once", "always_crashes", "leaks", "stopped_while_holding", "needs_memory", "resumes"]
 
 
 @pytest.fixture(scope="module")
 def faulty(make_workspace):
     workspace = make_workspace(*REGIONS, sweeps=2)
-    workspace.write_fleet(FAULTS, trial_timeout='"25s"', stop={"enough": 1}, resources='sf.Resources(memory="1GB")')
+    workspace.write_fleet(FAULTS, stop={"enough": 1}, resources='sf.Resources(memory="1GB")')
     workspace.state = workspace.run()
     workspace.subsets = by_region(workspace.state)
     return workspace
@@ -75,9 +69,20 @@ def test_a_subset_that_kills_its_host_each_time_fails_with_the_cause_and_the_res
     assert faulty.state.counts() == {"done": len(REGIONS) - 1, "failed": 1}
 
 
-def test_trial_timeout_frees_a_host_that_waits_for_its_own_task(faulty):
-    hung, later = faulty.trials("hangs")
+def test_trial_timeout_frees_a_host_that_waits_for_its_own_task(make_workspace):
+    workspace = make_workspace()
+    code = """
+    def train(config, data):
+        note(data)
+        if len(notes(data)) == 1:
+            ray.get(ray.remote(lambda: time.sleep(3600)).options(num_cpus=0).remote())
+        tune.report({"loss": 1})
+    """
+    workspace.write_fleet(code, trial_timeout='"5s"')
 
+    workspace.run()
+
+    hung, later = workspace.trials("emea")
     assert "trial_timeout" in hung.error.summary
     assert later.score is not None
 

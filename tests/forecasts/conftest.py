@@ -5,22 +5,15 @@ import tenacity
 
 from sweepfleet.orchestrator.forecasts.snowflake import session as snowflake_session
 from tests.forecasts.places import Place
-from tests.support.warehouse import warehouse as start_warehouse
-
-
-@pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    with start_warehouse(tmp_path_factory.mktemp("warehouse")) as started:
-        yield started
 
 
 @pytest.fixture
-def table(server, monkeypatch, tmp_path):
-    server.reset()
+def table(snowflake_server, monkeypatch, tmp_path):
+    snowflake_server.reset()
     monkeypatch.setattr(snowflake_session, "BACK_OFF", tenacity.wait_none())
-    for name, value in server.env.items():
+    for name, value in snowflake_server.env.items():
         monkeypatch.setenv(name, value)
-    return Place(f"snowflake:db.public.t{uuid.uuid4().hex}", tmp_path / "store", server)
+    return Place(f"snowflake:db.public.t{uuid.uuid4().hex}", tmp_path / "store", snowflake_server)
 
 
 @pytest.fixture

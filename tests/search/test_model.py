@@ -6,11 +6,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from ax.core.search_space import SearchSpaceDigest
-from ax.generators.torch.botorch_modular.generator import BoTorchGenerator
-from botorch.acquisition import LogExpectedImprovement
-from botorch.optim.fit import fit_gpytorch_mll_scipy
-from botorch.utils.datasets import SupervisedDataset
 from hypothesis import given
 from hypothesis import strategies as st
 from ray import tune
@@ -34,6 +29,12 @@ def wavy(trials, columns):
 
 def fitted_by_ax(tried, losses):
     """Leave the model and its priors to Ax, and set only where the fit stops."""
+    # Importing these takes seconds, which every process that collects the tests would pay.
+    from ax.core.search_space import SearchSpaceDigest
+    from ax.generators.torch.botorch_modular.generator import BoTorchGenerator
+    from botorch.optim.fit import fit_gpytorch_mll_scipy
+    from botorch.utils.datasets import SupervisedDataset
+
     names = [f"x{column}" for column in range(tried.shape[1])]
     trials = SupervisedDataset(
         torch.tensor(tried), torch.tensor(losses)[:, None], feature_names=names, outcome_names=["loss"]
@@ -57,6 +58,8 @@ def test_fit_finds_the_settings_that_ax_finds(trials, columns):
 
 
 def test_posterior_and_expected_improvement_are_those_of_the_model_that_ax_fitted():
+    from botorch.acquisition import LogExpectedImprovement
+
     tried, losses = wavy(12, 3)
     others = np.random.default_rng(0).random((28, 3))
     theirs, prior = fitted_by_ax(tried, losses)

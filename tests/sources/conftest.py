@@ -4,7 +4,6 @@ import pytest
 import tenacity
 
 from sweepfleet.cache.sources import transfer
-from tests.support.warehouse import warehouse as start_warehouse
 
 
 @pytest.fixture(autouse=True)
@@ -21,15 +20,9 @@ def no_snowflake_settings(monkeypatch, tmp_path):
     monkeypatch.setenv("SNOWFLAKE_HOME", str(tmp_path))
 
 
-@pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    with start_warehouse(tmp_path_factory.mktemp("warehouse")) as started:
-        yield started
-
-
 @pytest.fixture
-def warehouse(server, monkeypatch, no_snowflake_settings):
-    server.reset()
-    for name, value in server.env.items():
+def warehouse(snowflake_server, monkeypatch, no_snowflake_settings):
+    snowflake_server.reset()
+    for name, value in snowflake_server.env.items():
         monkeypatch.setenv(name, value)
-    return server
+    return snowflake_server
