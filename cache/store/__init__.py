@@ -1,74 +1,50 @@
 """The store: every lasting fact, in a folder or at any fsspec URL. docs/store.md gives its layout."""
 
-import errno
-import io
 import json
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar
 from urllib.parse import urlsplit
 
 import pydantic
-import tenacity
 import xxhash
 
-from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
-from sweepfleet.cache.store.backends import (
-    LOCAL_CHUNK,
-    UNFINISHED_PREFIX,
-    Backend,
-    Bucket,
-    FileInfo,
-    Folder,
-    Remote,
-    is_refusal,
+from sweepfleet.cache.store.backends import LOCAL_CHUNK, UNFINISHED_PREFIX, Backend, Bucket, FileInfo, Folder, Remote
+from sweepfleet.cache.store.blobs import Blob, BlobWriter
+from sweepfleet.cache.store.errors import (
+    DamagedRecordError,
+    DiskFullError,
+    MissingFileError,
+    StoreError,
+    TransientStoreError,
+    local_disk,
+    retrying,
+    translated,
 )
+
+__all__ = [
+    "FORMAT",
+    "Blob",
+    "BlobWriter",
+    "DamagedRecordError",
+    "DiskFullError",
+    "MissingFileError",
+    "Store",
+    "StoreError",
+    "is_url",
+    "local_disk",
+]
 
 FORMAT = 3
 
 _FORMAT_FILE = "format.json"
-_CREDENTIAL_LOOKUPS = 4
-_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
-_LASTING = _FULL | {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EINVAL, errno.EOPNOTSUPP}
-
-
-class Blob(Record, frozen=True):
-    """A file in the store, under a name that is never used again. With an `offset`, it is one part of a pack."""
-
-    path: str
-    size: int
-    checksum: str
-    offset: int | None = None
-
-
-class StoreError(SweepfleetError):
-    """The store cannot be read or written."""
-
-
-class MissingFileError(StoreError):
-    """A file that a record points to is gone or damaged."""
-
-
-class DamagedRecordError(StoreError):
-    """A record cannot be parsed. `path` is its place within the store."""
-
-    def __init__(self, message: str, path: str) -> None:
-        super().__init__(message)
-        self.path = path
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (str(self), self.path)
-
-
-class DiskFullError(SweepfleetError):
-    """A node's own disk has no room. That is a fault of the machine, not of the store or of the user's code."""
 
 
 T = TypeVar("T")
@@ -169,10 +145,7 @@ class Store:
             return None
 
     def read_many(self, paths: Sequence[str]) -> Sequence[bytes | None]:
-        try:
-            return self._attempt(lambda: self._backend.read_many(paths))
-        except MissingFileError:
-            return [self.read_bytes(path) for path in paths]
+        return self._attempt(lambda: self._backend.read_many(paths))
 
     def read_range(self, path: str, offset: int, size: int) -> bytes:
         """Read a part of a large file, unchecked."""
@@ -227,11 +200,11 @@ class Store:
         with suppress(MissingFileError):
             self._attempt(lambda: self._backend.delete_tree(folder))
 
-    def write_blob(self, path: str, produce: Callable[["BlobWriter"], T]) -> tuple[Blob, T]:
+    def write_blob(self, path: str, produce: Callable[[BlobWriter], T]) -> tuple[Blob, T]:
         """Let `produce` stream a blob. It is called again if the store fails meanwhile."""
-        for attempt in self._retrying():
+        for attempt in retrying(self.patience):
             with attempt:
-                writer = BlobWriter(self, path)
+                writer = BlobWriter(path, lambda: self._backend.writer(path), self._faults)
                 result = produce(writer)
         return writer.blob, result
 
@@ -298,7 +271,7 @@ class Store:
         try:
             with self._faults():
                 return operation()
-        except _TransientStoreError as error:
+        except TransientStoreError as error:
             first = [error]
 
         def again() -> T:
@@ -307,116 +280,7 @@ class Store:
             with self._faults():
                 return operation()
 
-        return self._retrying()(again)
+        return retrying(self.patience)(again)
 
-    def _retrying(self) -> tenacity.Retrying:
-        def gives_up(state: tenacity.RetryCallState) -> bool:
-            # A lookup that timed out looks like having no credentials, and whoever has none should hear it soon.
-            lacks_credentials = state.outcome and isinstance(state.outcome.exception(), _NoCredentialsError)
-            if lacks_credentials and state.attempt_number >= _CREDENTIAL_LOOKUPS:
-                return True
-            # Time spent inside the attempts does not count: a pull may fail in its fifteenth minute.
-            return state.idle_for >= self.patience
-
-        return tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_TransientStoreError),
-            stop=gives_up,
-            wait=tenacity.wait_exponential(multiplier=0.1, max=5),
-            reraise=True,
-        )
-
-    @contextmanager
-    def _faults(self) -> Iterator[None]:
-        """Turn whatever a backend raises into a StoreError that says whether trying again can help."""
-        try:
-            yield
-        except SweepfleetError:
-            raise
-        except FileNotFoundError as error:
-            raise MissingFileError(f"A file is missing from the store {self.url}: {error}") from error
-        except Exception as error:
-            number = getattr(error, "errno", None)
-            if number in _FULL:
-                raise StoreError(
-                    f"The store {self.url} has no space left. Free some (`sweepfleet gc`) and run again."
-                ) from error
-            if "Credentials" in type(error).__name__:
-                self._backend.reconnect()
-                raise _NoCredentialsError(
-                    f"No credentials were found for the store {self.url}: {error}. "
-                    "Set them in the environment, or give this machine an instance profile."
-                ) from error
-            if number in _LASTING or is_refusal(error):
-                raise StoreError(
-                    f"The store {self.url} refused: {error}. Check its path, and the right to read and write there."
-                ) from error
-            raise _TransientStoreError(
-                f"The store {self.url} cannot be reached: {error}. Run again once it is back; nothing is lost."
-            ) from error
-
-
-class _TransientStoreError(StoreError):
-    """A fault of the store that may pass."""
-
-
-class _NoCredentialsError(_TransientStoreError):
-    """The lookup of credentials found none, perhaps because it timed out."""
-
-
-class BlobWriter:
-    """Opens a blob for writing, afresh each time, and knows its size and checksum afterwards."""
-
-    blob: Blob
-
-    def __init__(self, store: Store, path: str) -> None:
-        self._store, self._path = store, path
-
-    @contextmanager
-    def open(self) -> Iterator[BinaryIO]:
-        with self._store._faults():
-            writer = self._store._backend.writer(self._path)
-            sink = _ChecksumSink(writer.__enter__(), self._store)
-        try:
-            yield cast(BinaryIO, sink)
-        except BaseException as error:
-            # The producer's own error must pass untouched, so it is kept out of _faults().
-            with suppress(Exception):
-                writer.__exit__(type(error), error, error.__traceback__)
-            raise
-        with self._store._faults():
-            writer.__exit__(None, None, None)
-        self.blob = Blob(path=self._path, size=sink.tell(), checksum=sink.checksum.hexdigest())
-
-
-class _ChecksumSink(io.RawIOBase):
-    def __init__(self, file: BinaryIO, store: Store) -> None:
-        self._file, self._store, self._size = file, store, 0
-        self.checksum = xxhash.xxh3_128()
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, content: Any) -> int:
-        view = memoryview(content)
-        with self._store._faults():
-            self._file.write(view)
-        self.checksum.update(view)
-        self._size += view.nbytes
-        return view.nbytes
-
-    def tell(self) -> int:
-        return self._size
-
-
-@contextmanager
-def local_disk(path: Path) -> Iterator[None]:
-    """Name a full local disk as such, so that it is not taken for a fault of the store."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in _FULL:
-            raise
-        raise DiskFullError(
-            f"The disk of {path.parent} has no space left. Free some, lower limits.node_cache, "
-            "or set cluster.node_dir to a larger disk."
-        ) from error
+    def _faults(self) -> AbstractContextManager[None]:
+        return translated(self.url, lambda: self._backend.reconnect())

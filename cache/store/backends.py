@@ -29,7 +29,10 @@ class FileInfo:
 
 
 class Backend(Protocol):
-    """Paths are relative and use "/". A missing file is a FileNotFoundError; a missing folder is empty."""
+    """Paths are relative and use "/". A missing folder is empty.
+
+    A missing file is a FileNotFoundError, except that `read_many` gives None for it.
+    """
 
     creates_exclusively: bool
     chunk: int
@@ -38,7 +41,7 @@ class Backend(Protocol):
     def read(self, path: str) -> bytes: ...
     def read_part(self, path: str, offset: int, size: int) -> bytes: ...
     def read_range(self, path: str, offset: int, size: int) -> bytes: ...
-    def read_many(self, paths: Sequence[str]) -> list[bytes]: ...
+    def read_many(self, paths: Sequence[str]) -> list[bytes | None]: ...
     def put(self, path: str, content: bytes, *, exclusive: bool, durable: bool) -> None: ...
     def reader(self, path: str) -> AbstractContextManager[BinaryIO]: ...
     def writer(self, path: str) -> AbstractContextManager[BinaryIO]: ...
@@ -49,6 +52,13 @@ class Backend(Protocol):
     def delete_many(self, paths: Sequence[str]) -> None: ...
     def delete_tree(self, folder: str) -> None: ...
     def reconnect(self) -> None: ...
+
+
+def _if_there(backend: Backend, path: str) -> bytes | None:
+    try:
+        return backend.read(path)
+    except FileNotFoundError:
+        return None
 
 
 class Folder:
@@ -74,9 +84,9 @@ class Folder:
 
     read_range = read_part
 
-    def read_many(self, paths: Sequence[str]) -> list[bytes]:
-        def read_each(share: Sequence[str]) -> list[bytes]:
-            return [self.read(path) for path in share]
+    def read_many(self, paths: Sequence[str]) -> list[bytes | None]:
+        def read_each(share: Sequence[str]) -> list[bytes | None]:
+            return [_if_there(self, path) for path in share]
 
         # Threads hide a network folder's latency, but starting one costs as much as several reads.
         if len(paths) <= _READS_IN_A_ROW:
@@ -178,9 +188,9 @@ class Remote:
     def read_range(self, path: str, offset: int, size: int) -> bytes:
         return bytes(self._fs.cat_file(self._root + path, start=offset, end=offset + size))
 
-    def read_many(self, paths: Sequence[str]) -> list[bytes]:
+    def read_many(self, paths: Sequence[str]) -> list[bytes | None]:
         with ThreadPoolExecutor(32) as threads:
-            return list(threads.map(self.read, paths))
+            return list(threads.map(functools.partial(_if_there, self), paths))
 
     def put(self, path: str, content: bytes, *, exclusive: bool, durable: bool) -> None:
         self._fs.pipe_file(self._root + path, content, mode="create" if exclusive else "overwrite")

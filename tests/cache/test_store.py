@@ -210,3 +210,12 @@ def test_a_url_with_a_password_is_refused_without_showing_it():
         Store("s3://key:hunter2@bucket/store")
 
     assert "hunter2" not in str(refusal.value)
+
+
+def test_a_missing_file_among_many_costs_no_second_read(store):
+    store.replace("there", b"1")
+
+    with mock.patch.object(store._backend, "read", wraps=store._backend.read) as read:
+        assert store.read_many(["there", "missing"] * 10) == [b"1", None] * 10
+
+    assert read.call_count == 20

@@ -29,7 +29,7 @@ class MemoryBackend:
     read_part = read_range
 
     def read_many(self, paths):
-        return [self.read(path) for path in paths]
+        return [self.read(path) if path in self.files else None for path in paths]
 
     def put(self, path, content, *, exclusive, durable):
         if exclusive and path in self.files:
