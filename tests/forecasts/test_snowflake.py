@@ -69,6 +69,14 @@ def test_many_forecasts_share_a_transaction_in_a_session_that_is_renewed(table):
     assert len(table.rows()) == 200
 
 
+def test_the_store_keeps_one_file_of_stamps_for_each_run_date(table):
+    for region in ("amer", "emea", "amer"):
+        table.write(forecast(region))
+
+    assert len(list(Path(table.store).glob("targets/*/*.json"))) == 1
+    assert table.write(forecast("emea", as_of=-1))[0].kept
+
+
 def test_a_table_that_the_user_made_is_never_altered(table):
     columns = "region text, run_date date, units integer, note text, model_id text"
     table.warehouse.execute(f"create table {table.name[10:]} ({columns})")

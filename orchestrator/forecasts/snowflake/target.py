@@ -25,7 +25,7 @@ from sweepfleet.orchestrator.forecasts.fitting import Placed
 from sweepfleet.orchestrator.forecasts.rules import Author, Stamp
 from sweepfleet.orchestrator.forecasts.snowflake.session import RefusedError, TargetSession
 from sweepfleet.orchestrator.forecasts.snowflake.sql import definitions, literal, quoted, sql_type
-from sweepfleet.orchestrator.forecasts.snowflake.stamp_log import StampLog
+from sweepfleet.orchestrator.forecasts.snowflake.stamps import StoredStamps
 from sweepfleet.orchestrator.forecasts.snowflake.table import TargetTable
 from sweepfleet.orchestrator.forecasts.target import Target
 
@@ -47,7 +47,7 @@ class SnowflakeTarget(Target):
             raise TargetError(f"The target {name} cannot be written. {error}") from None
         self._session = TargetSession(name, parts[:2], connection, cancel)
         self._table = TargetTable(name, parts, self._session, lambda: Lease(store, folder).held(cancel))
-        self._log, self._run = StampLog(store.locate(folder)), self._session.run
+        self._stored, self._run = StoredStamps(store.locate(folder)), self._session.run
         self._columns, self._source, self._cancel = self._first, SnowflakeSource(connection), cancel
         # The rows that each forecast of a date would replace, when they were last counted.
         self._counts: dict[str, dict[str, int]] = {}
@@ -58,7 +58,7 @@ class SnowflakeTarget(Target):
 
     def close(self) -> None:
         self._session.close()
-        self._log.close()
+        self._stored.close()
 
     def _read_columns(self) -> Columns | None:
         found = self._table.columns(self._first.labels)
@@ -94,22 +94,22 @@ class SnowflakeTarget(Target):
             return fetch(self._source, query, self._cancel, max_rows=sys.maxsize)
 
     def _is_stamped(self, day: str) -> bool:
-        return bool(self._table.first_fleet or self._log.read(day))
+        return bool(self._table.first_fleet or self._stored.read(day))
 
     def _stamps(self, day: str, placed: Sequence[Placed] | None = None) -> Mapping[str, Stamp]:
-        """The table says which rows there are, and the log who wrote them."""
-        logged, unknown = self._log.read(day), Stamp(0, self._table.first_fleet)
+        """The table says which rows there are, and the stamps who wrote them."""
+        stored, unknown = self._stored.read(day), Stamp(0, self._table.first_fleet)
         counts = self._session.attempt(lambda: self._count(day, placed))
         if placed is None:
-            return {series: logged.get(series, unknown)._replace(rows=rows) for series, rows in counts.items()}
+            return {series: stored.get(series, unknown)._replace(rows=rows) for series, rows in counts.items()}
         self._counts[day], asked = counts, {each.slot.series for each in placed}
         if not asked.issuperset(counts):
             raise TargetError(
                 f"{self.name} takes different keys for the same one, so a subset would replace another's rows. "
                 "Give its key columns no collation."
             )
-        known = (series for series in asked if series in logged or series in counts)
-        return {series: logged.get(series, unknown)._replace(rows=counts.get(series, 0)) for series in known}
+        known = (series for series in asked if series in stored or series in counts)
+        return {series: stored.get(series, unknown)._replace(rows=counts.get(series, 0)) for series in known}
 
     def _count(self, day: str, placed: Sequence[Placed] | None) -> dict[str, int]:
         fields = [self._columns.fields[name.lower()] for name in self._columns.labels]
@@ -187,7 +187,7 @@ class SnowflakeTarget(Target):
                 raise ChangedError
             if insert:
                 _require_count(self._run(insert).rowcount, sum(map(len, tables)))
-            self._log.append(day, {each.slot.series: self._stamp(each) for each in fitted})
+            self._stored.update(day, {each.slot.series: self._stamp(each) for each in fitted})
             self._run("commit")
         except BaseException:
             self._session.roll_back()
