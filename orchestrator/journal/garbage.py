@@ -56,6 +56,8 @@ class _FleetFindings:
     retirement: Retirement | None
     files: dict[str, list[FileInfo]]
     """Those of each place that is to go."""
+    abandoned: dict[Attempt, list[FileInfo]]
+    """The checkpoints of sweeps that will not be resumed."""
 
 
 @dataclass
@@ -78,14 +80,18 @@ def migrate(store: Store) -> None:
 
 
 def find_garbage(store: Store, *, older_than: float) -> Findings:
-    """`older_than` is how long the newest snapshot of a query is kept after the source last confirmed it."""
+    """`older_than` is how long the newest snapshot of a query is kept after the source last confirmed it.
+
+    An unfinished sweep keeps its checkpoints for as long, and until its subset has a later model.
+    """
     return _GarbageScan(store, older_than).findings()
 
 
 def remove(store: Store, found: Findings) -> list[Garbage]:
     """Gives what was removed. That leaves out the models of a fleet whose batch has started since they were found."""
     removed = [Garbage("models", file) for fleet in found.fleets for file in _remove_models(fleet)]
-    rest = [each for each in found if each.kind != "models"]
+    spared = {file for fleet in found.fleets for file in _close_abandoned(fleet)}
+    rest = [each for each in found if each.kind != "models" and each.file not in spared]
     # Leases come last, so that a gc that is killed leaves its work to the next.
     for are_leases in (False, True):
         store.delete_all([each.file.path for each in rest if each.file.path.startswith("leases/") == are_leases])
@@ -106,6 +112,16 @@ def _remove_models(fleet: _FleetFindings) -> list[FileInfo]:
         bookmark = bookmark.model_copy(update={"inventory": fleet.retirement.left})
     records.store.replace(_bookmark_path(records), bookmark)
     return removed
+
+
+def _close_abandoned(fleet: _FleetFindings) -> Iterator[FileInfo]:
+    """Give the checkpoints of those sweeps that a batch may have resumed since they were found."""
+    for attempt, files in fleet.abandoned.items():
+        # A batch goes on only with the highest attempt, so one that starts from now on begins this sweep anew.
+        sweep, _, number = attempt.folder.rpartition("/")
+        attempt.store.replace(f"{sweep}/{int(number) + 1}/earlier-attempt-closed", b"")
+        if _running_since(fleet.records, []) is not None or attempt.result():
+            yield from files
 
 
 def _fleets(store: Store) -> list[FleetRecords]:
@@ -197,11 +213,17 @@ class _GarbageScan:
         # The bookmark only saves work, so a damaged one counts as none.
         bookmark = store.read_all([path], _Bookmark, []).get(path)
         files = self._new_files(records, bookmark) if bookmark else store.walk(f"{records.folder}/sweeps")
-        unjudged = set()
+        unjudged, abandoned = set(), {}
         for folder, its_files in _grouped(files, _ATTEMPT_DEPTH).items():
             subset, _, name = folder.removeprefix(f"{records.folder}/sweeps/").partition("/")
-            if not self._attempt(records, subset, Attempt(store, folder), its_files):
+            attempt = Attempt(store, folder)
+            checkpoints = [file for file in its_files if file.path.startswith(f"{folder}/checkpoints/")]
+            state = self._judge(records, subset, attempt, its_files, checkpoints) if checkpoints else "finished"
+            if state != "finished":
                 unjudged.add(f"{subset}-{_sweep_of(name.partition('/')[0])}")
+            if state == "abandoned":
+                abandoned[attempt] = checkpoints
+                self._add("checkpoints", checkpoints)
         # A killed writer leaves a part of a file, and a killed batch its mark.
         parts = [file for file in (*files, *store.walk(f"{records.folder}/journal")) if _is_unfinished(file)]
         leftovers = (*parts, *store.walk(f"{records.folder}/running"))
@@ -213,7 +235,7 @@ class _GarbageScan:
         unwanted = {place: stored.get(place) or store.walk(place) for place in places}
         self._add("models", (file for place in sorted(unwanted) for file in unwanted[place]))
         bookmark = _Bookmark(unjudged=tuple(sorted(unjudged)), inventory=known)
-        self._found.fleets.append(_FleetFindings(records, bookmark, retirement, unwanted))
+        self._found.fleets.append(_FleetFindings(records, bookmark, retirement, unwanted, abandoned))
 
     def _new_files(self, records: FleetRecords, bookmark: _Bookmark) -> list[FileInfo]:
         leases = [PurePosixPath(folder) for folder in self._leases]
@@ -230,21 +252,27 @@ class _GarbageScan:
         ]
         return [file for folder in folders for file in self._store.walk(folder)]
 
-    def _attempt(self, records: FleetRecords, subset: str, attempt: Attempt, files: Sequence[FileInfo]) -> bool:
-        """Find its checkpoints that nothing needs. False means that they cannot be judged yet."""
-        own = [file for file in files if file.path.startswith(f"{attempt.folder}/checkpoints/")]
-        if not (checkpoints := _grouped(own, _CHECKPOINT_DEPTH)):
-            return True
+    def _judge(
+        self, records: FleetRecords, subset: str, attempt: Attempt, files: list[FileInfo], checkpoints: list[FileInfo]
+    ) -> Literal["finished", "open", "abandoned"]:
+        """Find an attempt's checkpoints that nothing needs. The next `gc` looks again unless it is finished."""
         if not self._is_settled(records.sweep_lease(subset, _sweep_of(attempt.folder.split("/")[-2])), files):
-            return False
+            return "open"
         current = outcome.models if (outcome := records.latest(subset)) else ()
         try:
-            needed = _needed_checkpoints(attempt).union(*(model.places for model in current))
+            needed, results = _needed_checkpoints(attempt), attempt.results()
         except DamagedRecordError as error:
             self._damaged.append(error)
-            return False
-        self._add("checkpoints", (file for name, group in checkpoints.items() if name not in needed for file in group))
-        return True
+            return "open"
+        in_models = {place for model in current for place in model.places}
+        for name, group in _grouped(checkpoints, _CHECKPOINT_DEPTH).items():
+            if name not in needed and name not in in_models:
+                self._add("checkpoints", group)
+        if results or _is_in_history(records, subset, attempt):
+            return "finished"
+        touched = max(file.modified for file in files)
+        has_moved_on = any(model.time > touched for model in current)
+        return "abandoned" if has_moved_on and touched < self._expired_before else "open"
 
     def _is_settled(self, lease: Lease, files: Sequence[FileInfo]) -> bool:
         """Say whether nobody is writing these files, and no running batch has written any of them."""
@@ -266,6 +294,12 @@ def _needed_checkpoints(attempt: Attempt) -> set[str]:
         *(checkpoint for each in unfinished for checkpoint in (each.best, each.latest)),
     ]
     return {checkpoint.folder for checkpoint in checkpoints if checkpoint}
+
+
+def _is_in_history(records: FleetRecords, subset: str, attempt: Attempt) -> bool:
+    """An attempt that has lost its result looks unfinished, but its model must stay."""
+    models = (model for entry in records.journal.backwards([subset]) for model in entry.outcome().models)
+    return any(attempt.folder in (model.attempt, model.final_attempt) for model in models)
 
 
 def _sweep_of(folder_name: str) -> str:

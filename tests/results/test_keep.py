@@ -110,6 +110,38 @@ def test_an_old_model_stays_while_its_sweep_is_being_topped_up(fleet):
     assert stored_models(nights) == ["b sweep", "c sweep"]
 
 
+@pytest.mark.parametrize("meanwhile", [None, "a batch starts"])
+def test_an_unfinished_sweep_loses_its_checkpoints_once_it_is_old_and_its_subset_has_moved_on(fleet, meanwhile):
+    nights = fleet()
+    nights.play("a", publish=False)
+    [result] = nights.folder.glob(".sweepfleet/**/conclusions/*.json")
+    result.unlink()
+    gc(nights)
+    nights.play("b")
+    remove(nights.store, find_garbage(nights.store, older_than=30 * 86400))
+    assert stored_models(nights) == ["a sweep", "b sweep"]
+
+    found = find_garbage(nights.store, older_than=0)
+    if meanwhile:
+        start_batch(nights)
+    remove(nights.store, found)
+
+    assert stored_models(nights) == (["a sweep", "b sweep"] if meanwhile else ["b sweep"])
+    assert (nights.play("a"), current_model()) == (["sweep"], "a sweep")
+    assert not result.exists(), "The closed attempt was resumed."
+
+
+def test_an_old_model_stays_though_its_sweep_has_lost_its_result(fleet):
+    nights = fleet()
+    nights.play("a")
+    next(nights.folder.glob(".sweepfleet/**/conclusions/*.json")).unlink()
+    nights.play("b")
+
+    gc(nights)
+
+    assert stored_models(nights) == ["a sweep", "b sweep"]
+
+
 def test_a_refit_that_a_sweep_replaced_goes_with_that_sweep(fleet):
     nights = fleet(keep=1, retune="never")
     nights.play()
