@@ -41,6 +41,8 @@ from sweepfleet.orchestrator.journal.unfinished import UnfinishedSweeps
 # Snapshots are pulled once more. They give the same digests, so nothing trains again.
 _OLD_IN_THE_STORE = ("pulls", "scans", "hints")
 _OLD_IN_A_FLEET = ("pins", "current", "history", "fleet.json", "scheduled.json")
+# Format 1 had no params, so none of them can have changed its models.
+_PARAM_PARTS = ("params", "the query's params")
 _THREADS = 16
 
 
@@ -207,7 +209,8 @@ def _upgraded(store: Store, history: Sequence[SubsetOutcome]) -> list[SubsetOutc
         return {"basis": basis, "failed_trials": failed, "trial_error": error and error.summary}
 
     def completed(model: WinnerRecord) -> WinnerRecord:
-        return model if model.basis else model.model_copy(update=facts_of(model.attempt, model.trials, model.mode))
+        facts = {} if model.basis else facts_of(model.attempt, model.trials, model.mode)
+        return model.model_copy(update=facts | {"unread_parts": _PARAM_PARTS if model.params is None else ()})
 
     upgraded, served_before = list[SubsetOutcome](), dict[str, RollbackModel]()
     for outcome in history:
@@ -222,5 +225,6 @@ def _upgraded(store: Store, history: Sequence[SubsetOutcome]) -> list[SubsetOutc
         if serving:
             before = serving.before or served_before.get(serving.model.id)
             serving = serving.model_copy(update={"model": completed(serving.model), "before": before})
-        upgraded.append(outcome.model_copy(update={"winner": winner, "serving": serving, "nights": nights}))
+        models = {"winner": winner, "serving": serving, "backtest": outcome.backtest and completed(outcome.backtest)}
+        upgraded.append(outcome.model_copy(update={**models, "nights": nights}))
     return upgraded

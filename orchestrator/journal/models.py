@@ -195,7 +195,8 @@ class WinnerRecord(Record, frozen=True):
     """The commonest error of the trials that failed."""
     metrics: dict[str, int | float] = Field(default_factory=dict)
     params: dict[str, Scalar] | None = None
-    """None if it is from code that could read no params."""
+    unread_parts: tuple[str, ...] = ()
+    """Parts of a sweep's key that its code cannot have read, so that any value of them suits it."""
     run_date: date | None = None
     work: WorkKind = "sweep"
     basis: RefitBasis | None = None

@@ -80,8 +80,6 @@ class StoredSubset:
 
 
 def changes(winner: WinnerRecord, parts: Mapping[str, str]) -> list[str]:
-    """Name the parts that differ from the winner's. A winner without `params` is from code that could read none."""
-    ignored = ("params", NIGHTLY_PARTS[1]) if winner.params is None else ()
-    return [
-        name for name in {**parts, **winner.parts} if parts.get(name) != winner.parts.get(name) and name not in ignored
-    ]
+    """Name the parts that differ from the winner's."""
+    names = (name for name in {**parts, **winner.parts} if name not in winner.unread_parts)
+    return [name for name in names if parts.get(name) != winner.parts.get(name)]

@@ -98,7 +98,7 @@ class SubsetReader:
         stored = StoredSubset(subset.id, rows, parts, Attempts(folder), outcome)
         if known := next((model for model in self._usable(outcome) if not changes(model, parts)), None):
             if known.work == "sweep" and known.side == policy.no_promote:
-                # More trials go where the others are. That is another folder if the model is from before params.
+                # More trials go where the others are. With `unread_parts`, that is not the folder of tonight's key.
                 stored = replace(stored, sweep=Attempts(known.attempt.rpartition("/")[0]))
             return replace(stored, known=known, basis=known.basis)
         winner = stored.winner
