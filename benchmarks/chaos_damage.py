@@ -1,4 +1,4 @@
-"""A node's disk fills, and records are damaged. Each subset must end with the model that a calm batch gives.
+"""A node's disk fills, and the store is damaged. Each subset must end with the model that a calm batch gives.
 
 It mounts a small disk, so `chaos` starts it in namespaces of its own.
 """
@@ -84,6 +84,25 @@ def damage_records(workspace: Workspace, draw: random.Random, rounds: int) -> st
     return f"{5 * rounds} records were damaged: {forced} subsets failed for it, and --force mended them."
 
 
+def damage_commits(workspace: Workspace, draw: random.Random) -> str:
+    """Damage each commit in turn. Every command must name it, and none may answer from the commits before it."""
+    commits = sorted(Path(workspace.store.url).glob("fleets/demand/journal/*.commit"))
+    assert len(commits) > 1
+    for file in commits:
+        whole, at = file.read_bytes(), draw.randrange(file.stat().st_size)
+        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :], None):
+            file.unlink() if damaged is None else file.write_bytes(damaged)
+            for command in (workspace.run, lambda: models(workspace)):
+                try:
+                    command()
+                except SweepfleetError as error:
+                    assert str(file) in str(error), error  # noqa: PT017
+                else:
+                    raise AssertionError(f"The damage to {file} went unnoticed.")
+        file.write_bytes(whole)
+    return f"{len(commits)} commits were each cut short, changed by one bit and removed: every error named its commit."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=6)
@@ -101,6 +120,7 @@ def main() -> None:
             print(fill_the_disk(troubled, disk, draw), flush=True)
             assert models(troubled) == models(calm)
             print(damage_records(troubled, draw, options.rounds), flush=True)
+            print(damage_commits(troubled, draw), flush=True)
             assert models(troubled) == models(calm)
         finally:
             subprocess.run(["umount", "--lazy", disk], check=True)
