@@ -124,6 +124,9 @@ def _only_trial(refit: WinnerRecord) -> Trial:
 
 
 def _is_packed(model: WinnerRecord) -> bool:
+    """`WinnerRecord.sweep` keeps a refit's checkpoints, but stands for a sweep, whose trials have their own file."""
+    if model.basis and model.attempt == model.basis.attempt:
+        return False
     return any(blob.offset is not None for each in model.checkpoints for blob in each.files.values())
 
 
