@@ -99,10 +99,11 @@ def test_a_misspelt_metric_ends_its_sweep_after_two_trials(subsets):
 
 def test_the_report_finds_the_trials_of_a_sweep_that_failed(workspace, state):
     records = FleetRecords(workspace.store, "demand")
-    sweeps = read_sweeps(records, StatusReader(records).read().subsets, [])
-    failed = {each.status.subset["region"]: each.row["failedSweep"] for each in sweeps}
+    found = StatusReader(records).read().subsets
+    sweeps = zip(found, read_sweeps(records, found, []), strict=True)
+    failed = {each.subset["region"]: trials for each, (_, _, trials) in sweeps}
 
-    assert [len(failed[region]["trials"]) for region in ("raises", "all_nan")] == [TRIALS, TRIALS]
+    assert [len(failed[region].trials) for region in ("raises", "all_nan")] == [TRIALS, TRIALS]
     assert failed["bad_prepare"] is failed["raises_once"] is None
 
 

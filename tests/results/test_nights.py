@@ -58,10 +58,10 @@ def test_a_winner_has_its_metrics_params_rows_and_work_everywhere(nights, comman
 def test_a_refit_has_the_gain_of_the_sweep_behind_it(nights):
     sweeps = list(read_sweeps(nights.records, StatusReader(nights.records).read().subsets, []))
 
-    assert {each.status.winner.work for each in sweeps} == {"sweep", "refit"}
-    for each in sweeps:
-        assert (each.trials, each.gain_over_first, each.gain_over_median) == pytest.approx((3, 2 / 3, 1 / 2))
-        assert (each.row["bestTrial"], each.point) == (2, {"x": 0.5})
+    assert {each.winner.work for each, _, _ in sweeps} == {"sweep", "refit"}
+    for each, table, _ in sweeps:
+        assert (len(table.trials), each.gain_over_first, each.gain_over_median) == pytest.approx((3, 2 / 3, 1 / 2))
+        assert (table.best, each.point) == (2, {"x": 0.5})
 
 
 def test_a_key_keeps_its_column_when_a_winner_s_fact_has_the_same_name(history):

@@ -1,16 +1,25 @@
 """What the report says. test_report_in_browser.py has what it does."""
 
 import random
+from datetime import UTC, datetime
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from ray import tune
 
+from sweepfleet.orchestrator.accuracy.database import database
+from sweepfleet.orchestrator.accuracy.ledger import Ledger
+from sweepfleet.orchestrator.accuracy.scoring import Labelling, Scoring
+from sweepfleet.orchestrator.fleet.actuals import Actuals
+from sweepfleet.orchestrator.fleet.subsets import Subset
+from sweepfleet.orchestrator.results.report.accuracy import FleetAccuracy
 from sweepfleet.orchestrator.results.report.ranges import read_ranges, spread_of
 from sweepfleet.orchestrator.results.report.sweeps import read_sweeps
 from sweepfleet.orchestrator.results.report.timeline import Timeline, first_shown, lane_times, read_timelines
 from sweepfleet.orchestrator.results.status import RECENT_BATCHES, BatchStatus, StatusReader
 from sweepfleet.orchestrator.search.space import Space, generator
+from tests.nights.shop import january
 from tests.support.history import SPACE
 
 
@@ -19,7 +28,7 @@ def timelines(history):
 
 
 def sweeps(history):
-    return list(read_sweeps(history.records, StatusReader(history.records).read().subsets, []))
+    return [sweep for sweep, *_ in read_sweeps(history.records, StatusReader(history.records).read().subsets, [])]
 
 
 def with_lanes(timeline, *changes):
@@ -70,19 +79,18 @@ def test_later_tasks_of_a_subset_neither_interrupt_nor_move_its_sweep(history):
     assert timeline.lane_seconds == pytest.approx(uses | {"start-up": 20, "idle": 60})
 
 
-def test_hourly_forecasts_hide_neither_the_night_s_timeline_nor_its_lane_times(history, command):
+def test_hourly_forecasts_hide_neither_the_night_s_timeline_nor_its_lane_times(history):
     history.batch(ago=9000).done("amer", seconds=500).end()
     night = history.batch(ago=5000, to="/out").done("amer", seconds=100).forecast("amer").end()
     for _ in range(RECENT_BATCHES + 1):
         last = history.batch(ago=100, trains=False, to="/out").forecast("amer").forecast("apac", "fallback").end()
     found = timelines(history)
+    titles = {each.batch.heading.id: each.batch.title for each in found}
     assert first_shown(found).batch.state.id == night.id
     assert lane_times(found) == {
-        "region=amer": {"batch": night.id, "tasks": {"sweep": 100, "forecast": 2}},
-        "region=apac": {"batch": last.id, "tasks": {"forecast": 2}},
+        "region=amer": {"batch": titles[night.id], "tasks": {"sweep": 100, "forecast": 2}},
+        "region=apac": {"batch": titles[last.id], "tasks": {"forecast": 2}},
     }
-    command("report", "demand")
-    assert "trained nothing" not in Path("report.html").read_text()
 
 
 def test_lane_takes_the_row_of_the_one_it_follows_and_one_never_placed_has_none(history):
@@ -97,33 +105,31 @@ def test_pull_is_saved_only_where_a_subset_got_its_rows(history):
     history.batch(ago=9000).done("amer").end()
     batch = history.batch(ago=900).unchanged("amer").done("apac", pulled=False).done("emea")
     batch.lists("latam", "not_run").lists("anz", "failed").end()
-    assert [(each.pulls_made, each.pulls_saved) for each in timelines(history)] == [(1, 2), (1, 0)]
+    assert [(each.pulled, each.cached) for each in timelines(history)] == [(1, 2), (1, 0)]
 
 
-def test_timeline_is_of_the_last_batch_that_trained_however_long_ago(history, command):
+def test_timeline_is_of_the_last_batch_that_trained_however_long_ago(history):
     history.batch(ago=9000).done("amer").end()
     trained = history.batch(ago=8000).done("amer").end()
     for _ in range(RECENT_BATCHES + 1):
         history.batch(ago=100).unchanged("amer").end()
     assert first_shown(timelines(history)).batch.state.id == trained.id
-    command("report", "demand")
-    assert "trained nothing: 1 unchanged; 0 pulls." in Path("report.html").read_text()
 
 
 @pytest.mark.parametrize(
-    ("mode", "before", "scores", "gain", "change"),
+    ("mode", "scores", "gain"),
     [
-        ("min", 2.0, [None, 4.0, 1.0], 0.75, 0.5),
-        ("max", 0.8, [0.5, 0.6], 0.2, -0.25),
-        ("max", -4.0, [-4.0, -3.0], 0.25, 0.25),
-        ("min", 0.0, [0.0, -1.0], None, None),
+        ("min", [None, 4.0, 1.0], 0.75),
+        ("max", [0.5, 0.6], 0.2),
+        ("max", [-4.0, -3.0], 0.25),
+        ("min", [0.0, -1.0], None),
+        ("min", [1.0], None),
     ],
 )
-def test_above_zero_is_better_in_either_mode(history, mode, before, scores, gain, change):
-    history.batch(ago=900, mode=mode).done("amer", [before]).end()
+def test_above_zero_is_better_in_either_mode(history, mode, scores, gain):
     history.batch(mode=mode).done("amer", scores).end()
     (sweep,) = sweeps(history)
-    assert (sweep.gain_over_first, sweep.change) == pytest.approx((gain, change))
+    assert sweep.gain_over_first == pytest.approx(gain)
 
 
 @pytest.mark.parametrize(
@@ -158,6 +164,18 @@ def test_every_winner_falls_in_its_bin():
     assert spread_of("x", {"kind": "choice", "values": [64, 8, 16]}, [64]).counts == [0, 0, 1]
 
 
+@pytest.mark.parametrize(("low", "high", "log"), [(1, 21, False), (2, 64, True), (1, 30, True), (0, 999, False)])
+def test_bins_of_integers_are_whole_and_none_is_empty_for_want_of_a_value(low, high, log):
+    described = {"kind": "int", "low": low, "high": high, "log": log, "step": 1}
+    spread = spread_of("x", described, range(low, high + 1))
+    ends = [[int(each) for each in text.split(" to ")] for text in spread.bins]
+    assert [each for pair in ends for each in range(pair[0], pair[-1] + 1)] == list(range(low, high + 1))
+    assert spread.counts == [pair[-1] - pair[0] + 1 for pair in ends]
+    assert all(len(set(pair)) == len(pair) for pair in ends)
+    assert log or len(set(spread.counts[:-1])) == 1
+    assert spread.ticks == [str(low), str(high)]
+
+
 def test_ranges_are_read_from_a_real_space():
     space = Space(
         {
@@ -170,11 +188,11 @@ def test_ranges_are_read_from_a_real_space():
     )
     points = [space.draw(generator(seed)) for seed in range(10)]
     found = (spread_of(name, each, [point.get(name) for point in points]) for name, each in space.describe().items())
-    assert {each.name: ([text for _, text in each.ticks], sum(each.counts)) for each in found if each} == {
+    assert {each.name: (each.ticks, sum(each.counts)) for each in found if each} == {
         "dropout": (["0", "0.1", "0.2", "0.3"], 10),
-        "momentum": (["0.999", "0.99945", "0.9999"], 10),
+        "momentum": (["0.999", "0.9999"], 10),
         "net/sizes": (["(8,)", "(8, 8)"], 10),
-        "net/width": (["8", "32", "128"], 10),
+        "net/width": (["8", "128"], 10),
     }
 
 
@@ -201,3 +219,55 @@ def test_bad_place_for_the_report_is_refused(history, command, out, message):
     history.batch().done("amer").end()
     assert message in command("report", "demand", "--out", out, status=2).err
     assert not Path(out).exists()
+
+
+def plotted(history, actuals, forecasts, on, keys=()):
+    """Score these rows, with forecasts by their day of January. Give the fleet's one subset as the report plots it."""
+    ledger, labels = Ledger(history.records.store, "demand"), Labelling(keys, {}, {}, [])
+    with database(ledger.store) as db:
+        scoring = Scoring(db, ledger, Actuals("select 1", on=on, value="units"), labels, pa.Table.from_pylist(actuals))
+        for day, rows in forecasts.items():
+            scoring.add("/out", january(day), pa.Table.from_pylist([row | {"model_id": "m"} for row in rows]))
+        ledger.save_standing(scoring.finish())
+    status = StatusReader(history.records).read()
+    points = FleetAccuracy(ledger, ledger.index(), status).of(Subset(status.subsets[0].subset).id).points
+    days = (datetime.fromtimestamp(each, UTC).day for each in points["moments"])
+    return list(zip(days, points["forecasts"], points["actuals"], strict=True))
+
+
+def test_pooled_model_s_plot_sums_only_the_forecasts_that_have_an_actual_once_some_do(history):
+    def rows(*given):
+        return [{"shop": shop, "day": january(day), "units": units} for shop, day, units in given]
+
+    history.batch().done({}).end()
+    actuals = rows(("a", 1, 1), ("b", 1, 2), ("a", 2, 10), ("b", 2, 20), ("a", 3, 11), ("not forecast", 1, 500))
+    forecasts = {
+        2: rows(("a", 2, 9), ("b", 2, 19), ("a", 3, 999), ("b", 3, 999)),
+        3: rows(("a", 3, 12), ("b", 3, 22), ("a", 4, 13), ("b", 4, 23)),
+    }
+    assert plotted(history, actuals, forecasts, ["shop", "day"]) == [
+        (1, None, 3),
+        (2, 28, 30),
+        (3, 12, 11),
+        (4, 36, None),
+    ]
+
+
+def test_forecasts_without_a_time_are_plotted_by_run_date(history):
+    def rows(**units):
+        return [{"region": "amer", "order": order, "units": each} for order, each in units.items()]
+
+    history.batch().done("amer").end()
+    forecasts = {2: rows(a=1, b=2), 3: rows(c=4)}
+    assert plotted(history, rows(a=2, b=5), forecasts, "order", ["region"]) == [(2, 3, 7), (3, 4, None)]
+
+
+def test_damaged_ledger_costs_only_the_charts_of_accuracy(history, command):
+    history.batch().done("amer").end()
+    rows = [{"region": "amer", "day": january(2), "units": 1}]
+    plotted(history, rows, {2: rows}, "day", ["region"])
+    (damaged,) = Path().glob(".sweepfleet/fleets/demand/accuracy/*/forecasts/*")
+    damaged.write_bytes(b"no Parquet")
+    command("report", "demand")
+    assert f"{damaged} is damaged" in Path("report.html").read_text()
+    assert "1 row issued" in Path("report.html").read_text()

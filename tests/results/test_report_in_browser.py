@@ -1,274 +1,422 @@
+"""The report in Chromium. Most tests look at the real nights of market.py, and the rest at made-up records."""
+
 import shutil
-from contextlib import contextmanager
-from datetime import UTC, datetime
+import signal
+from contextlib import chdir, contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from sweepfleet.orchestrator.fleet.subsets import Subset
-from sweepfleet.orchestrator.journal.serving import promote
-from sweepfleet.orchestrator.results.report import write_report
-from tests.support.history import SPACE, History
-from tests.support.played_nights import PlayedNights
+from sweepfleet.orchestrator.results.report import accuracy, sweeps, write_report
+from sweepfleet.orchestrator.results.results import open_records
+from tests.results import market
+from tests.results.market import CLOSED, LONG_NAME, PINNED, ROLLED_BACK, STORES, day, label, sold
+from tests.support.history import SPACE
+from tests.support.no_cluster import no_cluster
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-MARKUP = '</script><a href="#x">$x$ %{y}&amp;</a><img src=x>'
-STORES = 30
+MARKUP = '</script><a href="#x">{{x}}&amp;</a><img src=x>'
+DEVICES = {
+    "desktop": {"viewport": {"width": 1280, "height": 800}},
+    "phone": {"viewport": {"width": 390, "height": 844}, "has_touch": True, "is_mobile": True},
+}
+# Gives the texts that are cut off, that break inside a word, or that are too faint against what is behind them.
+UNREADABLE = """() => {
+    const faults = [], canvas = new OffscreenCanvas(1, 1).getContext("2d", { willReadFrequently: true });
+    const lightness = (colours) => {
+        for (const colour of colours) { canvas.fillStyle = colour; canvas.fillRect(0, 0, 1, 1); }
+        const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((each) => (each / 255) ** 2.2);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+    };
+    const behind = (part) => (part ? [...behind(part.parentElement), getComputedStyle(part).backgroundColor] : []);
+    const texts = document.createTreeWalker(find("main"), NodeFilter.SHOW_TEXT), range = new Range();
+    for (let text; (text = texts.nextNode()); ) {
+        const part = text.parentElement;
+        if (!text.data.trim() || !part.checkVisibility() || part.closest("pre, select, .caption")) continue;
+        range.selectNode(text);
+        const box = range.getBoundingClientRect();
+        for (const holder of ["td", "button", ".scroller", ".card"].map((name) => part.closest(name)).filter(Boolean)) {
+            const { left, right } = holder.getBoundingClientRect();
+            if (box.left < left - 1 || box.right > right + 1) faults.push(`cut off: ${text.data}`);
+        }
+        for (const word of text.data.matchAll(/[A-Za-z_]{2,35}/g)) {
+            range.setStart(text, word.index);
+            range.setEnd(text, word.index + word[0].length);
+            if (range.getClientRects().length > 1 && !text.data.includes("/")) faults.push(`broken: ${word[0]}`);
+        }
+        const ratio = lightness(behind(part)) / lightness([...behind(part), getComputedStyle(part).color]);
+        if (Math.max(ratio, 1 / ratio) < 4.5) faults.push(`faint: ${text.data}`);
+    }
+    return document.documentElement.scrollWidth > screen.width ? [...faults, "the page is too wide"] : faults;
+}"""
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on the PATH")
 expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def opened(tmp_path_factory):
-    """Open a fleet's report, and see to it that nothing complains and that nothing else is asked for."""
-
-    @contextmanager
-    def open_report(history):
-        file = tmp_path_factory.mktemp("report") / "report.html"
-        write_report(history.records, file)
-        page, trouble = browser.new_page(viewport={"width": 1280, "height": 900}), []
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("request", lambda request: request.url == file.as_uri() or trouble.append(request.url))
-        page.goto(file.as_uri(), timeout=120_000)
-        page.wait_for_selector("body:not([aria-busy])", timeout=120_000)
-        yield page
-        page.close()
-        assert trouble == []
-
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM)
-        yield open_report
+def nights(tmp_path_factory):
+    """The folder with both reports, and what `run --json` said of each night."""
+    folder, handler = tmp_path_factory.mktemp("market"), signal.getsignal(signal.SIGTERM)
+    with chdir(folder), no_cluster():
+        runs = market.play()
+    signal.signal(signal.SIGTERM, handler)
+    return folder, runs
 
 
 @pytest.fixture(scope="module")
-def loaded(opened, tmp_path_factory):
-    """Store n scores 100 - n in the first batch. In the second, store 3 gets better, 4 worse, and 5 and 30 fail."""
-    history = History(tmp_path_factory.mktemp("store"))
-    first = history.batch(ago=9000)
-    for store in range(STORES):
-        first.done({"store": store}, [200.0, 100.0 - store], configs=[{"lr": 0.001}, {"lr": 0.09}], lane=store % 8)
-    first.end()
-    second = history.batch(ago=900).done({"store": 3}, [90.0, None, 95.0, 48.5, 60.0]).done({"store": 4}, [120.0])
-    second.failed({"store": 5}, "only 2 rows", lane=4).failed({"store": STORES}, "only 1 rows", lane=4).end()
-    with opened(history) as page:
+def tabs(nights):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM)
+        yield {name: browser.new_page(**device) for name, device in DEVICES.items()}
+
+
+@contextmanager
+def opened(page, file):
+    """Load a report, and see to it that nothing complains and that nothing else is asked for."""
+    trouble = []
+    listeners = {
+        "console": lambda message: trouble.append(message.text),
+        "pageerror": lambda error: trouble.append(error),
+        "request": lambda request: request.url == file.as_uri() or trouble.append(request.url),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
+    page.goto("about:blank")
+    page.goto(file.as_uri(), timeout=120_000)
+    page.wait_for_selector("body:not([aria-busy])", timeout=120_000)
+    yield page
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
+    assert trouble == []
+
+
+@pytest.fixture
+def page(tabs, nights):
+    with opened(tabs["desktop"], nights[0] / "bad.html") as page:
         yield page
 
 
 @pytest.fixture
-def page(loaded):
-    loaded.evaluate("""() => {
-        find("#filter").value = find("#state").value = "";
-        update({ column: null, page: 0, open: null });
-    }""")
-    return loaded
+def phone(tabs, nights):
+    with opened(tabs["phone"], nights[0] / "bad.html") as page:
+        yield page
 
 
-def column(page, position):
-    return page.locator(f"tr.subset > td:nth-child({position})").all_inner_texts()
+@pytest.fixture
+def report_of(tabs, tmp_path):
+    def write_and_open(records):
+        write_report(records, tmp_path / "report.html")
+        return opened(tabs["desktop"], tmp_path / "report.html")
+
+    return write_and_open
 
 
-def point_at(page, shape):
-    """Plotly lays a sheet over its shapes, so the mouse is moved to them by position."""
-    shape.scroll_into_view_if_needed()
-    box = shape.bounding_box()
-    centre = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
-    page.mouse.move(*centre)
-    return centre
+def stores(page):
+    return [each.rpartition("=")[2] for each in page.locator("tr.subset .name").all_text_contents()]
 
 
-def test_summary_counts_outcomes_and_hints_at_the_edge(page):
-    assert page.locator("#outcomes li").all_inner_texts() == ["29 done", "2 failed"]
-    assert "1 stale winner" in page.inner_text("#outcomes")
-    assert "1 better, 1 worse" in page.inner_text("#gain")
-    assert "gain from tuning is optimistic" in page.inner_text("#summary")
-    assert page.locator(".hint").all_inner_texts() == [
-        "28 of 30 crowd at the high end. Try above 0.1, if that is valid."
-    ]
+def row(page, store):
+    return page.locator("tr.subset", has_text=label(store))
 
 
-def test_sorting_spans_all_pages_and_puts_blanks_last(page):
-    assert column(page, 1) == [f"store={store}" for store in range(20)]
-    page.get_by_role("button", name="loss").click()
-    assert column(page, 3)[:3] == ["48.5", "71", "72"]
-    page.get_by_role("button", name="loss").click()
-    assert column(page, 3)[:3] == ["120", "100", "99"]
-    page.get_by_role("button", name="Next").click()
-    assert column(page, 3)[-2:] == ["48.5", ""]
-    page.get_by_role("button", name="Change").click()
-    assert column(page, 4)[:2] == ["▲ 25.0%", "▼ 50.0%"]
-    assert page.locator("tr.subset .worse").first.inner_text() == "▲ 25.0%"
+def open_row(page, store):
+    row(page, store).click()
+    panel = row(page, store).locator("+ .opened")
+    panel.wait_for()
+    return panel
 
 
-def test_filtering_is_by_key_error_and_status(page):
-    page.fill("#filter", "STORE=3")
-    assert column(page, 1) == ["store=3", "store=30"]
-    page.fill("#filter", "only")
-    assert column(page, 1) == ["store=5", "store=30"]
-    page.select_option("#state", "stale")
-    assert column(page, 1) == ["store=5"]
-    page.fill("#filter", "nothing like it")
-    assert page.inner_text("#count") == "No subset to show."
+def chart(panel, title):
+    return panel.locator(".chart", has_text=title)
 
 
-def test_row_opens_its_trials_and_its_curve_from_the_keyboard_too(page):
-    page.locator("tr.subset").nth(3).click()
-    scores = page.locator(".trials tbody td:nth-child(2)").all_inner_texts()
-    assert scores == ["90", "failed", "95", "48.5", "60"]
-    assert page.inner_text(".trials .why") == "RuntimeError: the loss is <nan>"
-    assert page.inner_text(".trials .winner td:first-child") == "3"
-    assert page.evaluate("find('.curve').data[0].y") == [90, 90, 48.5, 48.5]
-    expect(page.locator(".curve .point")).to_have_count(4)
-    page.locator("tr.open button").press("Enter")
-    assert page.locator(".panel").count() == 0
-    page.keyboard.press("Enter")
-    assert page.locator(".panel").count() == 1
-
-
-def test_failure_shows_its_traceback_and_leads_to_each_log(page):
-    assert page.locator("#failures details").count() == 1
-    assert 'File "fleet.py", line 31, in <module>' in page.inner_text("#failures pre")
-    page.fill("#filter", "store=1")
-    page.click("#failures [data-subset='store=30']")
-    assert page.inner_text("tr.open button") == "store=30"
-    assert "/logs/trial-0.log" in page.inner_text(".panel")
-
-
-def test_timeline_follows_the_batch_zooms_and_leads_to_a_sweep(page):
-    bars = page.locator("#lanes .trace").first.locator(".point path")
-    assert bars.count() == 2
-    page.select_option("#batch", index=1)
-    expect(bars).to_have_count(STORES)
-    assert page.locator("#lanes .ytick").count() == 2
-    assert "No sweep left its node." in page.inner_text("#timeline")
-    assert "30 made" in page.locator(".pulls:visible").inner_text()
-
-    x, y = point_at(page, bars.nth(1))
-    page.mouse.down()
-    page.mouse.move(x + 100, y, steps=2)
-    page.mouse.up()
-    expect(bars).to_have_count(8)
-    page.get_by_role("button", name="Show the whole batch").click()
-    expect(bars).to_have_count(STORES)
-    page.mouse.click(*point_at(page, bars.nth(3)))
-    expect(page.locator("tr.open button")).to_have_text("store=24")
-
-
-def test_nothing_sticks_out_of_a_narrow_window(page):
-    page.set_viewport_size({"width": 360, "height": 740})
-    page.locator("tr.subset").nth(3).click()
-    expect(page.locator("#lanes svg").first).to_have_attribute(
-        "width", str(page.evaluate("find('#lanes').clientWidth"))
+def readings(figure, steps):
+    """Step through a chart from its start."""
+    return figure.evaluate(
+        """(figure, keys) => keys.map((key) => {
+            figure.querySelector(".plot").dispatchEvent(new KeyboardEvent("keydown", { key }));
+            return figure.querySelector(".readout").innerText;
+        })""",
+        ["Home", *["ArrowRight"] * (steps - 1)],
     )
-    assert page.evaluate("document.documentElement.scrollWidth") <= 360
-    page.set_viewport_size({"width": 1280, "height": 900})
 
 
-def test_markup_stays_text_everywhere(opened, history):
+def top_of_scale(figure):
+    return float(figure.locator(".scale span").first.inner_text().replace(",", ""))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("night", ["good", "bad"])
+def test_first_screen_is_the_night_that_run_told_of_and_all_is_readable(tabs, nights, night, device):
+    folder, runs = nights
+    summary, height = runs[night]["night"], DEVICES[device]["viewport"]["height"]
+    with opened(tabs[device], folder / f"{night}.html") as page:
+        assert " ".join(page.inner_text("#night h2").split()).lower() in summary["headline"].lower()
+        tiles = {each.get_attribute("data-count"): each for each in page.locator("[data-count]").all()}
+        shown = {name: int(each.locator("b").inner_text()) for name, each in tiles.items()}
+        assert shown == {name: summary["counts"][name] for name in shown}
+        assert all(each.bounding_box()["y"] + each.bounding_box()["height"] < height for each in tiles.values())
+        assert f"{summary['counts']['rows']} rows" in page.inner_text(".night-facts")
+
+        for store in ("Bergen", "Bilbao", "Brno", LONG_NAME):
+            open_row(page, store)
+        for scheme in ("dark", "light"):
+            page.emulate_media(color_scheme=scheme)
+            assert page.evaluate(UNREADABLE) == [], scheme
+
+
+def test_good_night_shows_its_zeros_and_nothing_of_the_nights_before(tabs, nights):
+    with opened(tabs["desktop"], nights[0] / "good.html") as page:
+        assert page.inner_text("#night h2").strip() == f"The night of {day(4)} went well."
+        counts = ["22 trained", "0 unchanged", "0 held back", "0 suspect", "0 failed", "22 written"]
+        assert page.locator("[data-count]").all_text_contents() == counts
+        assert page.locator("#night .notice, #others, #failures").count() == 0
+
+
+def test_bad_night_says_why_and_each_count_leads_to_its_subsets(page, nights):
+    told = page.inner_text("#night")
+    for words in ("went wrong", "the till sent Tuesday twice", "too few rows to split", "'price'", label(CLOSED)):
+        assert words in told
+    assert ("/moved" in told, "/forecasts" in told) == (True, False)
+    assert page.locator(".target h2").all_inner_texts() == [f"Forecasts of {day(5)}", f"Forecasts of {day(4)}"]
+    for count, expected in {
+        "failed": ["Bilbao", "Dijon"],
+        "suspect": ["Bremen"],
+        "held_back": ["Brno", PINNED],
+    }.items():
+        page.click(f"[data-count={count}]")
+        assert stores(page) == expected
+        expect(page.locator("tr.subset").first).to_be_in_viewport()
+
+
+def test_rows_say_what_became_of_each_subset_and_date_what_is_older(page):
+    marks = {
+        "Aalborg": ["done"],
+        "Bilbao": ["failed", "stale"],
+        "Brno": ["done", "held back"],
+        "Dijon": ["done", "forecast failed"],
+        PINNED: ["done", "held back", "pinned"],
+        ROLLED_BACK: ["done", "rolled back"],
+        CLOSED: [f"done {day(4)}", "unlisted"],
+    }
+    assert {store: row(page, store).locator(".pill").all_inner_texts() for store in marks} == marks
+    assert row(page, "Bremen").locator(".pill").first.inner_text() == "suspect"
+    assert "ValueError: too few rows to split" in open_row(page, "Bilbao").inner_text()
+
+
+def test_accuracy_names_the_subsets_that_lose_to_the_baseline(page, nights):
+    standing = nights[1]["bad"]["accuracy"]
+    assert page.inner_text("#standing .figure").startswith(f"{abs(standing['skill']):.1%} more error")
+    losers = [label(each["subset"]["store"]) for each in standing["losing"]]
+    assert page.locator("#losers button").all_text_contents() == losers[:5]
+    assert losers[:2] == [label("Bergen"), label("Lille")]
+    assert [each[:10] for each in readings(page.locator("#errors"), 5)] == [str(day(night)) for night in range(5)]
+    page.locator("#losers button").nth(1).click()
+    expect(page.locator("tr.open")).to_contain_text("Lille")
+    expect(page.locator("tr.open")).to_be_in_viewport()
+
+
+def test_row_plots_the_forecasts_that_were_written_against_what_was_sold(page, nights):
+    written = market.written(nights[0], "Aalborg")
+    figure = chart(open_row(page, "Aalborg"), "Forecasts and actuals")
+    found = {each[:10]: each for each in readings(figure, 28 + 7)}
+
+    assert found[str(day(-1))] == f"{day(-1)} · actual {sold('Aalborg', -1)}"
+    assert found[str(day(0))] == f"{day(0)} · actual {sold('Aalborg', 0)} · forecast {written[0, 0]:.5g} · sweep"
+    assert found[str(day(4))] == f"{day(4)} · actual {sold('Aalborg', 4)} · forecast {written[4, 4]:.5g}"
+    assert found[str(day(11))] == f"{day(11)} · forecast {written[5, 11]:.5g}"
+
+
+def test_rolled_back_night_is_marked_and_out_of_the_scale_and_so_is_an_objection(page):
+    panel = open_row(page, "Bergen")
+    forecasts, scores = chart(panel, "Forecasts and actuals"), chart(panel, "Score by night")
+
+    assert top_of_scale(forecasts) < 2 * sold("Bergen", 6)
+    assert top_of_scale(scores) < 40
+    for figure in (forecasts, scores):
+        assert [figure.locator(f".plot .flag.{kind}").count() for kind in ("sweep", "rolled-back", "objection")] == [
+            1
+        ] * 3
+        assert figure.locator(".off-scale").count() >= 1
+    _, _, spike, objected = readings(scores, 4)
+    assert (spike[:10], spike.endswith("rolled back")) == (str(day(2)), True)
+    assert objected == f'{day(3)} · the check "custom" objected'
+    assert row(page, "Bergen").locator(".spark .dots.rolled-back").count() == 1
+    assert chart(open_row(page, "Aalborg"), "Score by night").locator(".flag.objection").count() == 0
+
+
+def test_model_is_compared_with_the_last_on_the_same_rows_whatever_its_own_score_did(page):
+    assert row(page, "Cork").locator(".wide .better").inner_text() == "7.0% better"
+    assert row(page, "Cork").locator(".wide .worse").count() == 0
+    assert "9.3 against 10" in open_row(page, "Cork").inner_text()
+    assert row(page, "Brno").locator(".wide .worse").inner_text() == "50% worse"
+    assert f"15 {day(5)} against 10 {day(4)}, on the same rows" in page.inner_text("#held li:has-text('Brno')")
+
+
+def test_each_subset_has_last_night_s_cost(page, nights):
+    batch = open_records("market", nights[0] / ".sweepfleet").batch(nights[1]["bad"]["batch"])
+    costs = {each.subset["store"]: each.cost for each in batch.subsets}
+    place = page.locator("#table > thead th").all_inner_texts().index("Node-hours")
+    assert float(row(page, "Bilbao").locator("td").nth(place).inner_text()) == pytest.approx(costs["Bilbao"], rel=0.06)
+    assert row(page, CLOSED).locator("td").nth(place).inner_text() == ""
+
+
+def test_filter_finds_keys_marks_errors_and_a_forecast_s_model(page, nights):
+    model = next(each for each in nights[1]["good"]["subsets"] if each["subset"]["store"] == "Riga")["forecast"][
+        "model"
+    ]
+    found = {
+        "STORE=BR": ["Bremen", "Brno"],
+        "unlisted": [CLOSED],
+        "rolled back": ["Bergen", ROLLED_BACK],
+        "price": ["Dijon"],
+        model: ["Riga"],
+    }
+    for text, expected in found.items():
+        page.fill("#filter", text)
+        assert stores(page) == expected
+    page.select_option("#state", "marks:pinned")
+    assert page.inner_text("#count") == "No subset to show."
+    page.click("#failures summary:has-text('too few')")
+    assert 'raise ValueError("too few rows to split")' in page.inner_text("#failures details[open] pre")
+    page.click("#failures details[open] [data-subset]")
+    expect(page.locator("tr.open")).to_contain_text("Bilbao")
+
+
+def test_keyboard_sorts_pages_and_opens_rows_without_losing_its_place(page):
+    page.get_by_role("button", name="Against baseline").press("Enter")
+    assert stores(page)[:2] == ["Bergen", "Lille"]
+    page.get_by_role("button", name="Subset", exact=True).press("Enter")
+    page.locator("#next").press("Enter")
+    page.keyboard.press("Enter")
+    assert stores(page) == STORES[20:]
+    expect(page.locator("#next")).to_be_focused()
+    for key in ("Shift+Tab", "Shift+Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator("tr.open button")).to_be_focused()
+    expect(page.locator("tr.open")).to_contain_text(STORES[-1])
+    assert page.locator(".trials tbody tr").count() == 3
+    for key in ("Tab", "Tab", "ArrowLeft"):
+        page.keyboard.press(key)
+    expect(chart(page, "Score by night").locator(".readout")).to_contain_text(str(day(4)))
+    page.locator("tr.open button").focus()
+    page.keyboard.press("Enter")
+    expect(page.locator(".opened")).to_have_count(0)
+
+
+def test_row_that_is_opened_below_an_open_one_stays_where_it_was(page):
+    open_row(page, "Aalborg")
+    row(page, "Bilbao").evaluate("row => row.scrollIntoView()")
+    before = row(page, "Bilbao").bounding_box()["y"]
+    open_row(page, "Bilbao")
+    assert row(page, "Bilbao").bounding_box()["y"] == before
+
+
+def test_finger_reads_a_chart_with_a_tap_and_scrolls_the_page_with_a_swipe(phone):
+    phone.tap("[data-count=held_back]")
+    row(phone, "Brno").tap()
+    figure, session = chart(phone.locator(".opened"), "Score by night"), phone.context.new_cdp_session(phone)
+    figure.locator(".plot").tap(position={"x": 2, "y": 60})
+    expect(figure.locator(".readout")).to_contain_text(str(day(0)))
+
+    for plot in (figure.locator(".plot"), phone.locator("#errors .plot"), phone.locator("#lanes .plot")):
+        plot.evaluate("plot => plot.scrollIntoView({ block: 'center' })")
+        box, before = plot.bounding_box(), phone.evaluate("scrollY")
+        x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        for kind, down in (("touchStart", 0), ("touchMove", 40), ("touchMove", 80), ("touchCancel", None)):
+            points = [] if down is None else [{"x": x, "y": y + down}]
+            session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+        phone.wait_for_function(f"() => scrollY < {before}")
+
+
+def test_report_says_what_it_leaves_out_to_stay_small(nights, report_of, monkeypatch):
+    assert "are left out" not in (nights[0] / "bad.html").read_text()
+    monkeypatch.setattr(accuracy, "MOST_POINTS", 15 * len(STORES))
+    monkeypatch.setattr(sweeps, "MOST_CELLS", 0)
+    monkeypatch.setattr(sweeps, "_FEWEST_TRIALS", 2)
+    with report_of(open_records("market", nights[0] / ".sweepfleet")) as page:
+        assert f"only the 15 points nearest to {day(5)}" in page.inner_text("#left-out")
+        assert "only their best trials, and 23 are left out" in page.inner_text("#left-out")
+        panel = open_row(page, "Aalborg")
+        assert readings(chart(panel, "Forecasts and actuals"), 1)[0].startswith(str(day(-3)))
+        assert panel.locator("caption").inner_text() == "The best 2 of 3 trials"
+        assert panel.locator(".winner").count() == 1
+
+
+def test_timeline_tells_batches_apart_and_leads_to_a_subset_s_times_in_that_batch(report_of, history):
+    dated = {"params": {"run_date": "2026-01-02"}}
+    first = history.batch(ago=9000, **dated).done("amer", seconds=100).done("apac", seconds=200)
+    first.done("emea", seconds=300, lane=4).end()
+    second = history.batch(ago=900, **dated).done("amer").done("apac", [4.0, None, 2.0, 3.0]).done("emea").end()
+
+    with report_of(history.records) as page:
+        entries = [f"2026-01-02 · 3 trained · {batch.id}" for batch in (second, first)]
+        assert page.locator("#batch option").all_inner_texts() == entries
+        page.select_option("#batch", index=1)
+        plot, readout = page.locator("#lanes .plot"), page.locator("#lanes .readout")
+        expect(readout).to_contain_text("region=amer · sweep: done, 1m 40s")
+        for key, subset in (("ArrowDown", "emea"), ("ArrowUp", "amer"), ("ArrowRight", "apac")):
+            plot.press(key)
+            expect(readout).to_contain_text(subset)
+        plot.press("+")
+        assert plot.locator(".caption").all_inner_texts() == ["apac", "emea"]
+        plot.press("Enter")
+        expect(page.locator(".panel dd").first).to_contain_text("sweep: done, 3m 20s")
+        expect(page.locator(".panel dd").first).to_contain_text(first.id)
+        assert f"sweep 1m 00s, in the batch {second.id}" in page.inner_text(".panel")
+        assert page.locator(".trials tr:not(.why) td:nth-child(2)").all_inner_texts() == ["4", "failed", "2", "3"]
+        assert page.inner_text(".trials .why") == "RuntimeError: the loss is <nan>"
+        assert readings(chart(page, "The sweep's trials"), 3)[2].startswith("trial 3 · loss 3 · best so far 2")
+        assert "does not say which model is better" in page.inner_text(".panel")
+
+        page.click("#zoom-out")
+        box = plot.bounding_box()
+        page.mouse.move(box["x"] + 0.1 * box["width"], box["y"] + 10)
+        page.mouse.down()
+        page.mouse.move(box["x"] + 0.3 * box["width"], box["y"] + 10)
+        page.mouse.up()
+        assert plot.locator(".caption").all_inner_texts() == ["amer", "emea"]
+        plot.click(position={"x": 50, "y": box["height"] - 10})
+        expect(page.locator("tr.open")).to_contain_text("emea")
+
+
+def test_what_is_not_last_night_s_comes_after_it_with_its_date(report_of, history):
+    earlier = history.batch(ago=90000, params={"run_date": "2026-01-01"}).done("amer").failed("apac", "only 2 rows")
+    earlier.end(warnings=("The query has no key.",))
+    history.batch(params={"run_date": "2026-01-02"}).done("amer", configs=[{"lr": 0.0001}] * 3).end()
+
+    with report_of(history.records) as page:
+        assert "2026-01-02 went well" in " ".join(page.inner_text("#night h2").split())
+        assert page.locator("#night .notice").count() == 0
+        assert "for 2026-01-01: The query has no key." in page.inner_text("#others")
+        assert "only 2 rows 2026-01-01" in page.inner_text("#failures summary")
+        assert chart(page, "log scale").locator(".ends span").all_inner_texts() == ["0.0001", "0.1"]
+
+
+def test_markup_stays_text_everywhere(report_of, history):
     space = {**SPACE, MARKUP: {"kind": "choice", "values": ["<b>x</b>", MARKUP]}}
     configs = [{MARKUP: "<b>x</b>"}, {MARKUP: MARKUP}]
     history.batch(ago=9000, metric="<i>m</i>", space=space).done(MARKUP).end()
     batch = history.batch(metric="<i>m</i>", space=space, to=MARKUP)
     batch.done(MARKUP, [2.0, 1.0], configs=configs, seconds=600, held=(2, 1)).failed("<!--<script>", MARKUP)
-    batch.forecast(MARKUP, "failed", error=MARKUP).end(error=MARKUP)
-    with opened(history) as page:
-        assert column(page, 1) == ["region=<!--<script>", f"region={MARKUP}"]
-        for place in (
-            ".notice",
-            "#failures summary",
-            "#failures pre",
-            "figure:last-child figcaption",
-            "#held",
-            ".target",
-        ):
-            assert MARKUP in page.inner_text(place)
-        assert page.locator("#lanes .bartext").all_text_contents() == [MARKUP]
-        assert page.locator("figure:last-child .xtick text").first.text_content() == "<b>x</b>"
-
-        point_at(page, page.locator("#lanes .point path").first)
-        expect(page.locator("#lanes .hovertext")).to_contain_text(f"region={MARKUP}")
-        point_at(page, page.locator("figure:last-child .point path").last)
-        expect(page.locator("figure:last-child .hovertext")).to_contain_text(MARKUP)
-        page.locator("tr.subset").last.click()
-        assert MARKUP in page.inner_text(".panel .trials thead")
-        assert MARKUP in page.inner_text(".trials .winner")
-        assert page.inner_text(".panel dl").count(MARKUP) >= 2
-        assert "<i>m</i>" in page.text_content(".curve .ytitle")
-        point_at(page, page.locator(".curve .point").first)
-        expect(page.locator(".curve .hovertext")).to_contain_text(MARKUP)
+    batch.forecast(MARKUP, "failed", error=MARKUP).end(error=MARKUP, warnings=(MARKUP,))
+    with report_of(history.records) as page:
+        assert page.locator("tr.subset .name").all_text_contents() == ["region=<!--<script>", f"region={MARKUP}"]
+        page.click("#held button")
+        places = "#night .cause, #night .warning, .night-facts, #failures summary, #held, .target, #lanes .caption"
+        places += ", #lanes .readout, .spreads figure:last-child b, .trials thead, .trials .winner, .panel dl"
+        for place in places.split(", "):
+            assert MARKUP in page.inner_text(place), place
+        assert MARKUP in readings(chart(page, "The sweep's trials"), 2)[1]
+        assert "<i>m</i>" in page.inner_text("#table thead")
         assert page.locator("main a, img").count() == 0
 
 
-def test_serving_held_back_models_forecasts_and_failed_trials_are_shown(opened, history):
-    history.batch(ago=3 * 86400).done("amer").done("apac").done("emea").end()
-    batch = history.batch(ago=900, to="/out").done("amer", seconds=30).done("apac", held=(1.5, 1.25))
-    batch.failed("emea", configs=[{"lr": 0.5}, {"lr": 0.25}]).failed("latam", configs=[{"lr": 0.5}], seconds=300)
-    batch.forecast("amer").forecast("apac").forecast("emea", "failed", error="'price'").forecast("latam", "fallback")
-    batch.end()
-    promote(history.records, Subset({"region": "amer"}).id, pin=True)
-    apac = history.records.latest(Subset({"region": "apac"}).id)
-    old, new, since = apac.serving.model.id, apac.winner.id, datetime.fromtimestamp(apac.serving.since, UTC)
-
-    with opened(history) as page:
-        served = ["2 by the latest winner", "1 by an earlier model", "1 without a model", "1 pinned"]
-        assert page.locator("#served li").all_inner_texts() == served
-        assert page.locator(".target li").all_inner_texts() == ["2 done", "1 fallback", "1 failed"]
-        held = ["region=apac", new, "1.5", old, "1.25", "the same rows", f"{since:%Y-%m-%d %H:%M} UTC"]
-        assert page.locator("#held td").all_inner_texts() == [*held, "it is over 10% worse on the same rows"]
-        assert "1 forecast to /out, 1 cause" in page.inner_text("#failures")
-
-        page.click("#served [data-state=pinned]")
-        assert column(page, 1) == ["region=amer"]
-        page.select_option("#state", "forecast_failed")
-        page.click("tr.subset")
-        assert "KeyError: 'price'" in page.inner_text(".panel dl")
-        assert page.locator(".failed-sweep tr.lost td:nth-child(3)").all_inner_texts() == ["0.5", "0.25"]
-        assert page.locator(".curve + .trials tbody tr").count() == 3
-        page.click("#held button")
-        assert page.locator("tr.open .serves").inner_text().split() == [f"{since:%Y-%m-%d}", old]
-        assert f"1.5 against 1.25 of {old}" in page.inner_text(".panel dl")
-        assert f"/out: 7 rows from {old}" in page.inner_text(".panel dl")
-        assert "sweep 1m 00s, forecast 2.0s" in page.inner_text(".panel dl")
-        page.get_by_role("button", name="Lane time").click()
-        assert column(page, 10) == ["22.0s", "32.0s", "1m 02s", "5m 02s"]
-        page.locator("tr.subset").last.click()
-        assert page.inner_text(".failed-sweep .why") == "RuntimeError: the loss is <nan>"
-
-
-def test_thousands_of_tasks_are_joined_but_for_a_failure_and_a_click_zooms_in(opened, history):
-    batch = history.batch(ago=9000, trains=False, to="/out")
-    for store in range(3000):
-        batch.forecast({"store": store}, "failed" if store == 1234 else "fallback", lane=store % 30)
-    batch.end()
-
-    with opened(history) as page:
-        drawn = "find('#lanes').data.flatMap((trace) => trace.customdata)"
-        bars = page.evaluate(drawn)
-        assert len(bars) < 1100
-        assert "store=1234" in bars
-        page.mouse.click(*point_at(page, page.locator("#lanes .point path").nth(100)))
-        expect(page.get_by_role("button", name="Show the whole batch")).to_be_visible()
-        assert 30 < len([each for each in page.evaluate(drawn) if isinstance(each, str)]) < 1000
-
-
-def test_batch_that_has_only_begun_has_a_report(opened, history):
+def test_batch_that_has_only_begun_has_a_report(report_of, history):
     history.batch().lists("amer", "pulling").save()
-    with opened(history) as page:
-        assert "still running: 1 pulling" in page.inner_text(".notice")
+    with report_of(history.records) as page:
+        assert "is still running" in " ".join(page.inner_text("#night h2").split())
         assert "has trained nothing" in page.inner_text("#timeline")
         page.click("tr.subset")
-        assert "None yet." in page.inner_text(".panel")
-
-
-def test_a_subset_s_nights_are_drawn_with_its_sweeps_marked(opened, tmp_path):
-    nights = PlayedNights(tmp_path, 3, retune="never")
-    for _ in range(3):
-        nights.play()
-
-    with opened(nights) as page:
-        expect(page.locator("tr.subset svg circle")).to_have_count(1)
-        page.locator("tr.subset").click()
-        expect(page.locator(".nights .point")).to_have_count(3)
-        expect(page.locator(".trials tr.winner td").first).to_have_text("2")
-        expect(page.locator(".sweep dl")).to_contain_text("bias = 0.25")
+        expect(page.locator(".panel")).to_contain_text("None yet.")

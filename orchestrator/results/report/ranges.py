@@ -2,6 +2,7 @@
 
 import json
 import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from typing import Any, Literal
 
 from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
-from sweepfleet.orchestrator.results.report.sweeps import SweepView
+from sweepfleet.orchestrator.results.report.sweeps import Sweep
 
 _BINS = 20
 _EDGE = 0.1
+_LETTERS_BELOW_THE_BARS = 36
 # A crowd is so large a share of the winners, and so unlikely if they were spread evenly.
 _CROWD = 1 / 3
 _STANDARD_DEVIATIONS = 3
@@ -28,13 +30,13 @@ class EdgeWinners:
 
 @dataclass(frozen=True)
 class Spread:
-    """A bar per bin. Bar n reaches from n to n + 1 on the axis that `ticks` label."""
+    """A bar per bin. `ticks` name every bin, or else the two ends of the range."""
 
     name: str
     scale: str
     bins: list[str]
     counts: list[int]
-    ticks: list[tuple[float, str]]
+    ticks: list[str]
     crowds: list[EdgeWinners]
     crowded_bins: list[int]
 
@@ -46,9 +48,9 @@ class Ranges:
     from_other_spaces: int
 
 
-def read_ranges(records: FleetRecords, sweeps: Sequence[SweepView]) -> Ranges:
+def read_ranges(records: FleetRecords, sweeps: Sequence[Sweep]) -> Ranges:
     """Positions in unlike ranges cannot be compared, so this takes the space that gave the most winners."""
-    won = [(each.status.winner, each.point) for each in sweeps if each.status.winner and each.point is not None]
+    won = [(each.winner, each.point) for each in sweeps if each.winner and each.point is not None]
     if not won:
         return Ranges([], 0, 0)
     won.sort(key=lambda entry: -entry[0].time)
@@ -70,33 +72,34 @@ def spread_of(name: str, described: dict[str, Any], values: Sequence[Any]) -> Sp
         return _listed(name, "choice", sorted(set(listed)) if ordered else listed, values, ordered=ordered)
     if described["kind"] not in ("int", "float") or described["low"] == described["high"]:
         return None
-    low, high, step = described["low"], described["high"], described["step"]
+    low, high, step = described["low"], described["high"], described["step"] or int(described["kind"] == "int")
     # A user's searcher may suggest anything.
     numbers = [each for each in values if type(each) in (int, float) and low <= each <= high]
     if step and (steps := round((high - low) / step)) < _BINS:
         listed = [low + step * index for index in range(steps + 1)]
         snapped = [listed[round((each - low) / step)] for each in numbers]
         return _listed(name, f"steps of {_text(step)}", listed, snapped, ordered=True)
-    return _continuous(name, low, high, numbers, log=described["log"], whole=described["kind"] == "int")
+    return _binned(name, low, high, step, numbers, log=described["log"])
 
 
-def _continuous(name: str, low: float, high: float, values: Sequence[float], *, log: bool, whole: bool) -> Spread:
-    def position(value: float) -> float:
-        return math.log(value / low) / math.log(high / low) if log else (value - low) / (high - low)
-
-    def at(share: float) -> str:
-        value = low * (high / low) ** share if log else low + (high - low) * share
-        # A narrow range far from zero needs more digits to tell its bins apart.
-        digits = 3 + max(0, int(math.log10(max(abs(low), abs(high)) / (high - low))))
-        return _text(round(value) if whole else value, digits)
-
-    found = Counter(min(int(position(value) * _BINS), _BINS - 1) for value in values)
-    counts = [found[index] for index in range(_BINS)]
-    bins = [f"{at(index / _BINS)} to {at((index + 1) / _BINS)}" for index in range(_BINS)]
-    power_of_ten = position(10.0 ** round(math.log10(low * high) / 2)) if log else 0
-    middle = power_of_ten if 0.25 <= power_of_ten <= 0.75 else 0.5
-    ticks = [(0, _text(low)), (_BINS * middle, at(middle)), (_BINS, _text(high))]
-    crowds, crowded = _crowds(counts, round(_BINS * _EDGE), _text(low), _text(high))
+def _binned(name: str, low: float, high: float, step: float, values: Sequence[float], *, log: bool) -> Spread:
+    """With a step, each bin holds a whole number of steps, so that no bin is empty for want of a value."""
+    if log:
+        starts = [low * (high / low) ** (index / _BINS) for index in range(_BINS)]
+        starts = sorted({low + step * round((each - low) / step) for each in starts}) if step else starts
+    elif step:
+        count = round((high - low) / step) + 1
+        starts = [low + step * index for index in range(0, count, math.ceil(count / _BINS))]
+    else:
+        starts = [low + (high - low) * index / _BINS for index in range(_BINS)]
+    found = Counter(bisect_right(starts, value + step / 2) - 1 for value in values)
+    counts = [found[index] for index in range(len(starts))]
+    # A narrow range far from zero needs more digits to tell its bins apart.
+    digits = 6 if step else 3 + max(0, int(math.log10(max(abs(low), abs(high)) / (high - low))))
+    ends = zip(starts, [*(each - step for each in starts[1:]), high], strict=True)
+    bins = [" to ".join(dict.fromkeys(_text(each, digits) for each in pair)) for pair in ends]
+    ticks = [_text(low), _text(high)]
+    crowds, crowded = _crowds(counts, math.ceil(len(bins) * _EDGE), *ticks)
     return Spread(name, "log scale" if log else "linear", bins, counts, ticks, crowds, crowded)
 
 
@@ -104,7 +107,8 @@ def _listed(name: str, scale: str, listed: Sequence[Any], values: Sequence[Any],
     # As JSON, True differs from 1.
     found = Counter(json.dumps(value) for value in values)
     counts, bins = [found[json.dumps(each)] for each in listed], [_text(each) for each in listed]
-    ticks = [(index + 0.5, text) for index, text in enumerate(bins)][:: math.ceil(len(bins) / 7)]
+    fits = len(bins) * (1 + max(map(len, bins))) <= _LETTERS_BELOW_THE_BARS
+    ticks = bins if fits or len(bins) < 3 else [bins[0], bins[-1]]
     # Of two values, each is an edge.
     has_edges = ordered and len(listed) > 2
     crowds, crowded = _crowds(counts, 1, bins[0], bins[-1]) if has_edges else ([], [])

@@ -1,4 +1,4 @@
-"""Each subset with the sweep behind its winner: a row of the report's table, and what that row opens."""
+"""The sweep behind each subset's winner: what tuning gained, and as many of its trials as the file has room for."""
 
 import json
 import statistics
@@ -11,32 +11,51 @@ from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.journal.models import Mode, Trial, WinnerRecord, badness, best_trial
 from sweepfleet.orchestrator.results.export import flatten, trials_behind
-from sweepfleet.orchestrator.results.report.serving import serving_facts
 from sweepfleet.orchestrator.results.status import SubsetStatus
 
+# The cells of all the tables of trials. Each takes two or three bytes of the file.
+MOST_CELLS = 2_000_000
+
+_FEWEST_TRIALS = 3
 _LONGEST_TRIAL_ERROR = 200
 
 
 @dataclass(frozen=True)
-class SweepView:
-    """`point` is the winner's, and `row` is JSON for subsets.js. The gains are shares of what they are over."""
+class Sweep:
+    """`point` is the winner's. The gains are shares of what they are over, and above zero is better in either mode."""
 
-    status: SubsetStatus
+    winner: WinnerRecord | None
     point: dict[str, Any] | None
-    trials: int
     gain_over_first: float | None
     gain_over_median: float | None
-    change: float | None
-    row: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class TrialTable:
+    """JSON for panel.js. Trials are most of the file, so each is a bare list, without what all of them share."""
+
+    parameters: list[str]
+    trials: list[list[Any]]
+    best: int | None
+    left_out: int
 
 
 def read_sweeps(
     records: FleetRecords, subsets: Sequence[SubsetStatus], damaged: list[DamagedRecordError]
-) -> Iterator[SweepView]:
-    trials = trials_behind(records, [each.winner.sweep for each in subsets if each.winner], damaged)
+) -> Iterator[tuple[Sweep, TrialTable | None, TrialTable | None]]:
+    """Give each subset's sweep, its trials, and the trials of a later sweep in which all failed."""
+    behind = trials_behind(records, [each.winner.sweep for each in subsets if each.winner], damaged)
     for each in subsets:
-        failed = _failed_trials(each, records.store, damaged)
-        yield _sweep(each, next(trials) if each.winner else [], failed, records.store)
+        trials, failed = next(behind) if each.winner else [], _failed_trials(each, records.store, damaged)
+        mode, cells = each.winner.mode if each.winner else "min", MOST_CELLS // len(subsets) // (1 + bool(failed))
+        yield _sweep(each.winner, trials, mode), _table(trials, mode, cells), _table(failed, mode, cells)
+
+
+def short(value: Any, *, digits: int) -> Any:
+    """Round a float, since its last digits would be most of its size in the file. It keeps its whole part."""
+    if isinstance(value, float):
+        return round(value) if 10**digits <= abs(value) < 1e12 else float(f"{value:.{digits}g}")
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict | bool) else value
 
 
 def _failed_trials(status: SubsetStatus, store: Store, damaged: list[DamagedRecordError]) -> list[Trial]:
@@ -50,80 +69,36 @@ def _failed_trials(status: SubsetStatus, store: Store, damaged: list[DamagedReco
     return result.trials if result else []
 
 
-def _sweep(status: SubsetStatus, trials: list[Trial], failed: list[Trial], store: Store) -> SweepView:
-    winner, error = status.winner, status.error
-    scores = [trial.score for trial in trials if trial.score is not None]
-    first, median = (scores[0], statistics.median(scores)) if scores else (None, None)
-    previous = status.outcome.previous_score if status.outcome else None
-    # A refit's score is on other rows than its sweep's, so gains are taken within the sweep.
-    mode = winner.mode if winner else "min"
-    best = best_trial(trials, mode)
-    over_first, over_median = (_gain(best.score if best else None, other, mode) for other in (first, median))
-    change = _gain(winner.score if winner else None, previous, mode)
-    row = {
-        "label": status.label,
-        "state": status.state,
-        "stale": status.stale,
-        "reason": status.reason,
-        "error": error and error.summary,
-        "log": store.locate(error.log) if error and error.log else None,
-        "previous": previous,
-        "change": change,
-        "gain": over_first,
-        "winner": winner and _winner(winner, store),
-        "bestTrial": best and best.number,
-        "listed": status.listed,
-        "nights": [[str(each.run_date), _short(each.score, digits=7), each.work] for each in status.nights],
-        "nextSweep": status.next_sweep and str(status.next_sweep),
-        "failedSweep": _trials(failed) if failed else None,
-        **_trials(trials),
-        **serving_facts(status, store),
-    }
-    return SweepView(status, best.point if best else None, len(trials), over_first, over_median, change, row)
+def _sweep(winner: WinnerRecord | None, trials: list[Trial], mode: Mode) -> Sweep:
+    """A refit's score is on other rows than its sweep's, so gains are taken within the sweep."""
+    scores = [badness(trial.score, mode) for trial in trials if trial.score is not None]
+    if (best := best_trial(trials, mode)) is None:
+        return Sweep(winner, None, None, None)
+    if len(scores) == 1:
+        return Sweep(winner, best.point, None, None)
+    first, median = (
+        (each - min(scores)) / abs(each) if each else None for each in (scores[0], statistics.median(scores))
+    )
+    return Sweep(winner, best.point, first, median)
 
 
-def _gain(score: float | None, other: float | None, mode: Mode) -> float | None:
-    """How much better a score is than another. Above zero is better in either mode."""
-    if score is None or not other:
+def _table(trials: list[Trial], mode: Mode, cells: int) -> TrialTable | None:
+    if not trials:
         return None
-    return (badness(other, mode) - badness(score, mode)) / abs(other)
-
-
-def _winner(winner: WinnerRecord, store: Store) -> dict[str, Any]:
-    return {
-        **winner.model_dump(include={"metric", "mode", "score", "trial", "batch", "rows", "work", "metrics", "params"}),
-        "id": winner.id,
-        "sweptOn": str(winner.swept_on),
-        "seconds": round(winner.trial_seconds, 2),
-        "config": json.dumps(winner.config, ensure_ascii=False),
-        "snapshot": winner.parts["rows"][:8],
-        "code": winner.code[:8],
-        "checkpoint": winner.checkpoint and store.locate(winner.checkpoint.location),
-    }
-
-
-def _trials(trials: list[Trial]) -> dict[str, Any]:
-    """Trials are most of the file, so each is a bare list, without what all of them share."""
-    configs = [dict(flatten(trial.config)) for trial in trials]
-    names = dict.fromkeys(name for config in configs for name in config)
-    varied = [name for name in names if any(config.get(name) != configs[0].get(name) for config in configs)]
-    return {
-        "parameters": varied,
-        "trials": [
-            [
-                trial.number,
-                _short(trial.score, digits=7),
-                round(trial.ended - trial.started, 2),
-                trial.origin,
-                trial.error and trial.error.summary[:_LONGEST_TRIAL_ERROR],
-                *(_short(config.get(name), digits=4) for name in varied),
-            ]
-            for trial, config in zip(trials, configs, strict=True)
-        ],
-    }
-
-
-def _short(value: Any, *, digits: int) -> Any:
-    if isinstance(value, float):
-        return float(f"{value:.{digits}g}")
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict | bool) else value
+    configs = {trial.number: dict(flatten(trial.config)) for trial in trials}
+    first, names = configs[trials[0].number], dict.fromkeys(name for config in configs.values() for name in config)
+    varied = [name for name in names if any(config.get(name) != first.get(name) for config in configs.values())]
+    ranked = sorted(trials, key=lambda trial: (trial.score is None, badness(trial.score or 0, mode), trial.number))
+    kept = ranked[: max(_FEWEST_TRIALS, cells // (5 + len(varied)))]
+    rows = [
+        [
+            trial.number,
+            short(trial.score, digits=5),
+            round(trial.ended - trial.started, 2),
+            trial.origin,
+            trial.error and trial.error.summary[:_LONGEST_TRIAL_ERROR],
+            *(short(configs[trial.number].get(name), digits=3) for name in varied),
+        ]
+        for trial in sorted(kept, key=lambda trial: trial.number)
+    ]
+    return TrialTable(varied, rows, None if kept[0].score is None else kept[0].number, len(trials) - len(kept))

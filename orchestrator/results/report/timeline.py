@@ -40,9 +40,8 @@ class Timeline:
         for (_, task), size in sizes.items():
             tasks[task] += size
         self.batch = batch
-        self.pulls_made = sum(each.pulled for each in subsets)
-        self.pulls_saved = sum(not each.pulled for each in had_rows)
-        self.pull_seconds = sum(each.pull_seconds for each in subsets)
+        self.pulled = sum(each.pulled for each in subsets)
+        self.cached = sum(not each.pulled for each in had_rows)
         self.lane_seconds = _lane_seconds(lanes, batch.until)
         # How a block's time was shared among its subsets is not recorded.
         self.subset_seconds = {labels[at]: seconds for at, seconds in seconds_of.items() if at not in blocks}
@@ -50,7 +49,6 @@ class Timeline:
         self.nodes = len({lane.node for lane in lanes})
         self.tasks = {task: tasks[task] for task in TASKS if tasks[task]}
         self.trained = sum(trained.values())
-        self.trials = sum(subsets[position].trials * size for position, size in trained.items())
         self.moved = sum(len(nodes) > 1 for nodes in nodes_of.values())
         self.chart = _chart(batch, lanes, labels)
 
@@ -84,7 +82,7 @@ def lane_times(timelines: list[Timeline]) -> dict[str, dict[str, Any]]:
             found = predicted if seconds.keys() == {"forecast"} else trained
             if label not in found:
                 tasks = {task: seconds[task] for task in TASKS if task in seconds}
-                found[label] = {"batch": timeline.batch.state.id, "tasks": tasks}
+                found[label] = {"batch": timeline.batch.title, "tasks": tasks}
     return predicted | trained
 
 
@@ -161,7 +159,7 @@ def _chart(batch: BatchStatus, lanes: list[LaneState], labels: Mapping[int, str]
         else:
             rows.append([shown])
     nodes = [{"name": node[:6], "rows": rows} for node, rows in rows_by_node.items()]
-    return {"batch": state.id, "seconds": since(until), "nodes": nodes}
+    return {"batch": batch.title, "seconds": since(until), "nodes": nodes}
 
 
 def _task(span: Span) -> str:

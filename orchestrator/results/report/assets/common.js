@@ -1,11 +1,10 @@
-// What the other scripts share. The user's text reaches the page only through element(), and a chart only through plain().
+// What the other scripts share. Users' text reaches the page only through element(), which never reads it as markup.
 "use strict";
 
-const LETTER_PIXELS = 7;
-const data = { subsets: [], spreads: [] };
+const DAY = 86400;
+const data = {};
 const find = (selector) => document.querySelector(selector);
 const findAll = (selector) => [...document.querySelectorAll(selector)];
-const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
 function unpack(holder) {
   const text = atob(holder.textContent);
@@ -14,27 +13,37 @@ function unpack(holder) {
   return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
 }
 
+const present = (children) => children.flat(Infinity).filter((child) => child != null && child !== false);
+
 function element(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children.filter((child) => child != null && child !== false));
+  made.append(...present(children));
   return made;
 }
 
-// Plotly reads tags in labels and hover texts, links among them.
-function plain(text, longest = 80) {
-  const letters = [...String(text).replace(/\s/g, " ")];
-  const cut = letters.length > longest ? `${letters.slice(0, longest - 1).join("")}…` : letters.join("");
-  return cut.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-}
+const div = (className, ...children) => element("div", { className }, children);
+const span = (className, ...children) => element("span", { className }, children);
+const button = (onclick, ...children) => element("button", { type: "button", onclick }, children);
+const slug = (name) => name.replace(/[ _]/g, "-");
+// A line breaks between a subset's keys, or failing that before a value.
+const breakable = (label) => label.split(/(?<=,)/).map((part) => span("key", part.split(/(?<==)/).map((word) => [word, element("wbr", {})])));
 
 function number(value, digits = 5) {
-  if (typeof value !== "number" || Number.isInteger(value)) return String(value ?? "");
-  return Math.abs(value) < 1e-3 ? value.toExponential(Math.min(digits - 1, 3)) : String(+value.toPrecision(digits));
+  if (typeof value !== "number") return String(value ?? "");
+  if (value !== 0 && !(Math.abs(value) >= 1e-4 && Math.abs(value) < 1e15)) return (+value.toPrecision(digits)).toExponential();
+  return (Math.abs(value) >= 10 ** digits || Number.isInteger(value) ? Math.round(value) : +value.toPrecision(digits)).toLocaleString("en", { maximumFractionDigits: 20 });
 }
 
-const whole = (count) => count.toLocaleString("en");
-const instant = (seconds) => new Date(1000 * seconds).toISOString().slice(0, 16).replace("T", " ");
-const percent = (share) => (Math.abs(share) >= 10 ? ">999%" : `${Math.abs(100 * share).toFixed(1)}%`);
+// `gain` is a share of what it is compared with, and is better above zero.
+function comparison(gain) {
+  if (Math.abs(gain) < 0.0005) return span("faint", "the same");
+  const [side, size] = [gain > 0 ? "better" : "worse", 100 * Math.abs(gain)];
+  return span(side, size < 999.5 ? `${size.toFixed(size < 9.95 ? 1 : 0)}% ${side}` : `${number(Math.round(1 + size / 100))}× ${side}`);
+}
+
+const isoTime = (seconds) => new Date(1000 * seconds).toISOString();
+const moment = (seconds) => isoTime(seconds).slice(0, seconds % DAY ? 16 : 10).replace("T", " ");
+const dateText = (seconds, parts) => new Date(1000 * seconds).toLocaleDateString("en", { ...parts, timeZone: "UTC" });
 
 function duration(seconds) {
   if (seconds < 59.95) return `${seconds.toFixed(seconds < 1 ? 2 : 1)}s`;
@@ -42,27 +51,4 @@ function duration(seconds) {
   const units = Math.round(inMinutes ? seconds / 60 : seconds);
   const [large, small] = inMinutes ? "hm" : "ms";
   return `${Math.floor(units / 60)}${large} ${String(units % 60).padStart(2, "0")}${small}`;
-}
-
-function plot(holder, traces, { xaxis, yaxis, ...layout }) {
-  const font = { family: getComputedStyle(document.body).fontFamily, size: 11, color: colour("muted") };
-  const axis = { gridcolor: colour("line"), zeroline: false, fixedrange: true };
-  const hover = { ...font, size: 12, color: colour("card") };
-  return Plotly.react(
-    holder,
-    traces.map((trace) => ({ hoverinfo: trace.hovertext ? "text" : "skip", ...trace })),
-    {
-      font,
-      width: holder.clientWidth,
-      paper_bgcolor: "rgba(0,0,0,0)",
-      plot_bgcolor: "rgba(0,0,0,0)",
-      showlegend: false,
-      hovermode: "closest",
-      hoverlabel: { bgcolor: colour("ink"), bordercolor: colour("ink"), font: hover, align: "left" },
-      xaxis: { ...axis, ...xaxis },
-      yaxis: { ...axis, ...yaxis },
-      ...layout,
-    },
-    { displayModeBar: false, showTips: false, doubleClick: false },
-  );
 }
