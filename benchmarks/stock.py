@@ -72,11 +72,12 @@ def query(sql: str, values: Mapping[str, Any]) -> Any:
     database = duckdb.connect()
     for file in Path("data").glob("*.parquet"):
         database.read_parquet(str(file)).create_view(file.stem)
-    return database.execute(re.sub(r":(\w+)", r"$\1", sql), values).to_arrow_table()
+    bound = {name: values[name] for name in re.findall(r":(\w+)", sql)}
+    return database.execute(re.sub(r":(\w+)", r"$\1", sql), bound).to_arrow_table()
 
 
 def prepared(fleet: Any, subset: Mapping[str, Any]) -> SimpleNamespace:
-    table = query(fleet.query, subset)
+    table = query(fleet.query, {**(fleet.params or {}), **subset})
     return SimpleNamespace(prepared=fleet.prepare(SimpleNamespace(table=lambda: table)))
 
 

@@ -39,6 +39,7 @@ def test_the_demo_runs_from_the_wheel_beats_the_baseline_and_predicts(wheel, tmp
 
     errors = re.findall(r"^[A-Z]{3} +([\d.]+) +([\d.]+)", printed, re.MULTILINE)
     assert [float(model) < float(naive) for model, naive in errors] == [True]
+    assert re.search(r"^flights has [\d.]+% less error than the baseline.\n\nTry next:", printed, re.MULTILINE)
     assert fleet.with_name("report.html").is_file()
     forecasts = pq.read_table(fleet.with_name("forecasts")).to_pydict()
     [model] = set(forecasts["model_id"])

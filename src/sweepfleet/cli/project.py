@@ -8,6 +8,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from sweepfleet.cli.accuracy import accuracy
 from sweepfleet.cli.common import BatchFlags
 from sweepfleet.cli.report import report
 from sweepfleet.cli.run import run
@@ -20,19 +21,22 @@ def demo(
     *,
     all_: Annotated[bool, Parameter(name="--all", help="All 105 destinations, not only the eight busiest.")] = False,
 ) -> int:
-    """Write a project that predicts flight delays, one model per destination. Train it, predict, and report."""
+    """Write a project that predicts flight delays, one model per destination. Train it, predict, and score it."""
     from sweepfleet.demo import ALL_DESTINATIONS, FORECASTS, next_steps, write_project
 
     write_project(folder)
     print(f"The project is in {folder}; its fleet is in flights.py.", flush=True)
     with chdir(folder):
         flags = BatchFlags(param=[f"destinations={ALL_DESTINATIONS}"] if all_ else None)
-        if (status := run("flights.py", flags=flags, predict_to=FORECASTS)) == 0:
-            for script in ("compare.py", "show_forecasts.py"):
-                print()
-                runpy.run_path(script)
+        status = run("flights.py", flags=flags, predict_to=FORECASTS)
         print()
         report("flights")
+        if status == 0:
+            for script in ("show_forecasts.py", "compare.py"):
+                print()
+                runpy.run_path(script)
+            print("\nThe real errors in minutes, against the baseline of the same flight's delay a week earlier:")
+            accuracy("flights")
     print(f"\n{next_steps(folder)}")
     return status
 

@@ -19,7 +19,7 @@ _TABLE = "data/flights.parquet"
 
 def next_steps(folder: Path) -> str:
     steps = {
-        "sweepfleet status flights": "what serves, and since when",
+        "sweepfleet status flights": "how the night went, and what serves",
         f"sweepfleet run flights.py --subset dest=ORD --force --predict-to {FORECASTS}": "train a challenger",
         "sweepfleet rollback flights --subset dest=ORD": "back to the one before",
     }

@@ -1,19 +1,16 @@
-"""Loads each destination's winning model, and sets its error beside the naive baseline's."""
+"""Sets the forecasts' real errors beside those of a harder baseline: a flight arrives as late as it left."""
 
-import tempfile
-from pathlib import Path
+import duckdb
 
-import torch
+ERRORS = """
+select forecast.dest, avg(abs(predicted_delay - arr_delay)), avg(abs(forecast.dep_delay - arr_delay))
+from 'forecasts/*.parquet' forecast
+join (select make_date(year, month, day) as flown_on, * from 'data/flights.parquet')
+using (dest, flown_on, carrier, flight, origin)
+group by all order by all
+"""
 
-import sweepfleet as sf
-
-results = sf.results("flights")
-
-print("Mean error in minutes, on each destination's last fifth of flights:")
+print('Mean error in minutes, against "a flight arrives as late as it left":')
 print(f"{'dest':6}{'model':>8}{'naive':>8}{'gain':>7}")
-for row in results.table().to_pylist():
-    if row["score"] is not None:
-        winner = results.best({"dest": row["dest"]})
-        with tempfile.TemporaryDirectory() as folder:
-            naive = torch.load(Path(winner.download(folder), "model.pt"))["baseline"]
-        print(f"{row['dest']:6}{winner.score:8.2f}{naive:8.2f}{1 - winner.score / naive:7.0%}")
+for dest, model, naive in duckdb.execute(ERRORS).fetchall():
+    print(f"{dest:6}{model:8.2f}{naive:8.2f}{1 - model / naive:7.0%}")

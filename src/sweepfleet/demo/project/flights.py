@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,21 @@ ORIGINS = ["EWR", "JFK", "LGA"]
 QUERY = """
 select month, day, sched_dep_time, sched_arr_time, dep_delay, carrier, origin, arr_delay
 from flights
-where dest = :dest and arr_delay is not null
+where dest = :dest and make_date(year, month, day) < :run_date and arr_delay is not null
 """
 
-# The table ends with 2013, so its last day stands for today. No model has trained on a flight of that day.
-TODAY = """
-select carrier, flight, origin, sched_dep_time, sched_arr_time, dep_delay
+# The week that begins on the run date, of which no model has seen a flight.
+NEXT_WEEK = """
+select make_date(year, month, day) as flown_on, carrier, flight, origin, sched_dep_time, sched_arr_time, dep_delay
 from flights
-where dest = :dest and month = 12 and day = 31 and dep_delay is not null
+where dest = :dest and make_date(year, month, day) - :run_date between 0 and 6 and dep_delay is not null
+"""
+
+# How late the flights really arrived. The baseline is the same flight's delay a week earlier.
+ARRIVALS = """
+select dest, make_date(year, month, day) as flown_on, carrier, flight, origin, arr_delay
+from flights
+where month >= 11 and arr_delay is not null
 """
 
 DESTINATIONS = "select dest from flights group by dest order by count(*) desc, dest limit :destinations"
@@ -92,8 +100,6 @@ def train(config: dict[str, Any], data: sf.Data) -> None:
     torch.manual_seed(0)
     model = network(x.shape[1], config)
     optimizer = torch.optim.AdamW(model.parameters(), lr=config["lr"], weight_decay=config["weight_decay"])
-    # The naive baseline: a flight arrives as late as it left.
-    baseline = y_valid.abs().mean().item()
 
     for _ in range(EPOCHS):
         model.train()
@@ -105,7 +111,7 @@ def train(config: dict[str, Any], data: sf.Data) -> None:
         with torch.no_grad():
             error = (model(x_valid) - y_valid).abs().mean().item()
         with tempfile.TemporaryDirectory() as folder:
-            torch.save({"weights": model.state_dict(), "baseline": baseline, **scaling}, Path(folder, "model.pt"))
+            torch.save({"weights": model.state_dict(), **scaling}, Path(folder, "model.pt"))
             tune.report({"mae": error}, checkpoint=tune.Checkpoint.from_directory(folder))
 
 
@@ -139,7 +145,7 @@ fleet = sf.Fleet(
     "flights",
     query=QUERY,
     subsets=DESTINATIONS,
-    params={"destinations": 8},
+    params={"destinations": 8, "run_date": date(2013, 12, 16)},  # the table ends with 2013
     prepare=prepare,
     train=train,
     space={
@@ -157,7 +163,10 @@ fleet = sf.Fleet(
     promote="guarded",  # a new model serves unless `evaluate` finds it over 10% worse than the serving one
     evaluate=evaluate,
     predict=predict,
-    predict_query=TODAY,
+    predict_query=NEXT_WEEK,
     fallback=as_late_as_it_left,  # for a destination that has no model
+    actuals=sf.Actuals(
+        ARRIVALS, on=["flown_on", "carrier", "flight", "origin"], value="arr_delay", forecast="predicted_delay"
+    ),
     resources=sf.Resources(cpu=1),
 )
