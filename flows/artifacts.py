@@ -18,6 +18,7 @@ from prefect.artifacts import create_progress_artifact, create_table_artifact, u
 from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import STATES, BatchState, SubsetState
+from sweepfleet.orchestrator.journal.cost import format_cost
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.journal.models import Failure, SubsetOutcome
 from sweepfleet.orchestrator.results.night import NightSummary, accuracy_lines
@@ -83,6 +84,7 @@ class Artifacts:
                 **({"forecast": each.forecast.state if each.forecast else "not_run"} if state.to else {}),
                 "score": each.score,
                 "trials": each.trials,
+                **({"cost": format_cost(each.cost, state.cost_unit)} if state.cost_unit else {}),
                 # The table does not wrap, so a column of errors beside the configurations would be out of sight.
                 "winner or error": _spec(each.config) if each.config else _brief(each.error),
             }

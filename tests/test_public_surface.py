@@ -17,6 +17,7 @@ from sweepfleet.orchestrator.results.summary import BatchResult, PredictResult, 
 
 BATCH_FLAGS = "--subset --subsets-file --param --refresh --force --priority --no-promote"
 RUN = "subsets=None, params=None, refresh=False, force=False, priority=0, predict_to=None, no_promote=False"
+COST = "cost overhead_cost cost_unit"
 NIGHT = "run_date verdict headline batches counts came went started ended seconds queries"
 WINNER = "metric score trial trials snapshot code batch time"
 
@@ -99,9 +100,9 @@ def test_signatures(function, expected):
         (Model, "id path config score metrics rows params trained_at saved"),
         (Results, "best history table trials accuracy"),
         (Winner, f"subset config stale download {WINNER} metrics params rows work listed id serves"),
-        (BatchResult, "fleet batch subsets warnings objections accuracy night to_json to"),
-        (PredictResult, "fleet batch to subsets warnings objections accuracy night to_json"),
-        (SubsetForecast, "subset status rows model error"),
+        (BatchResult, f"{COST} fleet batch subsets warnings objections accuracy night to_json to"),
+        (PredictResult, f"{COST} fleet batch to subsets warnings objections accuracy night to_json"),
+        (SubsetForecast, "subset status rows model error cost"),
         (Change, "subset before serving pinned"),
         (Rollback, "fleet subsets left_alone forecasts"),
         (LeftAlone, "subset reason"),
@@ -109,7 +110,7 @@ def test_signatures(function, expected):
         (
             SubsetResult,
             "subset status pulled trials score config error log work reason failed_trials trial_error "
-            "model serving promoted forecast",
+            "model serving promoted forecast cost",
         ),
     ],
 )
@@ -175,7 +176,8 @@ def test_commands_and_flags():
             f"{under('subsets', 'model serving serving_since serving_score pinned promotion held_back backtest')} "
             f"{under('promotion', 'why model score rival rival_score evaluated error log').partition(' ')[2]} "
             f"{under('serving', 'latest held_back none pinned')} subsets.forecasts "
-            f"{under('night', NIGHT)} subsets.run_date batches.run_date",
+            f"{under('night', NIGHT)} subsets.run_date batches.run_date "
+            f"{COST} {under('batches', COST)} subsets.cost",
         ),
         (
             "best demand",

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import resource
 import secrets
 import threading
 import warnings
@@ -16,6 +17,7 @@ import ray
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.overrides import environment_set, steady_environment
+from sweepfleet.base.units import format_size
 from sweepfleet.orchestrator.capacity import this_machine
 from sweepfleet.orchestrator.capacity.ray_internals import (
     LOOPBACK,
@@ -125,7 +127,18 @@ def _join(settings: ClusterSettings, _: ExitStack) -> None:
         ) from None
 
 
+def _require_room_in_a_file() -> None:
+    """Ray's object store is one file. If that may not be made, Ray says only that it timed out."""
+    limit, needed = resource.getrlimit(resource.RLIMIT_FSIZE)[0], _OBJECT_STORE_BYTES + 2**20
+    if 0 <= limit < needed:
+        raise SweepfleetError(
+            f"Ray cannot start on this machine: it needs a file of {format_size(needed)}, and `ulimit -f` limits "
+            f"files to {format_size(limit)}. Raise that limit, as with `ulimit -f unlimited`."
+        )
+
+
 def _start(_: ClusterSettings, cleanup: ExitStack) -> None:
+    _require_room_in_a_file()
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not (os.environ.get("RAY_AUTH_TOKEN_PATH") or Path("~/.ray/auth_token").expanduser().exists()):
         # Ray would write one into the home folder, and announce that. It remembers the token, so this one stays set.

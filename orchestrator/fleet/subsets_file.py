@@ -9,7 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.base.values import Kind, Value, parse
+from sweepfleet.base.values import Kind, Value, parse, unescape_formula
 from sweepfleet.cache.sources.files.delimited import DelimitedFile, tidy_name
 from sweepfleet.cache.sources.files.spellings import (
     KEY_BOOLEANS,
@@ -27,12 +27,16 @@ _SPELLINGS = {"boolean": KEY_BOOLEANS, "date": KEY_MOMENTS, "timestamp": KEY_MOM
 
 def read_subsets_file(path: Path, kinds: Kinds) -> list[dict[str, Value]]:
     """Give the file's distinct subsets in order. `kinds` has the key columns; one of unknown kind stays text."""
-    file, names = DelimitedFile(path, list(kinds)), list(map(tidy_name, kinds))
+    file = DelimitedFile(path, list(kinds))
+    # `best --out` puts "subset." before a key that is named like one of its own columns.
+    names = [
+        f"subset.{name}" if f"subset.{name}" in file.table.column_names else name for name in map(tidy_name, kinds)
+    ]
     if not file.table:
         raise SweepfleetError(f"{path} has a header but no subsets. List one on each line below it.")
     if len(file.table.group_by(names).aggregate([])) > MAX_SUBSETS:
         raise SweepfleetError(f"{path} lists more than {MAX_SUBSETS:,} subsets. Split it into shorter lists.")
-    typed = {tidy_name(key): kind for key, kind in kinds.items() if kind and kind != "text"}
+    typed = {name: kind for name, kind in zip(names, kinds.values(), strict=True) if kind and kind != "text"}
     groups = [(name, group) for name, kind in typed.items() for group in _groups(file, name, kind)]
     habits = usual_habits(file, [group for _, group in groups])
     meanings: dict[str, dict[str | None, Value]] = {
@@ -47,7 +51,10 @@ def read_subsets_file(path: Path, kinds: Kinds) -> list[dict[str, Value]]:
                 meanings[name][text] = _value(reading, typed[name])
             except ValueError:
                 raise _misfit(file, name, typed[name], text) from None
-    columns = ([meanings[name].get(text, text) for text in file.table[name].to_pylist()] for name in names)
+    columns = (
+        [meanings[name].get(text, text and unescape_formula(text)) for text in file.table[name].to_pylist()]
+        for name in names
+    )
     return [dict(zip(kinds, subset, strict=True)) for subset in dict.fromkeys(zip(*columns, strict=True))]
 
 

@@ -23,7 +23,7 @@ _SCHEMA = pa.schema(
         **dict.fromkeys(("subset", "state", "reason", "work"), pa.string()),
         **dict.fromkeys(("has_error", "pulled", "promoted", "held_back"), pa.bool_()),
         "trials": pa.int64(),
-        "gain": pa.float64(),
+        **dict.fromkeys(("gain", "cost"), pa.float64()),
         **dict.fromkeys(("forecast", "forecast_reason"), pa.string()),
         "forecast_rows": pa.int64(),
         "forecast_failed": pa.bool_(),
@@ -132,8 +132,9 @@ def _rows(state: BatchState) -> Iterable[tuple[object, ...]]:
     for each in state.subsets:
         made, gain = each.forecast, each.verdict.gain(state.mode) if each.verdict else None
         forecast = (made.state, made.reason, made.rows, made.has_failed) if made else (None, None, 0, False)
+        numbers = each.trials, gain, each.cost
         flags = bool(each.error), each.pulled, each.promoted, bool(each.held_back)
-        yield Subset(each.subset).id, each.state, each.reason, each.work, *flags, each.trials, gain, *forecast
+        yield Subset(each.subset).id, each.state, each.reason, each.work, *flags, *numbers, *forecast
 
 
 def _encoded(state: BatchState) -> bytes:

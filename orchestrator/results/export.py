@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sweepfleet.base.errors import SweepfleetError
-from sweepfleet.base.values import Value
+from sweepfleet.base.values import Value, escape_formula
 from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.fleet.subsets import Subset, conform
 from sweepfleet.orchestrator.journal.attempts import Attempt
@@ -139,16 +139,13 @@ def export(table: pa.Table, file: Path) -> None:
             # Without the byte-order mark, Excel misreads every accent.
             with file.open("w", newline="", encoding="utf-8-sig") as stream:
                 rows = [table.column_names, *(row.values() for row in table.to_pylist())]
-                csv.writer(stream).writerows([_as_text(cell) for cell in row] for row in rows)
+                csv.writer(stream).writerows(
+                    [escape_formula(cell) if isinstance(cell, str) else cell for cell in row] for row in rows
+                )
         else:
             raise SweepfleetError(f"{file} must end in .csv or .parquet. For JSON, use --json.")
     except OSError as error:
         raise SweepfleetError(f"{file} cannot be written: {error.strerror or error}. Choose another place.") from None
-
-
-def _as_text(cell: object) -> object:
-    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

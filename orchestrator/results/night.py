@@ -20,6 +20,7 @@ from sweepfleet.base.values import key_of
 from sweepfleet.orchestrator.accuracy.ledger import STANDING_DAYS, Standing
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.batches import STATES, BatchState, SomeSubsets
+from sweepfleet.orchestrator.journal.cost import BatchCost, format_cost
 from sweepfleet.orchestrator.journal.objections import Objection
 from sweepfleet.orchestrator.results.overlay import (
     STAGES,
@@ -54,13 +55,13 @@ class NightSummary:
         self.batches, self.accuracy = list(batches), accuracy
         self.fleet, self.run_date = batches[-1].heading.fleet, batches[-1].run_date
         self.trains = any(each.heading.trains for each in batches)
-        self._ids, places = numbered([each.ids for each in batches])
+        self._ids, self._places = numbered([each.ids for each in batches])
         self._training, self._forecasts = LastWord.empty(len(self._ids)), dict[tuple[str, str], LastWord]()
         # A subset that has failed, and was then taken off the fleet's list, no longer counts.
-        lists = [its for each, its in zip(batches, places, strict=True) if each.heading.is_whole and len(its)]
+        lists = [its for each, its in zip(batches, self._places, strict=True) if each.heading.is_whole and len(its)]
         self._is_listed = np.zeros(len(self._ids), bool)
         self._is_listed[lists[-1] if lists else slice(None)] = True
-        for place, (batch, subsets) in enumerate(zip(batches, places, strict=True)):
+        for place, (batch, subsets) in enumerate(zip(batches, self._places, strict=True)):
             heading, is_listed = batch.heading, self._is_listed[subsets]
             if heading.trains:
                 is_news = _is_news(batch.states, self._training.states[subsets], STATES, _TRAINING_STAYS)
@@ -92,6 +93,17 @@ class NightSummary:
     @property
     def queries(self) -> int:
         return sum(each.heading.queries for each in self.batches)
+
+    @cached_property
+    def cost(self) -> BatchCost | None:
+        """None for batches of release 0.2. If prices were set during the night, it is of the batches since."""
+        if not (costs := list(self._costs.values())):
+            return None
+        return BatchCost(sum(each.total for each in costs), sum(each.overhead for each in costs), costs[0].unit)
+
+    def cost_by_subset(self) -> dict[str, float]:
+        """By the subsets' ids."""
+        return dict(zip(self._ids.to_pylist(), self._subset_costs.tolist(), strict=True)) if self.cost else {}
 
     @property
     def came(self) -> SomeSubsets:
@@ -169,6 +181,7 @@ class NightSummary:
             *(("Forecasts", each) for each in forecasts),
             ("Subsets", self._subsets_in_words()),
             ("Time", self._time_in_words()),
+            *([("Cost", self._cost_in_words(self.cost))] if self.cost else []),
         ]
 
     def to_json(self) -> dict[str, Any]:
@@ -197,8 +210,8 @@ class NightSummary:
             suspect |= is_suspect
             failed |= word.gather(self.batches, "forecast_failed", False) & ~is_suspect
             written |= _among(word.states, STAGES, _WRITTEN)
-        for batch in self.batches:
-            pulled |= np.asarray(pc.is_in(self._ids, batch.ids.filter(batch.column("pulled"))))
+        for batch, subsets in zip(self.batches, self._places, strict=True):
+            pulled[subsets] |= batch.column("pulled")
         return {
             "subsets": self._is_listed,
             "trained": trained,
@@ -214,6 +227,18 @@ class NightSummary:
             "written": written,
             "pulled": pulled,
         }
+
+    @cached_property
+    def _costs(self) -> dict[int, BatchCost]:
+        costs = {place: cost for place, each in enumerate(self.batches) if (cost := each.heading.cost)}
+        return {place: cost for place, cost in costs.items() if cost.unit == costs[max(costs)].unit}
+
+    @cached_property
+    def _subset_costs(self) -> Column:
+        costs = np.zeros(len(self._ids))
+        for place in self._costs:
+            costs[self._places[place]] += self.batches[place].column("cost")
+        return costs
 
     @cached_property
     def _unfinished(self) -> list[BatchStatus]:
@@ -259,6 +284,16 @@ class NightSummary:
         if not any(each.heading.is_whole and each.heading.trains for each in self.batches):
             return total
         return f"{total}; {named(self.came, 'came')}, {named(self.went, 'went')}"
+
+    def _cost_in_words(self, cost: BatchCost) -> str:
+        words, costs = format_cost(cost.total, cost.unit), self._subset_costs
+        if not costs.any():
+            return words
+        dearest = int(costs.argmax())
+        place = next(place for place, subsets in enumerate(self._places) if dearest in subsets)
+        label = self.batches[place].saved.subset(int(np.argmax(self._places[place] == dearest))).label
+        most, idle = (format_cost(each, "currency") for each in (costs[dearest], cost.overhead))
+        return f"{words}, of which {idle} went on lanes that started or waited; {label} cost most ({most})"
 
     def _time_in_words(self) -> str:
         words = format_duration(self.seconds) + (" so far" if self.ended is None else "")

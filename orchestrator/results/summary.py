@@ -10,6 +10,7 @@ from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.fleet.configs import decode
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.batches import FINAL_STATES, BatchState, ForecastStatus, Status, SubsetState
+from sweepfleet.orchestrator.journal.cost import CostUnit, cost_json
 from sweepfleet.orchestrator.journal.models import WorkKind
 from sweepfleet.orchestrator.journal.objections import Objection
 from sweepfleet.orchestrator.results.night import NightSummary
@@ -24,6 +25,7 @@ class SubsetForecast:
     rows: int
     model: str | None
     error: str | None
+    cost: float | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class PredictResult:
     objections: list[Objection] = field(default_factory=list)
     accuracy: dict[str, Any] | None = None
     night: dict[str, Any] | None = None
+    cost: float | None = None
+    overhead_cost: float | None = None
+    cost_unit: CostUnit | None = None
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"objections": [each.model_dump() for each in self.objections]}
@@ -59,6 +64,7 @@ class SubsetResult:
     serving: str | None = None
     promoted: bool = False
     forecast: SubsetForecast | None = None
+    cost: float | None = None
     _config_as_json: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
 
@@ -72,6 +78,9 @@ class BatchResult:
     objections: list[Objection] = field(default_factory=list)
     accuracy: dict[str, Any] | None = None
     night: dict[str, Any] | None = None
+    cost: float | None = None
+    overhead_cost: float | None = None
+    cost_unit: CostUnit | None = None
 
     def to_json(self) -> dict[str, Any]:
         document = asdict(self) | {"objections": [each.model_dump() for each in self.objections]}
@@ -104,19 +113,18 @@ class SubsetsFailedError(SweepfleetError):
 
 
 def summarise(state: BatchState, store: Store) -> Result:
-    accuracy = state.accuracy.to_json() if state.accuracy else None
-    night = NightSummary.of(state).to_json()
+    whole: dict[str, Any] = {
+        "fleet": state.fleet,
+        "batch": state.id,
+        "to": state.to,
+        "warnings": list(state.warnings),
+        "objections": list(state.objections),
+        "accuracy": state.accuracy.to_json() if state.accuracy else None,
+        "night": NightSummary.of(state).to_json(),
+        **cost_json(state.cost),
+    }
     if state.to and not state.trains:
-        return PredictResult(
-            state.fleet,
-            state.id,
-            state.to,
-            list(map(_forecast, state.subsets)),
-            list(state.warnings),
-            list(state.objections),
-            accuracy,
-            night,
-        )
+        return PredictResult(subsets=[_forecast(each, each.cost) for each in state.subsets], **whole)
     subsets = [
         SubsetResult(
             subset=each.subset,
@@ -135,13 +143,12 @@ def summarise(state: BatchState, store: Store) -> Result:
             serving=each.serving,
             promoted=each.promoted,
             forecast=_forecast(each) if state.to else None,
+            cost=each.cost,
             _config_as_json=each.config,
         )
         for each in state.subsets
     ]
-    return BatchResult(
-        state.fleet, state.id, subsets, list(state.warnings), state.to, list(state.objections), accuracy, night
-    )
+    return BatchResult(subsets=subsets, **whole)
 
 
 def raise_if_failed(result: Result) -> Result:
@@ -150,11 +157,12 @@ def raise_if_failed(result: Result) -> Result:
     return result
 
 
-def _forecast(subset: SubsetState) -> SubsetForecast:
+def _forecast(subset: SubsetState, cost: float | None = None) -> SubsetForecast:
+    """A forecast has a cost of its own only in a batch that does not train."""
     if (made := subset.forecast) is None or not made.has_ended:
-        return SubsetForecast(subset.subset, "not_run", 0, None, None)
+        return SubsetForecast(subset.subset, "not_run", 0, None, None, cost)
     error = made.error.summary if made.error else None
-    return SubsetForecast(subset.subset, cast(ForecastStatus, made.state), made.rows, made.model, error)
+    return SubsetForecast(subset.subset, cast(ForecastStatus, made.state), made.rows, made.model, error, cost)
 
 
 def _failures(result: Result) -> list[SubsetResult | SubsetForecast]:

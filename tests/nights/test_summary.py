@@ -143,3 +143,19 @@ def test_new_model_is_called_better_or_worse_with_both_scores_on_the_same_rows(m
     for lines in (ending, shown(shop, "demand")):
         assert "Models 2 promoted, 1 held back; on the same rows, 1 beat the last model and 2 lost to it" in lines
         assert any(line.startswith("region=amer") and "7% better: 93 against 100" in line for line in lines)
+
+
+def test_night_s_cost_is_that_of_its_batches_in_all_and_by_subset(grocer):
+    grocer.load(0)
+    batches = grocer.ask("run", 0), grocer.predict(0)
+    found = grocer.status()
+
+    assert found["cost"] == pytest.approx(sum(each["cost"] for each in batches))
+    assert [each["cost"] for each in found["batches"]] == [each["cost"] for each in reversed(batches)]
+    by_subset = [one["cost"] + other["cost"] for one, other in zip(*(each["subsets"] for each in batches), strict=True)]
+    assert [each["cost"] for each in found["subsets"]] == pytest.approx(by_subset)
+    assert min(by_subset) > 0
+    assert sum(by_subset) + found["overhead_cost"] == pytest.approx(found["cost"])
+    [line] = (line for line in shown(grocer) if line.startswith("Cost "))
+    assert " node-hours, " in line
+    assert f"category={'abcdef'[by_subset.index(max(by_subset))]} cost most" in line

@@ -11,6 +11,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import sweepfleet as sf
+from sweepfleet.orchestrator.fleet.subsets import Subset, make_subsets
+from sweepfleet.orchestrator.fleet.subsets_file import read_subsets_file
 from tests.support.history import History
 
 MODEL = {"model.pt": b"weights", "extra/vocabulary.txt": b"words"}
@@ -211,3 +213,15 @@ def test_all_is_read_from_s3(s3_server, command, tmp_path):
     command("report", "demand", "--store", url, "--out", tmp_path / "report.html")
     packed = re.search(r'<script id="data" type="text/plain">(.*?)<', (tmp_path / "report.html").read_text())[1]
     assert b"region=emea" in gzip.decompress(base64.b64decode(packed))
+
+
+def test_csv_gives_the_same_subsets_back_as_a_subsets_file(history, command):
+    names = ["-x", "'-x", "'tis", "=1+1", "+49", "@home", "007", 'a,"b"', "Zürich", None]
+    more = {"store": -3, "share": -0.25, "open": True, "day": date(2026, 1, 2), "at": datetime(2026, 1, 2, 8, 30)}
+    keys, batch = [Subset({"name": name, "code": "-c", **more}) for name in names], history.batch()
+    for key in keys:
+        batch.done(key)
+    batch.failed(keys[0], "two\nlines, and a comma")
+    command("best", "demand", "--out", "winners.csv")
+    read = make_subsets(read_subsets_file(Path("winners.csv"), keys[0].kinds), keys[0].kinds)
+    assert sorted(each.label for each in read) == sorted(each.label for each in keys)

@@ -202,3 +202,10 @@ def test_night_of_a_date_in_the_future_does_not_hide_those_until_then(history, s
     assert status()["night"]["run_date"] == "2999-01-01"
     history.batch(ago=100, params={"run_date": "2026-01-02"}, is_whole=True).done("amer").end()
     assert status()["night"]["run_date"] == "2026-01-02"
+
+
+def test_night_that_was_rolled_back_is_marked_and_out_of_the_scale(history, command):
+    for day, score in enumerate([1.0, 2.0, 900.0], start=1):
+        last = history.batch(ago=(4 - day) * 86400).done("amer", [score]).end()
+    command("rollback", "demand", "--batch", last.id)
+    assert "•▁•█x" in command("status", "demand").out

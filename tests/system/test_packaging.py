@@ -37,8 +37,9 @@ def test_the_demo_runs_from_the_wheel_beats_the_baseline_and_predicts(wheel, tmp
 
     printed = run(command, "demo", cwd=tmp_path / "work")
 
-    errors = re.findall(r"^[A-Z]{3} +([\d.]+) +([\d.]+)", printed, re.MULTILINE)
-    assert [float(model) < float(naive) for model, naive in errors] == [True]
+    [(error, _)] = re.findall(r"^ORD +([\d.]+) +([\d.]+)", printed, re.MULTILINE)
+    [scored] = re.findall(r"^dest=ORD +\d+ +\d+ +([\d.]+)", printed, re.MULTILINE)
+    assert float(scored) == pytest.approx(float(error), abs=0.01)
     assert re.search(r"^flights has [\d.]+% less error than the baseline.\n\nTry next:", printed, re.MULTILINE)
     assert fleet.with_name("report.html").is_file()
     forecasts = pq.read_table(fleet.with_name("forecasts")).to_pydict()

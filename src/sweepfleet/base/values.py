@@ -16,6 +16,8 @@ Kind: TypeAlias = Literal["text", "integer", "float", "decimal", "boolean", "dat
 Scalar: TypeAlias = str | int | float | bool | None
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+# With any apostrophes before it, so that a text which has one of its own comes back as it was.
+_FORMULA = re.compile(r"'*\s*[=+\-@]")
 _SORTED_JSON = json.JSONEncoder(sort_keys=True)
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
@@ -95,6 +97,15 @@ def parse(text: str, kind: Kind) -> Value:
         "timestamp": _timestamp,
     }
     return text if kind == "text" else parsers[kind](text.strip())
+
+
+def escape_formula(cell: str) -> str:
+    """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+def unescape_formula(cell: str) -> str:
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
 def key_of(*parts: object) -> str:

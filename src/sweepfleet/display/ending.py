@@ -22,6 +22,7 @@ from sweepfleet.display.words import (
 )
 from sweepfleet.orchestrator.fleet.subsets import label_of
 from sweepfleet.orchestrator.journal.batches import BatchState, ForecastState, SubsetState
+from sweepfleet.orchestrator.journal.cost import format_cost
 from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.results.failures import Cause
 from sweepfleet.orchestrator.results.night import NightSummary
@@ -53,7 +54,10 @@ def print_ending(out: Console, state: BatchState, store: Store) -> None:
     _print_training(out, state, store) if state.trains else _print_forecasts(out, state, forecasts)
     _print_causes(out, "Forecast failed", forecast_causes(state), store)
     out.print()
-    for line in night_view(NightSummary.of(state)):
+    night = NightSummary.of(state)
+    # The command itself ends with an error, or with the word that it was interrupted.
+    problems = night.problems[: len(night.objections)] if state.error or state.cancelled else night.problems
+    for line in night_view(night, problems):
         out.print(line, soft_wrap=True)
 
 
@@ -62,13 +66,14 @@ def _print_training(out: Console, state: BatchState, store: Store) -> None:
         forecast = [state_word(each.forecast.state if each.forecast else "not_run")] if state.to else []
         facts = each.label, state_word(each.state), each.work or "", _trials(each), number(each.score)
         compared = against_the_last(each.verdict if each.state == "done" else None, state.mode)
-        return *facts, compared, *forecast, settings_line(each.config), harmless(each.reason or "")
+        cost = format_cost(each.cost, "currency") if state.cost_unit == "currency" else ""
+        return *facts, compared, *forecast, cost, settings_line(each.config), harmless(each.reason or "")
 
     shown = [subset for subset in state.subsets if subset.state != "not_run"]
     if shown:
         headings = ["subset", "status", "work", "trials", state.metric, AGAINST_THE_LAST]
-        headings += [*["forecast"] * bool(state.to), "winning configuration", "why"]
-        out.print(table(headings, map(row, shown[:_ROWS_SHOWN]), right=("trials", state.metric), sparse=True))
+        headings += [*["forecast"] * bool(state.to), "cost", "winning configuration", "why"]
+        out.print(table(headings, map(row, shown[:_ROWS_SHOWN]), right=("trials", state.metric, "cost"), sparse=True))
     if len(shown) > _ROWS_SHOWN:
         out.print(f"and {len(shown) - _ROWS_SHOWN:,} more: `sweepfleet best` lists them all.")
     if replaced := sum(bool(each.promoted and each.verdict and each.verdict.rival) for each in shown):

@@ -11,14 +11,14 @@ _VERDICT_STYLES = {"ok": "green", "failed": "red", "unfinished": "yellow", "runn
 _LINE_STYLES = {"Losing": "yellow", "Scoring": "red"}
 
 
-def verdict_view(night: NightSummary) -> Iterator[Text]:
+def verdict_view(night: NightSummary, problems: Iterable[str]) -> Iterator[Text]:
     yield Text(harmless(night.headline), f"bold {_VERDICT_STYLES[night.verdict]}")
-    for problem in night.problems:
+    for problem in problems:
         yield Text(harmless(problem), "red")
 
 
-def night_view(night: NightSummary) -> Iterator[Text]:
-    yield from verdict_view(night)
+def night_view(night: NightSummary, problems: Iterable[str]) -> Iterator[Text]:
+    yield from verdict_view(night, problems)
     yield from labelled([*night.facts, *accuracy_lines(night.accuracy)])
 
 

@@ -22,8 +22,9 @@ from sweepfleet.display.words import (
     state_word,
     table,
 )
-from sweepfleet.orchestrator.fleet.subsets import label_of
-from sweepfleet.orchestrator.journal.models import Failure, Night, Verdict
+from sweepfleet.orchestrator.fleet.subsets import Subset, label_of
+from sweepfleet.orchestrator.journal.cost import cost_json, format_cost
+from sweepfleet.orchestrator.journal.models import Failure, Night, SubsetOutcome, Verdict
 from sweepfleet.orchestrator.results.failures import Cause
 from sweepfleet.orchestrator.results.night import accuracy_lines, instant
 from sweepfleet.orchestrator.results.overlay import BatchStatus, Phase
@@ -43,6 +44,7 @@ _SERVING_SHOWN = 10
 _LABEL = attrgetter("label")
 _BARS = "▁▂▃▄▅▆▇█"
 _SWEEP_MARK = "•"
+_ROLLED_BACK_MARK = "x"
 _STALE_BECAUSE = {"failed": "its last run failed", "empty": "it has no rows now", "skipped": "it was skipped"}
 _FORECAST_BECAUSE = {"empty": "it has no rows to predict", "fallback": "no model serves it"}
 _SERVED_BY = {
@@ -62,11 +64,11 @@ _PHASE_STYLES: Mapping[Phase, str] = {
 def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
     """Last night, and then the rest, in which whatever is of another run date says so."""
     night = status.night
-    yield from night_view(night) if night else labelled(accuracy_lines(status.accuracy))
+    yield from night_view(night, night.problems) if night else labelled(accuracy_lines(status.accuracy))
     yield from _warnings(night.warnings if night else [])
     if status.last_training:
         yield Text("\nThe last night that trained:")
-        yield from verdict_view(status.last_training)
+        yield from verdict_view(status.last_training, status.last_training.problems)
     yield Text("\n" if night else "") + fleet_line(status)
     for target in status.targets:
         if not night or target.to not in (each.to for each in night.targets):
@@ -81,7 +83,9 @@ def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
     yield from _warnings(status.other_warnings())
     if batches := status.current_batches():
         yield Text()
-        yield table(("batch", "run date", "state", "started", "time", "subsets"), map(_batch_row, batches))
+        yield table(
+            ("batch", "run date", "state", "started", "time", "cost", "subsets"), map(_batch_row, batches), sparse=True
+        )
     forecasts = (row for each in status.targets for row in _unsettled_forecasts(status, each))
     if rows := [*_unsettled_rows(status), *forecasts]:
         yield Text()
@@ -128,9 +132,11 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
         facts = {"to": last.to, "status": made.state, "reason": last.reason, "rows": made.rows, "model": made.model}
         return facts | {"batch": batch.id, "params": batch.params} | failure_facts(made.error)
 
+    costs = status.night.cost_by_subset() if status.night else {}
     return {
         "fleet": status.fleet,
         "night": status.night.to_json() if status.night else None,
+        **cost_json(status.night.cost if status.night else None),
         "counts": status.counts(),
         "serving": status.serving_counts(),
         "accuracy": status.accuracy.to_json() if status.accuracy else None,
@@ -152,6 +158,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "no_promote": batch.heading.no_promote,
                 "accepted": batch.heading.accepted,
                 "forecasts": batch.forecast_counts() if batch.heading.to else None,
+                **cost_json(batch.heading.cost),
             }
             for batch in status.current_batches()
         ],
@@ -180,6 +187,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "held_back": each.held_back and verdict_facts(each.held_back),
                 "backtest": each.backtest and {"model": each.backtest.id, "score": each.backtest.score},
                 "forecasts": [forecast_facts(last) for last in each.forecasts],
+                "cost": costs.get(Subset(each.subset).id),
             }
             for each in status.subsets
         ],
@@ -233,6 +241,7 @@ def _batch_row(batch: BatchStatus) -> tuple[str | Text, ...]:
         Text(batch.phase + " (side run)" * state.no_promote, style),
         _local(state.started),
         took,
+        format_cost(cost.total, cost.unit) if (cost := state.cost) else "",
         Text("; ").join(counts),
     )
 
@@ -304,12 +313,15 @@ def _nights_view(status: FleetStatus) -> Iterator[RenderableType]:
         last, winner, verdict = each.nights[-1], each.winner, each.held_back or (each.serving and each.serving.verdict)
         compared = against_the_last(verdict, winner.mode) if winner and verdict and verdict.model == winner.id else ""
         label = _dated(status, each.label, last.run_date)
-        return label, _trend(each.nights), number(last.score), compared, str(each.next_sweep or "")
+        return label, _trend(each.nights, each.outcome), number(last.score), compared, str(each.next_sweep or "")
 
     trends, due = status.trends(worst_first=False), status.sweeps_due()
     shown = status.trends(worst_first=True)[:_TRENDS_SHOWN] if len(trends) > _TRENDS_SHOWN else trends
     if shown:
-        headings = ("subset", f"nights ({_SWEEP_MARK} before a sweep)", "score", AGAINST_THE_LAST, "next sweep")
+        legend = f", {_ROLLED_BACK_MARK} rolled back" * any(
+            each.outcome.withdrawn != () for each in shown if each.outcome
+        )
+        headings = ("subset", f"nights ({_SWEEP_MARK} before a sweep{legend})", "score", AGAINST_THE_LAST, "next sweep")
         yield Text()
         yield table(headings, map(row, shown), right=("score",), sparse=True)
     if len(shown) < len(trends):
@@ -318,10 +330,15 @@ def _nights_view(status: FleetStatus) -> Iterator[RenderableType]:
         yield Text(f"\nThe next sweeps are due on {min(due)}, for {counted(due[min(due)], 'subset')}.")
 
 
-def _trend(nights: Sequence[Night]) -> Text:
-    low, high = min(night.score for night in nights), max(night.score for night in nights)
-    trend = Text()
+def _trend(nights: Sequence[Night], outcome: SubsetOutcome | None) -> Text:
+    """A night that was rolled back is marked, and is left out of the scale, which its score might flatten."""
+    withdrawn = {each.night for each in outcome.withdrawn} if outcome else set()
+    scores = [night.score for night in nights if night not in withdrawn] or [0]
+    trend, low, high = Text(), min(scores), max(scores)
     for night in nights:
+        if night in withdrawn:
+            trend.append(_ROLLED_BACK_MARK, "red")
+            continue
         bar = _BARS[round((night.score - low) / ((high - low) or 1) * (len(_BARS) - 1))]
         trend.append(*((_SWEEP_MARK + bar, "cyan") if night.work == "sweep" else (bar, "")))
     return trend

@@ -3,11 +3,11 @@
 import duckdb
 
 ERRORS = """
-select forecast.dest, avg(abs(predicted_delay - arr_delay)), avg(abs(forecast.dep_delay - arr_delay))
+select coalesce(dest, 'all'), avg(abs(predicted_delay - arr_delay)), avg(abs(forecast.dep_delay - arr_delay))
 from 'forecasts/*.parquet' forecast
 join (select make_date(year, month, day) as flown_on, * from 'data/flights.parquet')
 using (dest, flown_on, carrier, flight, origin)
-group by all order by all
+group by rollup (dest) order by dest nulls last
 """
 
 print('Mean error in minutes, against "a flight arrives as late as it left":')
