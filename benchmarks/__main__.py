@@ -20,6 +20,7 @@ NAMES = (
     "target",
     "scan",
     "night",
+    "estimates",
     "many",
     "nights",
     "year",
