@@ -64,8 +64,8 @@ class Estimator:
 
     def expected(self, planned: Sequence[PlannedSubset], prices: Prices, loading_seconds: float) -> Expected:
         fleet = self.spec.fleet
-        visits = [self._visit(each, each.work, each.trials) for each in planned]
-        sweeps, refits = self._hours_of(planned, "sweep", fleet.trials), self._hours_of(planned, "refit", 1)
+        visits, *other_nights = zip(*map(self._visits, planned), strict=True)
+        sweeps, refits = map(self._lane_hours, other_nights)
         swept = 1 if fleet.retune is None else 1 / (retune_days(fleet) or math.inf)
         hours = LaneHours(self._lane_hours(visits), swept * sweeps + (1 - swept) * refits, sweeps)
         if not any(visits):
@@ -76,32 +76,47 @@ class Estimator:
         cost = sum(by_subset) * with_overhead
         return Expected(seconds, hours, sum(in_nodes) * with_overhead, cost, cost - sum(by_subset), by_subset)
 
-    def _visit(self, planned: PlannedSubset, work: WorkKind | None, trials: int) -> float:
-        """Give a subset's seconds on a lane. Its forecast counts once a batch has both trained and predicted."""
+    def notes(self) -> list[str]:
+        """Say what no batch has measured yet."""
+        measured, notes = self.costs.timings.steps, []
+        if not measured:
+            return ["The estimates count only trials, until a batch has measured the rest."]
+        if self.spec.fleet.predict and "forecast" not in measured:
+            notes.append("The estimates leave out forecasts, until a batch has run with --predict-to.")
+        if self._evaluates and "evaluate" not in measured:
+            notes.append("`evaluate` has not run yet, so its time is a guess.")
+        return notes
+
+    def _visits(self, planned: PlannedSubset) -> tuple[float, float, float]:
+        """Give a subset's seconds on a lane: tonight, on a night of sweeps, and on a night of refits."""
         fleet, outcome = self.spec.fleet, self.spec.records.latest(planned.subset.id)
         winner, serving = (outcome.winner, outcome.serving) if outcome else (None, None)
-        counts: dict[Step, int] = {"forecast": fleet.predict is not None}
-        if work:
-            final_fit = min(trials, fleet.final_fit)
-            trials -= final_fit
-            if winner and winner.basis and winner.basis.ending in ("patience", "exhausted", "stop rule"):
-                trials = min(trials, winner.basis.trials)
-            is_judged = fleet.promote not in ("always", "manual") and not self.spec.request.no_promote
-            counts |= {
-                "staging": 1,
-                work: math.ceil(trials / fleet.resources.parallel_trials),
-                "final fit": final_fit,
-                "evaluate": bool(is_judged and fleet.evaluate and serving and not serving.pinned),
-            }
-        own, size = Cost.of(winner) if winner else None, planned.data_bytes
-        return sum(count * (self.costs.seconds(step, size, own) or 0) for step, count in counts.items() if count)
+        own, basis = (Cost.of(winner), winner.basis) if winner else (None, None)
+        ends_early = basis and basis.ending in ("patience", "exhausted", "stop rule")
+        most_trials = basis.trials if basis and ends_early else fleet.trials
+        is_judged = self._evaluates and serving is not None and not serving.pinned
 
-    def _hours_of(self, planned: Sequence[PlannedSubset], work: WorkKind, trials: int) -> float:
-        """Give the lane time of a night on which every subset that can be trained gets this work."""
-        trials += self.spec.fleet.final_fit
-        return self._lane_hours(
-            [self._visit(each, work if each.work or each.reason == "unchanged" else None, trials) for each in planned]
+        def seconds(step: Step) -> float:
+            return self.costs.seconds(step, planned.data_bytes, own) or 0
+
+        def training(work: WorkKind, trials: int) -> float:
+            final_fit = min(trials, fleet.final_fit)
+            rounds = math.ceil(min(trials - final_fit, most_trials) / fleet.resources.parallel_trials)
+            return around + rounds * seconds(work) + final_fit * seconds("final fit")
+
+        around = seconds("staging") + is_judged * seconds("evaluate")
+        forecast = seconds("forecast") if fleet.predict else 0
+        can_train = bool(planned.work) or planned.reason == "unchanged"
+        return (
+            forecast + (training(planned.work, planned.trials) if planned.work else 0),
+            forecast + can_train * training("sweep", fleet.trials + fleet.final_fit),
+            forecast + can_train * training("refit", 1 + fleet.final_fit),
         )
+
+    @property
+    def _evaluates(self) -> bool:
+        fleet = self.spec.fleet
+        return bool(fleet.evaluate) and fleet.promote not in ("always", "manual") and not self.spec.request.no_promote
 
     def _lanes(self, visits: Sequence[float]) -> int:
         return min(sum(map(bool, visits)), self.most_lanes)

@@ -108,10 +108,9 @@ def preview(spec: BatchSpec, loading_seconds: float = 0) -> Preview:
     found = Preview(fleet.name, shape, typical, planned, notes, warnings, prices.unit, objections=objections)
     if not reader.costs:
         return found
-    if not costs.timings.steps:
-        notes.append("The estimates count only trials, until a batch has measured the rest.")
     estimator = Estimator(spec, costs, fit, typical.concurrent_sweeps)
-    return replace(found, expected=estimator.expected(planned, prices, loading_seconds))
+    expected = estimator.expected(planned, prices, loading_seconds)
+    return replace(found, expected=expected, notes=notes + estimator.notes())
 
 
 def _about_pulls(rows: QueryRows, to_pull: int) -> list[str]:

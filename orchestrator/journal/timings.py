@@ -35,6 +35,8 @@ class Timings(Record, frozen=True):
 
     steps: dict[Step, dict[int, Mean]] = Field(default_factory=dict)
     """For one subset, by the `size_class` of its data. A sweep's is for one round of parallel trials."""
+    subsets: int = 0
+    """The size of the batch that measured the figures below."""
     start_up: float = 0
     """From a batch's start until its first lane has a node, without `first_rows`."""
     first_rows: float = 0

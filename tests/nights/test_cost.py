@@ -89,6 +89,9 @@ def test_batches_measure_every_step_but_a_side_run_changes_no_timing(shop, store
     shop.run(4, "--no-promote", to="side")
     assert read_timings(store, "demand") == first
     assert first.steps.keys() == {"pull", "staging", "sweep", "forecast"}
+    assert "`evaluate` has not run yet" in " ".join(plan(shop, 4)["explanation"])
+    shop.run(3, "--subset", "region=emea", "--force")
+    assert read_timings(store, "demand").start_up == first.start_up > 0
 
     store.replace(timings_path("demand"), b"{")
     assert "count only trials" in " ".join(plan(shop, 4)["explanation"])

@@ -79,7 +79,11 @@ class Costs:
         if step in ("sweep", "refit", "final fit"):
             costs = (own,) if own else self._spread if data_bytes is None else self._nearest(data_bytes)
             trials = [cost.sweep_trial if step == "sweep" else cost.best_trial for cost in costs]
-            return max(0, sum(trials) / len(trials) + (_AROUND_A_TRIAL if measured is None else measured)) if trials else None
+            return (
+                max(0, sum(trials) / len(trials) + (_AROUND_A_TRIAL if measured is None else measured))
+                if trials
+                else None
+            )
         if step == "evaluate" and measured is None:
             # A first night has no serving model to compare with. Scoring two models is much like two forecasts.
             like = self.timings.of("forecast", data_bytes) or self.timings.of("staging", data_bytes)

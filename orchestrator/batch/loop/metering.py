@@ -60,10 +60,15 @@ def timings_after(state: LoopState, ended: BatchState) -> Timings | None:
         return None
     pulls = Timings().plus(("pull", 0, each.pull_seconds) for each in ended.subsets if each.pulled)
     first_rows = state.first_claim - state.began if pulls.steps else 0
-    return state.costs.timings.updated_by(pulls).model_copy(
+    timings = state.costs.timings.updated_by(pulls)
+    if not ended.is_whole and len(ended.subsets) < timings.subsets / 2:
+        # A run of a few subsets says little about how long a night takes to start and to end.
+        return timings
+    return timings.model_copy(
         update={
+            "subsets": len(ended.subsets),
             "start_up": min(placed for placed, *_ in lanes) - ended.started - first_rows,
-            "first_rows": first_rows or state.costs.timings.first_rows,
+            "first_rows": first_rows or timings.first_rows,
             "lane_start": statistics.fmean(ready - placed for placed, ready, *_ in lanes),
             "lane_idle": statistics.fmean(max(0, closed - ready - busy) for _, ready, closed, busy in lanes),
             "wind_down": max(0, ended.ended - max(closed for _, _, closed, _ in lanes)),
