@@ -93,7 +93,7 @@ def _describe_lane(shape: LaneShape) -> str:
         actors = Amount(sum(a.cpu for a in shape.actors), sum(a.gpu for a in shape.actors))
         trial += f", plus {describe(actors) or 'no CPU'} for {counted(len(shape.actors), 'actor')}"
     return (
-        f"A trial gets {trial}. A sweep runs {shape.parallel_trials} at once, so its lane holds "
+        f"A trial gets {trial}. A sweep runs {counted(shape.parallel_trials, 'trial')} at once, so its lane holds "
         f"{describe(shape.total)}, of which {format_size(shape.shared_memory)} is for its runner and its data."
     )
 
