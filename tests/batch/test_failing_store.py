@@ -10,6 +10,7 @@ import pytest
 from sweepfleet.base import processes
 from sweepfleet.cache.store import StoreError
 from sweepfleet.cache.store.backends import Folder
+from sweepfleet.orchestrator.lanes.environment import FORK_SERVER
 from tests.support import failing_store
 from tests.support.workspace import by_region
 
@@ -40,7 +41,8 @@ def test_whichever_write_of_a_batch_fails_a_new_batch_completes_it(make_workspac
     workspace = make_workspace(*map(str, range(MOST_WRITES)))
     workspace.write_fleet(CODE, prepare="prepare", warm_start=False)
     shutil.copy(failing_store.__file__, tmp_path / "sitecustomize.py")
-    workspace.configure(cluster={"runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path)}}})
+    # A forked process would not run that file.
+    workspace.configure(cluster={"runtime_env": {"env_vars": {"PYTHONPATH": str(tmp_path), FORK_SERVER: ""}}})
     recorded = {}
 
     for nth in itertools.count(1):

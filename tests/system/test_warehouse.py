@@ -36,7 +36,7 @@ def server(tmp_path_factory, s3_server):
 
 @pytest.fixture(scope="module")
 def cluster(server):
-    with ray_cluster({"cpu": 1}, {"cpu": 1}, {"cpu": 0, "resources": {"pull": 4}}) as nodes:
+    with ray_cluster({"cpu": 1}, {"cpu": 1}, {"cpu": 0, "resources": {"pull": 4}}, forked=True) as nodes:
         yield nodes
 
 
