@@ -27,6 +27,7 @@ NAMES = (
     "bad_loads",
     "journal",
     "accuracy",
+    "deadline",
 )
 
 parser = argparse.ArgumentParser(description=__doc__)

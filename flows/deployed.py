@@ -19,7 +19,7 @@ from sweepfleet.flows.ending import final_state
 from sweepfleet.flows.flow import FLOW_NAME, run_name
 from sweepfleet.flows.mirror import mirror
 from sweepfleet.flows.overlap import unless_covered
-from sweepfleet.flows.run_date import scheduled_date
+from sweepfleet.flows.run_date import as_deployed
 from sweepfleet.flows.server import Attendance, server_client
 from sweepfleet.orchestrator.batch.spec import Request
 from sweepfleet.orchestrator.fleet.project import Project, load_project
@@ -47,6 +47,7 @@ def run_fleet(
     no_promote: bool = False,
     predict_only: bool = False,
     accept: bool = False,
+    finish_by: str | None = None,
 ) -> State[Any]:
     """Run a batch of a fleet: pull what is not fresh, and train what has changed.
 
@@ -60,8 +61,9 @@ def run_fleet(
         no_promote: Train, but change neither what serves nor when sweeps are due.
         predict_only: Train nothing, and write forecasts from the models that serve.
         accept: You have looked at what stopped the last run: go on. It counts only in a run that you start.
+        finish_by: End by this time, such as 06:00 in the schedule's zone, or 90m after the scheduled start.
     """
-    logging.getLogger("prefect.flow_runs").addFilter(_is_news)
+    logging.getLogger("prefect.flow_runs").addFilter(_is_worth_logging)
     try:
         request = Request(
             subsets,
@@ -69,12 +71,12 @@ def run_fleet(
             refresh=refresh,
             force=force,
             priority=priority,
-            scheduled_for=scheduled_date(),
             predict_to=predict_to or None,
             no_promote=no_promote,
             trains=not predict_only,
             accept=accept and _was_chosen_for_this_run(),
         )
+        request = as_deployed(request, finish_by or None)
         with _project() as project:
             return _run(project, request)
     except SweepfleetError as error:
@@ -98,7 +100,7 @@ def _was_chosen_for_this_run() -> bool:
     return True
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_logging(record: logging.LogRecord) -> bool:
     """Prefect raises the state that a deployed flow returns, and would log that as an unexpected exception."""
     return not (record.exc_info and isinstance(record.exc_info[1], CancelledRun | FailedRun))
 

@@ -62,7 +62,13 @@ def cron_schedule(cron: str | None, timezone: str | None) -> CronSchedule | None
         ) from None
 
 
-def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None, image: str | None = None) -> Deployed:
+def deploy(
+    spec: BatchSpec,
+    pool: str | None,
+    schedule: CronSchedule | None,
+    image: str | None = None,
+    finish_by: str | None = None,
+) -> Deployed:
     """Without a pool, the deployment waits for `serve`."""
     fleet, name = spec.fleet.name, f"{FLOW_NAME}/{spec.fleet.name}"
     require_no_login(spec.settings.cluster.address)
@@ -78,7 +84,7 @@ def deploy(spec: BatchSpec, pool: str | None, schedule: CronSchedule | None, ima
             variables = found.with_image(variables, image)
         stored = store_project(spec, spec.settings)
         variables["env"] = {**variables.get("env", {}), BUNDLE_VARIABLE: stored.url}
-        fields = _ours(variables, _defaults(spec, existing.parameters if existing else {}))
+        fields = _ours(variables, _defaults(spec, finish_by, existing.parameters if existing else {}))
         if existing is None:
             changed, made = True, _create(client, fleet, pool, schedule, fields)
         else:
@@ -127,9 +133,9 @@ def serve(deployed: Deployed) -> None:
     prefect.serve(served, print_starting_message=False)
 
 
-def _defaults(spec: BatchSpec, existing: dict[str, Any]) -> dict[str, Any]:
-    """Two of the flow's parameters follow the flags of `deploy`, and the others but `accept` stay as they are."""
-    flags = {"predict_to": spec.target, "no_promote": spec.request.no_promote}
+def _defaults(spec: BatchSpec, finish_by: str | None, existing: dict[str, Any]) -> dict[str, Any]:
+    """Three of the flow's parameters follow the flags of `deploy`, and the others but `accept` stay as they are."""
+    flags = {"predict_to": spec.target, "no_promote": spec.request.no_promote, "finish_by": finish_by}
     kept = {name: value for name, value in existing.items() if name not in (*flags, "accept") or not value}
     return kept | {name: value for name, value in flags.items() if value}
 

@@ -31,7 +31,7 @@ def unless_covered(records: FleetRecords, request: Request, batch: str) -> Itera
     If there is none, give None, and let later runs find `batch` during the block.
     """
     store, run_date = records.store, request.scheduled_for or ""
-    path = f"{records.folder}/scheduled/{key_of(repr(replace(request, scheduled_for=None)))}.json"
+    path = f"{records.folder}/scheduled/{key_of(repr(replace(request, scheduled_for=None, finish_by=None)))}.json"
     store.initialise()
     # Runs that are late all start at once.
     with Lease(store, f"scheduled/{records.fleet}").held(threading.Event()):

@@ -24,6 +24,7 @@ from sweepfleet.orchestrator.batch.executors.unlisted import came_and_went
 from sweepfleet.orchestrator.batch.executors.warm_lanes import WarmLanes
 from sweepfleet.orchestrator.batch.loop import check_steps, metering
 from sweepfleet.orchestrator.batch.loop import messages as m
+from sweepfleet.orchestrator.batch.loop.deadline_steps import FIX
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.loop.step import begin, step
 from sweepfleet.orchestrator.batch.progress import kept_saved, progress_of
@@ -36,6 +37,7 @@ from sweepfleet.orchestrator.journal.batches import BatchState
 from sweepfleet.orchestrator.journal.timings import read_timings, timings_path
 
 _TICK_SECONDS = 0.5
+_LAST_SECONDS = 2
 
 
 class Batch(RunningBatch):
@@ -49,7 +51,7 @@ class Batch(RunningBatch):
         self._writer: ForecastWriter | None = None
         self._snapshots: Snapshots | None = None
         # This cuts short whatever waits for the source or the cluster.
-        self._abort = threading.Event()
+        self._abort, self._is_overdue = threading.Event(), threading.Event()
         super().__init__(spec, batch)
 
     def state(self) -> BatchState:
@@ -67,7 +69,10 @@ class Batch(RunningBatch):
     def _run(self) -> None:
         try:
             with suppress(CancelledError), ExitStack() as stack:
+                self._abort_at_the_deadline(stack)
                 self._set_up_and_loop(stack)
+            if self._is_overdue.is_set() and self._state is None:
+                raise SweepfleetError(f"The deadline came before the subsets had been listed. {FIX}")
         except BaseException as error:
             self._error = self._error or (None if self._cancelled.is_set() else error)
         self._shown = self.state().at_end(self._error, cancelled=self._cancelled.is_set())
@@ -85,6 +90,19 @@ class Batch(RunningBatch):
         if is_usual and self._state and (timings := metering.timings_after(self._state, ended)):
             store.replace(timings_path(ended.fleet), timings, durable=False)
 
+    def _abort_at_the_deadline(self, stack: ExitStack) -> None:
+        """The loop ends by itself. This ends a wait for the source or the target, before or after the loop."""
+
+        def abort() -> None:
+            self._is_overdue.set()
+            self._abort.set()
+
+        if (deadline := self._spec.request.finish_by) and (left := deadline - time.time()) > 0:
+            timer = threading.Timer(left - min(_LAST_SECONDS, left / 10), abort)
+            timer.daemon = True
+            timer.start()
+            stack.callback(timer.cancel)
+
     def _loop(
         self, state: LoopState, commands: tuple[m.Command, ...], execute: Callable[[m.Command], None]
     ) -> LoopState:
@@ -94,7 +112,7 @@ class Batch(RunningBatch):
             self._state = state
             for command in commands:
                 execute(command)
-            if state.stopping:
+            if state.stopping and not state.is_out_of_time:
                 self._abort.set()
             event = None
             if (pause := next_tick - time.monotonic()) > 0:
@@ -113,7 +131,7 @@ class Batch(RunningBatch):
         config, types = lane_config(spec, batch, same_machine=cluster.is_embedded), cluster.node_types()
         request, predicts = spec.request, spec.target is not None
         rules = BatchRules(batch, spec.policy, settings.limits, types, request.priority, request.trains, predicts)
-        rules = replace(rules, prices=Prices.of(settings.cluster, types))
+        rules = replace(rules, prices=Prices.of(settings.cluster, types), deadline=request.finish_by)
         imports = importing_early(config, spec, lane_for(rules.resources, types, data_bytes=0))
         config = self._warm.configure(config, imports) if self._warm else stack.enter_context(imports)
         spec.store.initialise()
@@ -164,10 +182,17 @@ class Batch(RunningBatch):
             self._score(snapshots, subsets)
 
     def _score(self, snapshots: Snapshots, subsets: list[Subset]) -> None:
-        # The executors have stopped, so from here on only a cancel cuts anything short.
+        # The executors have stopped, so from here on only a cancel or the deadline cuts anything short.
         self._abort.clear()
         if self._state and self._spec.scores and not (self._error or self._cancelled.is_set()):
-            standing = score(self._spec, snapshots, subsets, self._shown.id)
+            try:
+                if self._is_overdue.is_set():
+                    raise CancelledError
+                standing = score(self._spec, snapshots, subsets, self._shown.id)
+            except CancelledError:
+                late = "The deadline left no time to score the forecasts. The next batch scores them."
+                self._state = self._state.warn([] if self._cancelled.is_set() else [late])
+                return
             self._shown = self._shown.model_copy(update={"accuracy": standing})
             if standing.error:
                 self._state = self._state.warn([f"Scoring failed. {standing.error}"])

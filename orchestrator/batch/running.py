@@ -17,7 +17,13 @@ class RunningBatch(ABC):
         params = {name: to_json(value) for name, value in spec.params.values.items()}
         flags = {"trains": spec.request.trains, "no_promote": spec.request.no_promote, "accepted": spec.request.accept}
         self._shown = BatchState.new(
-            spec.fleet, batch, to=spec.target, params=params, is_whole=spec.request.is_whole, **flags
+            spec.fleet,
+            batch,
+            to=spec.target,
+            params=params,
+            is_whole=spec.request.is_whole,
+            finish_by=spec.request.finish_by,
+            **flags,
         )
         self._cancelled, self._ended = threading.Event(), threading.Event()
         self._error: BaseException | None = None

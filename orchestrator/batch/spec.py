@@ -54,6 +54,8 @@ class Request:
     """Someone has looked at what would stop this batch, and says that it may go on."""
     scores: bool = True
     """False for the nights of a backtest that is scored only at its end."""
+    finish_by: float | None = None
+    """The deadline, in seconds since the epoch."""
 
     def __post_init__(self) -> None:
         if self.subsets is not None:

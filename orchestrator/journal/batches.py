@@ -86,6 +86,8 @@ class SubsetState(Record, frozen=True):
     verdict: Verdict | None = None
     """Why that model serves or is held back."""
     forecast: ForecastState | None = None
+    deferred: bool = False
+    """Whether a deadline put its sweep off, or cut it short."""
     cost: float = 0
     """Of its time on lanes, in the batch's `cost_unit`. A block counts once it has ended."""
 
@@ -168,6 +170,8 @@ class BatchState(Record, frozen=True):
     queries: int = 0
     """How many have pulled rows."""
 
+    finish_by: float | None = None
+
     @classmethod
     def new(cls, fleet: Fleet, batch: str | None, **more: Any) -> "BatchState":
         now = time.time()
@@ -227,6 +231,10 @@ class BatchState(Record, frozen=True):
     def has_failures(self) -> bool:
         failed = (each.error or (each.forecast and each.forecast.has_failed) for each in self.subsets)
         return bool(self.objections) or any(failed)
+
+    @property
+    def deferred(self) -> int:
+        return sum(subset.deferred for subset in self.subsets)
 
     def counts(self) -> dict[State, int]:
         found = Counter(subset.state for subset in self.subsets)

@@ -16,7 +16,7 @@ from sweepfleet.cache.store import Blob
 
 Mode = Literal["min", "max"]
 WorkKind = Literal["sweep", "refit"]
-StopReason = Literal["trials", "patience", "exhausted", "stop rule"]
+StopReason = Literal["trials", "patience", "exhausted", "stop rule", "deadline"]
 
 _MAX_MESSAGE = 2_000
 _MAX_TRACEBACK = 20_000
@@ -298,6 +298,15 @@ class Skipped(Record, frozen=True):
     parts: dict[str, str]
 
 
+class Deferral(Record, frozen=True):
+    """A sweep that a deadline has put off or cut short. It stays due until a batch finishes it."""
+
+    kind: Literal["new", "worse", "forced", "due"]
+    due: date
+    put_off: date
+    """The run date since which it has waited."""
+
+
 class FleetSummary(Record, frozen=True):
     """What readers of the store need to know of a fleet's file. `listed` has the ids of its last full batch."""
 
@@ -345,6 +354,7 @@ class SubsetOutcome(Record, frozen=True):
     """Why `winner` does not serve."""
     backtest: WinnerRecord | None = None
     """A model that is newer than `winner`, from a side run or a backfill."""
+    deferred: Deferral | None = None
     withdrawn: tuple[WithdrawnModel, ...] = ()
     """The latest models that were rolled back, oldest first."""
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.models import (
+    Deferral,
     Failure,
     RollbackModel,
     Serving,
@@ -51,6 +52,8 @@ class SubsetUpdate:
     accepted: bool = False
     has_rival: bool = False
     """Whether another batch is training, perhaps on older rows. Then even an unchanged subset's `as_of` is recorded."""
+    deferred: Deferral | None = None
+    """The sweep that the subset is still owed. Only an update with a winner can say that there is none."""
 
 
 def after_update(last: SubsetOutcome | None, update: SubsetUpdate, now: float) -> SubsetOutcome:
@@ -68,11 +71,12 @@ def after_update(last: SubsetOutcome | None, update: SubsetUpdate, now: float) -
         if is_same:
             return last
         raise SupersededError
-    if last and is_same and not update.has_rival:
+    deferred = update.deferred or (last.deferred if last and not winner else None)
+    if last and is_same and not update.has_rival and deferred == last.deferred:
         return last
     fields: dict[str, object] = {name: getattr(update, name) for name in ("status", "error", "skipped")}
     fields |= {} if is_same else {"batch": update.batch, "accepted": update.accepted}
-    fields |= {"subset": update.subset.json, "kinds": update.subset.kinds, "time": now}
+    fields |= {"subset": update.subset.json, "kinds": update.subset.kinds, "time": now, "deferred": deferred}
     fields |= {"as_of": update.as_of} if update.as_of else {}
     fields |= {"run_date": update.date.day} if update.date and winner else {}
     if winner and is_new:
@@ -80,7 +84,11 @@ def after_update(last: SubsetOutcome | None, update: SubsetUpdate, now: float) -
             # Another batch may have trained these very rows, and its model may have been rolled back since.
             raise ServingChangedError
         previous = earlier.score if earlier and earlier.metric == winner.metric else None
-        nights = nights_after(last.nights if last else (), earlier, winner)
+        nights = last.nights if last else ()
+        if last and earlier and last.deferred and earlier.batch == update.batch:
+            # The earlier winner only stood in for this sweep, and the night counts once.
+            previous, nights = last.previous_score, nights[:-1]
+        nights = nights_after(nights, earlier, winner)
         fields |= {"winner": winner, "previous_score": previous, "nights": nights, "backtest": None}
         fields |= _judged(last, winner, update, now)
     return following(last or _untrained(update, now), **fields)
@@ -163,4 +171,7 @@ def _taking_over(
     last: SubsetOutcome | None, model: WinnerRecord, verdict: Verdict, batch: str | None, now: float
 ) -> Serving:
     before = RollbackModel(id=last.serving.model.id, sequence=last.sequence) if last and last.serving else None
+    if last and last.serving and last.deferred and batch and last.serving.batch == batch:
+        # A rollback undoes the whole night, and not only the sweep that followed its refit.
+        before = last.serving.before
     return Serving(model=model, since=now, verdict=verdict, batch=batch, before=before)

@@ -104,6 +104,14 @@ class HostSlot:
     def kill(self) -> None:
         ray.kill(self.host)
 
+    def interrupt(self) -> None:
+        """End the host's call at once, by killing the host with its children."""
+        with suppress(psutil.Error):
+            for process in [self._process, *self._process.children(recursive=True)] if self._process else ():
+                with suppress(psutil.Error):
+                    process.kill()
+        self.kill()
+
     def begin(self, call: str, timeout: Timeout) -> None:
         """Start the clock for the call that the host is at now."""
         self.watchdog.begin(call, timeout)
@@ -119,8 +127,8 @@ class HostSlot:
         self.note_memory()
         if self._process and not self._timed_out and (objection := self.watchdog.objection()):
             self._timed_out = Failure.of("Timeout", objection)
-            _end_hung(self._process)
-            self.kill()
+            _show_stacks(self._process)
+            self.interrupt()
 
     def result(self, answer: "ray.ObjectRef[Any]") -> Any:
         """Watch the host until it answers, and then `receive`."""
@@ -178,15 +186,11 @@ class HostSlot:
             self.replace()
 
 
-def _end_hung(host: psutil.Process) -> None:
-    """Have the host write its stacks into the call's log, and then kill it with its children."""
+def _show_stacks(host: psutil.Process) -> None:
+    """Have the host write its stacks into the call's log."""
     with suppress(psutil.Error):
-        processes = [host, *host.children(recursive=True)]
         host.send_signal(SHOW_STACKS)
         time.sleep(_WATCH_SECONDS)
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
 
 
 def _is_alive(process: psutil.Process) -> bool:

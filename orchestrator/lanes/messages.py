@@ -50,6 +50,8 @@ class SweepSettings:
     run_date: date | None = None
     searches: bool = True
     """False for a refit or a final fit, whose one trial is given."""
+    is_one_trial: bool = False
+    """Whether it stops, for now, as soon as a trial has a score."""
     held_out: WinnerRecord | None = None
     """For a final fit, the winner whose config and score it takes."""
     saved: Checkpoint | None = None
@@ -99,6 +101,13 @@ class Visit:
     """The model that the batch has trained for it in an earlier visit."""
     to_check: ChosenRows | None = None
     """The rows that the fleet's custom check is to be given first."""
+    until: float | None = None
+    """When a deadline stops its sweep or its refit, in seconds since the epoch."""
+    forecast_by: str | None = None
+    """The model whose forecast the batch has made already."""
+
+    def is_out_of_time(self) -> bool:
+        return self.until is not None and time.time() >= self.until
 
 
 @dataclass(frozen=True)
@@ -140,6 +149,8 @@ class VisitResult:
     """After a fault, how many trials of the attempt have a score."""
     warnings: list[str] = field(default_factory=list)
     snapshot_missing: bool = False
+    is_out_of_time: bool = False
+    """Whether the visit's `until` came before its sweep or its refit had ended."""
     trial_seconds: float = 0
     steps: dict[Step, float] = field(default_factory=dict)
     """The seconds that each step took, however it ended."""

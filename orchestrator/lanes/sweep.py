@@ -49,6 +49,7 @@ def train(context: TaskContext, staged: Staged, stored: StoredSubset, run: Run) 
     params = {name: to_json(value) for name, value in visit.params.items()}
     settings = replace(config.sweep, params=params, saved=attempt.keep_saved(staged.saved) if staged.saved else None)
     if run.task == "sweep":
+        settings = replace(settings, is_one_trial=run.is_one_trial)
         # A sweep's first trials need no model, so they run while the searcher's library is imported.
         threading.Thread(target=preload, args=(context.tuning.search,), daemon=True).start()
     else:
@@ -61,7 +62,7 @@ def train(context: TaskContext, staged: Staged, stored: StoredSubset, run: Run) 
     goal = {"subset": visit.subset.json, "metric": settings.metric, "mode": settings.mode, "space": config.space}
     begun = {"parts": stored.parts, "starts": starts, "batch": config.batch, "time": time.time()}
     start = attempt.open(AttemptStart.model_validate(goal | begun))
-    return SweepRunner(context, staged, settings, start.starts).run()
+    return SweepRunner(context, staged, settings, starts if run.task == "sweep" else start.starts).run()
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ class SweepRunner(Searcher):
         self._proposed: dict[str, _ProposedTrial] = {}
         self._live: dict[str, LiveTrial] = {}
         self._numbers: dict[str, int] = {}
-        self._interrupted = self._aborted = False
+        self._interrupted = self._aborted = self._is_cut = False
+        self._killed: set[str] = set()
         self._next_tick = 0.0
         self._limits = None if self._needs_a_tuner() else dict(self._tuning.stop or {})
         self._searcher = SweepSearcher(
@@ -110,6 +112,8 @@ class SweepRunner(Searcher):
         self._context.result.warnings += self._searcher.warnings
         if len(self._recorder.finished) >= self._settings.trials:
             return self._recorder.finish("trials")
+        if self._is_cut and not self._is_abandoned():
+            return self._recorder.finish("deadline") if self._has_a_score() else None
         if self._interrupted or self._is_abandoned():
             return None
         return self._recorder.finish(self._searcher.ended or "stop rule")
@@ -119,6 +123,11 @@ class SweepRunner(Searcher):
         self._interrupted |= self._context.drain.is_draining() or self._is_abandoned()
         if self._interrupted or self._metric_is_unknown():
             return Searcher.FINISHED
+        self._is_cut |= self._is_out_of_time() or (self._settings.is_one_trial and self._has_a_score())
+        if self._is_cut:
+            return Searcher.FINISHED
+        if self._settings.is_one_trial and self._proposed:
+            return None
         taken = [each.slot for each in self._proposed.values()]
         slot = next((slot for slot in self._context.slots if slot not in taken and slot.is_ready()), None)
         if slot is None:
@@ -165,6 +174,8 @@ class SweepRunner(Searcher):
 
     def tick(self) -> None:
         if time.monotonic() >= self._next_tick:
+            if self._is_out_of_time():
+                self._kill_trials()
             for live in self._live.values():
                 live.tick(draining=self._context.drain.is_draining() and not self._is_abandoned())
             self._next_tick = time.monotonic() + _TICK_SECONDS
@@ -176,11 +187,29 @@ class SweepRunner(Searcher):
         """The trials that end from now on were cut off, and must not pass for finished ones."""
         return self._aborted or self._context.closed.is_set()
 
+    def _is_out_of_time(self) -> bool:
+        return not self._settings.held_out and self._context.visit.is_out_of_time()
+
+    def _has_a_score(self) -> bool:
+        return any(trial.score is not None for trial in self._recorder.finished)
+
+    def _kill_trials(self) -> None:
+        """A trial may not report for hours, so it cannot be asked to stop."""
+        for trial_id, live in self._live.items():
+            if live.has_begun and live.ended is None and trial_id not in self._killed:
+                self._is_cut = True
+                self._killed.add(trial_id)
+                live.slot.interrupt()
+
     def _metric_is_unknown(self) -> bool:
         finished = self._recorder.finished
         return len(finished) > 1 and all(each.error and each.error.kind == UNKNOWN_METRIC for each in finished)
 
     def _settle(self, trial_id: str, live: LiveTrial, proposed: _ProposedTrial) -> None:
+        if trial_id in self._killed and live.failure:
+            # It has not failed. A batch on the same rows goes on with it, from its last checkpoint.
+            live.checkpoints.save_progress()
+            return
         if isinstance(fault := live.failure, InfrastructureFault):
             log = self._context.attempt.save_log(f"trial-{proposed.begun.number}", live.output())
             self._context.result.faults.append(fault.with_log(log))

@@ -79,6 +79,13 @@ def _train(context: TaskContext, training: Training) -> Finish | None:
     with ExitStack() as stack:
         staged = None
         while isinstance(run := training.next(policy), Run):
+            if run.yields_to_a_deadline and context.visit.is_out_of_time():
+                result.is_out_of_time = True
+                if training.defers:
+                    # There is no new model, so the one that serves makes the forecast.
+                    return Finish("failed")
+                training = replace(training, defers=True)
+                continue
             if run.task == "sweep" and result.tasks:
                 # Only the batch has the warm starts, and takes the lease.
                 return None
@@ -91,6 +98,8 @@ def _train(context: TaskContext, training: Training) -> Finish | None:
                     staged = stack.enter_context(files)
             with result.timing(run.task):
                 value = (evaluate if run.task == "evaluate" else train)(context, staged, training.stored, run)
+            if value is None and run.yields_to_a_deadline and context.visit.is_out_of_time():
+                continue
             if value is None:
                 return None
             result.tasks.append((run, value))
@@ -106,6 +115,8 @@ def _forecast(context: TaskContext, found: ToForecast, own: WinnerRecord | None)
             return predict(context, staged, model)
 
     if isinstance(chosen := model_for(context.config.policy, found, own), Failure):
+        return
+    if chosen and chosen.id == context.visit.forecast_by:
         return
     model, context.attempt = chosen, _packed(context, "forecast")
     if rows := _guarded(context, make):

@@ -1,26 +1,37 @@
 """Which training a subset needs next, and whether its new model serves."""
 
 from dataclasses import dataclass
+from datetime import date
 from typing import Literal
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.values import key_of
 from sweepfleet.orchestrator.journal.models import (
     AttemptResult,
+    Deferral,
     Failure,
     RefitBasis,
+    Serving,
     Verdict,
     WinnerRecord,
     WorkKind,
     best_trial,
     commonest_error,
+    improves,
 )
 from sweepfleet.orchestrator.journal.nights import next_sweep, worsening
 from sweepfleet.orchestrator.journal.outcomes import unasked, verdict_on
 from sweepfleet.orchestrator.policy.rules import Policy
-from sweepfleet.orchestrator.policy.stored import Attempts, StoredSubset, changes
+from sweepfleet.orchestrator.policy.stored import NIGHTLY_PARTS, Attempts, StoredSubset, changes
 
 TaskKind = WorkKind | Literal["final fit", "evaluate"]
+
+_WHY_DEFERRED = {
+    "new": "its first sweep was put off",
+    "worse": "its refit got worse",
+    "forced": "--force",
+    "due": "it is due",
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,13 @@ class Run:
     attempt: str
     reason: str
     model: WinnerRecord | None = None
+    is_one_trial: bool = False
+    """Whether a sweep is to stop, for now, as soon as a trial has a score."""
+
+    @property
+    def yields_to_a_deadline(self) -> bool:
+        """A final fit and an evaluation complete a model that is there, so their time is set aside."""
+        return self.model is None
 
     @property
     def folder(self) -> str:
@@ -53,6 +71,10 @@ class Finish:
     failure: Failure | None = None
     reason: str | None = None
     verdict: Verdict | None = None
+    deferred: Deferral | None = None
+    """The sweep that is still to follow."""
+    worse_by: float | None = None
+    """With a deadline no forecast waits for a Compare, so that is answered afterwards."""
 
 
 @dataclass(frozen=True)
@@ -63,55 +85,111 @@ class Training:
     first_attempt: int = 1
     among_worst: bool | None = None
     judged: Verdict | None = None
+    defers: bool = False
+    """Whether a deadline allows only the least that gives a model: a refit, or else one trial."""
+    deferred: Deferral | None = None
+    """The sweep that this batch has put off so far."""
 
     def next(self, policy: Policy) -> Run | Compare | Finish:
-        return decide(policy, self.stored, self.first_attempt, self.among_worst, self.judged)
+        stored, outcome = self.stored, self.stored.outcome
+        if not stored.rows.snapshot.rows:
+            return Finish("empty")
+        if outcome and outcome.skipped and outcome.skipped.parts == stored.parts and not policy.force:
+            return Finish("skipped", reason=outcome.skipped.reason)
+        reason = self.why_sweep(policy)
+        is_owed = reason is not None and not self._has_swept(policy)
+        if reason and is_owed and not self.defers:
+            return Run("sweep", stored.sweep.to_run(self.first_attempt), reason)
+        winner = self._stand_in(policy, reason) if reason and is_owed else self._swept(policy) if reason else None
+        if isinstance(winner := winner or _refitted(policy, stored), Run):
+            return winner
+        is_new_refit = winner.work == "refit" and not stored.known
+        may_compare = is_new_refit and self.among_worst is None and not policy.is_aside(outcome)
+        worse_by = _worse_by(policy, stored, winner) if may_compare else None
+        if worse_by and not self.defers:
+            return Compare(worse_by)
+        if isinstance(model := _with_its_final_fit(policy, stored, winner), Run):
+            return model
+        ending = _without_a_model(policy, stored, model) or _with_its_verdict(policy, stored, model, self.judged)
+        if self.defers and isinstance(ending, Finish) and ending.winner:
+            return replace(ending, deferred=self._deferral(policy) if is_owed else None, worse_by=worse_by)
+        return ending
+
+    def why_sweep(self, policy: Policy) -> str | None:
+        """None means that a refit will do, or the known model."""
+        if reason := _why_sweep(policy, self.stored, bool(self.among_worst), self.defers):
+            return reason
+        if self.among_worst and self.defers:
+            return _WHY_DEFERRED["worse"]
+        return _WHY_DEFERRED[deferred.kind] if (deferred := self._deferred(policy)) else None
 
     def after(self, run: Run, value: AttemptResult | Verdict) -> "Training":
         if isinstance(value, Verdict):
             return replace(self, judged=value)
         attempts = Attempts(run.folder, int(run.attempt.rpartition("/")[2]), value)
-        return replace(self, stored=with_attempts(self.stored, run, attempts))
+        defers = self.defers or value.ending == "deadline"
+        return replace(self, stored=with_attempts(self.stored, run, attempts), defers=defers)
 
     def is_packed(self, run: Run) -> bool:
         """Say whether a task is part of a small subset's refit, which leaves its files in its block's packs."""
         return self.stored.is_small and (run.model.work if run.model else run.task) == "refit"
 
+    @property
+    def _result(self) -> AttemptResult | None:
+        """That of the sweep on tonight's rows, if it has a score and the batch accepts it."""
+        sweep = self.stored.sweep
+        return sweep.result if sweep.count >= self.first_attempt and not sweep.has_failed else None
+
+    def _has_swept(self, policy: Policy) -> bool:
+        return self._result is not None and _is_enough(len(self._result.trials), self._result, policy)
+
+    def _swept(self, policy: Policy) -> WinnerRecord | None:
+        if self._result is None:
+            return None
+        known, sweep = self.stored.known, self.stored.sweep
+        is_known = known and (known.attempt, known.trials) == (sweep.last, len(self._result.trials))
+        return known if is_known else _winner(policy, self.stored, sweep, None)
+
+    def _stand_in(self, policy: Policy, reason: str) -> WinnerRecord | Run | None:
+        """Give the model that makes the forecast while the sweep is unfinished. None means the refit's."""
+        stored, known = self.stored, self.stored.known
+        if swept := self._swept(policy):
+            # A few trials must not displace a tuned config that does better on the same rows.
+            return known if known and improves(known.score, swept.score, policy.mode) else swept
+        if known or (stored.refit and not stored.refit.has_failed):
+            return None
+        return Run("sweep", stored.sweep.to_run(self.first_attempt), reason, is_one_trial=True)
+
+    def _deferred(self, policy: Policy) -> Deferral | None:
+        outcome = self.stored.outcome
+        return self.deferred or (outcome.deferred if outcome and not policy.is_aside(outcome) else None)
+
+    def _deferral(self, policy: Policy) -> Deferral:
+        """A sweep that is put off again keeps its dates, and so its place in line."""
+        stored, winner, day = self.stored, self.stored.winner, policy.date.day
+        due_on = _due_on(policy, stored)
+        deferral = self._deferred(policy) or Deferral(kind="due", due=min(due_on or day, day), put_off=day)
+        if winner is None or not set(changes(winner, stored.parts)) <= set(NIGHTLY_PARTS):
+            return deferral.model_copy(update={"kind": "new"})
+        if deferral.kind == "due" and not self.deferred and policy.force:
+            return deferral.model_copy(update={"kind": "forced"})
+        return (
+            deferral.model_copy(update={"kind": "worse"}) if deferral.kind == "due" and self.among_worst else deferral
+        )
+
 
 def first_attempt(policy: Policy, stored: StoredSubset) -> int:
     """The lowest attempt at a sweep that a batch accepts. Ask once, so that --force opens only one new attempt."""
-    return stored.sweep.count + 1 if policy.force else 1
+    sweep, deferred = stored.sweep, stored.outcome.deferred if stored.outcome else None
+    was_forced = deferred and deferred.kind == "forced" and sweep.result and sweep.result.ending != "deadline"
+    return sweep.count + 1 if policy.force or was_forced else 1
 
 
 def decide(
     policy: Policy, stored: StoredSubset, first: int, among_worst: bool | None = None, judged: Verdict | None = None
 ) -> Run | Compare | Finish:
     """`among_worst` is the batch's answer to a Compare, and `judged` what the last "evaluate" found."""
-    outcome, known = stored.outcome, stored.known
-    if not stored.rows.snapshot.rows:
-        return Finish("empty")
-    if outcome and outcome.skipped and outcome.skipped.parts == stored.parts and not policy.force:
-        return Finish("skipped", reason=outcome.skipped.reason)
-
-    if reason := _why_sweep(policy, stored, bool(among_worst)):
-        sweep, found = stored.sweep, stored.sweep.result
-        if sweep.count < first or not found or sweep.has_failed or not _is_enough(len(found.trials), found, policy):
-            return Run("sweep", sweep.to_run(first), reason)
-        is_known = known and (known.attempt, known.trials) == (sweep.last, len(found.trials))
-        winner = known if known and is_known else _winner(policy, stored, sweep, None)
-    elif known:
-        winner = known
-    else:
-        assert stored.refit is not None
-        if stored.refit.result is None:
-            return Run("refit", stored.refit.to_run(), "only its rows changed")
-        winner = _winner(policy, stored, stored.refit, stored.basis)
-        may_compare = among_worst is None and not policy.is_aside(outcome)
-        if may_compare and (worse_by := _worse_by(policy, stored, winner)):
-            return Compare(worse_by)
-    if isinstance(model := _with_its_final_fit(policy, stored, winner), Run):
-        return model
-    return _without_a_model(policy, stored, model) or _with_its_verdict(policy, stored, model, judged)
+    return Training(stored, first, among_worst, judged).next(policy)
 
 
 def with_attempts(stored: StoredSubset, run: Run, attempts: Attempts) -> StoredSubset:
@@ -119,13 +197,14 @@ def with_attempts(stored: StoredSubset, run: Run, attempts: Attempts) -> StoredS
     return replace(stored, **{"final" if run.task == "final fit" else run.task: attempts})
 
 
-def _why_sweep(policy: Policy, stored: StoredSubset, among_worst: bool) -> str | None:
-    """None means that a refit will do, or the known model."""
+def _why_sweep(policy: Policy, stored: StoredSubset, among_worst: bool, defers: bool) -> str | None:
     basis, refit, winner = stored.basis, stored.refit, stored.winner
     if policy.force:
         return "--force"
     if stored.sweep.has_failed:
         return "its last sweep failed"
+    if (last := stored.sweep.result or basis) and last.ending == "deadline":
+        return "its last sweep was cut short"
     if stored.sweep.result or (basis and not _is_enough(basis.trials, basis, policy)):
         return "trials or patience was raised"
     if stored.sweep.count:
@@ -140,9 +219,22 @@ def _why_sweep(policy: Policy, stored: StoredSubset, among_worst: bool) -> str |
         return "its refit failed"
     if among_worst:
         return "its refit got worse"
-    days = policy.retune_days
-    is_due = days is not None and policy.date.day >= next_sweep(stored.id, basis.swept_on, days)
-    return "it is due" if is_due and not refit.count else None
+    is_due = (due_on := _due_on(policy, stored)) is not None and policy.date.day >= due_on
+    return "it is due" if is_due and (defers or not refit.count) else None
+
+
+def _due_on(policy: Policy, stored: StoredSubset) -> date | None:
+    basis, days = stored.basis, policy.retune_days
+    return next_sweep(stored.id, basis.swept_on, days) if basis and days is not None else None
+
+
+def _refitted(policy: Policy, stored: StoredSubset) -> WinnerRecord | Run:
+    if stored.known:
+        return stored.known
+    assert stored.refit is not None
+    if stored.refit.result is None:
+        return Run("refit", stored.refit.to_run(), "only its rows changed")
+    return _winner(policy, stored, stored.refit, stored.basis)
 
 
 def _is_enough(trials: int, sweep: AttemptResult | RefitBasis, policy: Policy) -> bool:
@@ -150,7 +242,7 @@ def _is_enough(trials: int, sweep: AttemptResult | RefitBasis, policy: Policy) -
         return True
     if sweep.ending == "patience":
         return policy.patience is not None and policy.patience <= (sweep.patience or 0)
-    return sweep.ending != "trials"
+    return sweep.ending not in ("trials", "deadline")
 
 
 def _worse_by(policy: Policy, stored: StoredSubset, refit: WinnerRecord) -> float | None:
@@ -198,6 +290,8 @@ def _with_its_verdict(
         return Finish("done", model)
     if serving is None or serving.pinned or policy.promote == "always":
         verdict = unasked(serving, model)
+    elif _is_its_own_first_trial(serving, model):
+        verdict = verdict_on(model, serving, True, "it completes the first model's sweep")
     elif policy.promote == "manual":
         verdict = verdict_on(model, serving, False, 'promote is "manual"')
     elif policy.date.is_void(serving.model.day):
@@ -210,6 +304,13 @@ def _with_its_verdict(
     else:
         return Run("evaluate", model.attempt, "its model has not been compared with the serving one", model)
     return Finish("done", model, verdict=verdict)
+
+
+def _is_its_own_first_trial(serving: Serving, model: WinnerRecord) -> bool:
+    """Without a deadline the whole sweep's winner would have served unasked, as the subset's first model."""
+    first = serving.model
+    was_cut = first.basis is not None and first.basis.ending == "deadline"
+    return was_cut and first.attempt == model.attempt and serving.before is None and serving.batch is not None
 
 
 def _winner(policy: Policy, stored: StoredSubset, attempts: Attempts, basis: RefitBasis | None) -> WinnerRecord:

@@ -81,6 +81,7 @@ class BatchResult:
     cost: float | None = None
     overhead_cost: float | None = None
     cost_unit: CostUnit | None = None
+    deferred: int = 0
 
     def to_json(self) -> dict[str, Any]:
         document = asdict(self) | {"objections": [each.model_dump() for each in self.objections]}
@@ -136,7 +137,7 @@ def summarise(state: BatchState, store: Store) -> Result:
             error=each.error.summary if each.error else None,
             log=store.locate(each.error.log) if each.error and each.error.log else None,
             work=each.work,
-            reason=each.reason if each.state in ("skipped", "suspect") else each.work_reason,
+            reason=each.reason if each.reason and each.state in FINAL_STATES else each.work_reason,
             failed_trials=each.failed_trials,
             trial_error=each.trial_error,
             model=each.model,
@@ -148,7 +149,7 @@ def summarise(state: BatchState, store: Store) -> Result:
         )
         for each in state.subsets
     ]
-    return BatchResult(subsets=subsets, **whole)
+    return BatchResult(subsets=subsets, deferred=state.deferred, **whole)
 
 
 def raise_if_failed(result: Result) -> Result:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date, timedelta
@@ -31,6 +32,7 @@ def run(
     predict_to: str | os.PathLike[str] | None = None,
     no_promote: bool = False,
     accept: bool = False,
+    finish_by: str | timedelta | None = None,
 ) -> "BatchResult":
     """Run a batch: pull what is not fresh, and train what has changed. Running it again does what is left.
 
@@ -44,6 +46,7 @@ def run(
         predict_to: After training, write forecasts to this folder, URL or "snowflake:DB.SCHEMA.TABLE".
         no_promote: Train, but change neither what serves nor when sweeps are due.
         accept: Go on with what would otherwise be refused, such as replacing the forecasts of an earlier date.
+        finish_by: End by this time, such as "06:00" or "90m". Forecasts come first, and sweeps get the rest.
 
     Raises:
         SweepfleetError: For bad input, or after the batch if a subset failed. Then its `result` has every subset.
@@ -52,7 +55,7 @@ def run(
 
     request = Request(subsets, params=params or {}, refresh=refresh, force=force, priority=priority)
     request = replace(request, predict_to=_as_text(predict_to), no_promote=no_promote, accept=accept)
-    return cast("BatchResult", _run(fleet, request))
+    return cast("BatchResult", _run(fleet, request, finish_by))
 
 
 def predict(
@@ -163,17 +166,20 @@ def _as_text(target: str | os.PathLike[str] | None) -> str | None:
     return os.fspath(target) if isinstance(target, os.PathLike) else target
 
 
-def _run(fleet: FleetReference, request: "Request") -> "Result":
+def _run(fleet: FleetReference, request: "Request", finish_by: str | timedelta | None = None) -> "Result":
+    now = time.time()
     from sweepfleet.base.overrides import steady_environment
     from sweepfleet.display.progress import showing
+    from sweepfleet.orchestrator.batch.finish_by import deadline_of
     from sweepfleet.orchestrator.fleet.project import load_project
     from sweepfleet.orchestrator.launch import launched
 
+    request = replace(request, finish_by=deadline_of(finish_by, now=now))
     # Only a program that has imported Prefect can be in a flow run, and any other should not wait for that import.
     if "prefect" in sys.modules:
-        from sweepfleet.flows.run_date import scheduled_date
+        from sweepfleet.flows.run_date import as_deployed
 
-        request = replace(request, scheduled_for=scheduled_date())
+        request = as_deployed(request, finish_by, now=now)
     with launched(load_project(fleet), request) as batch, showing(batch.state):
         with steady_environment:
             from sweepfleet.flows.following import follow_to_end

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import datetime
 from uuid import UUID
 
 import pytest
@@ -90,6 +91,14 @@ def test_a_batch_deep_in_the_users_flow_has_the_date_of_the_deployed_run(launche
     assert launches.request_of(launches.by_hand(), outer).scheduled_for == "2025-06-02"
     outer(return_state=True)
     assert launches.requests.pop().scheduled_for is None
+
+
+@pytest.mark.parametrize(("finish_by", "meant"), [("06:00", "2037-03-29T05:00Z"), ("90m", "2037-03-29T02:00Z")])
+def test_the_deadline_follows_from_the_scheduled_time_in_a_late_start_and_in_a_retry(launches, finish_by, meant):
+    launches.deploy({"schedule": LONDON}, finish_by=finish_by)
+    [night] = launches.scheduled("2037-03-29T00:00:00Z", "2037-03-29T12:00:00Z")
+
+    assert [launches.request_of(night).finish_by for _ in range(2)] == [datetime.fromisoformat(meant).timestamp()] * 2
 
 
 def test_accept_counts_only_in_a_run_that_someone_started_with_it(launches):

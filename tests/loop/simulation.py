@@ -184,7 +184,7 @@ class World:
             parts = [each for each in (subset if self.trains else None, subset.forecast) if each]
             for step_, part in enumerate(parts):
                 if part.state not in UNDER_WAY:
-                    fixed = part.model_copy(update={"forecast": None})
+                    fixed = part.model_copy(update={"forecast": None, "cost": 0})
                     assert self._final.setdefault((position, step_), fixed) == fixed
                 else:
                     assert (position, step_) not in self._final

@@ -5,7 +5,7 @@ from tests.capacity.helpers import GB, shape
 def waiting(**sizes):
     line = WaitingLine()
     for position, (name, size) in enumerate(sizes.items()):
-        line = line.plus(Waiter(-size, position, name, shape(memory=GB if size < 100 else 4 * GB)))
+        line = line.plus(Waiter((), -size, position, name, shape(memory=GB if size < 100 else 4 * GB)))
     return line
 
 

@@ -128,13 +128,15 @@ def _train(context, staged, stored, run, noted):
         staged = replace(staged, final=context.fetch(run.model, "held-out"))
     goal = {"subset": wanted.subset.json, "metric": config.policy.metric, "mode": config.policy.mode}
     when = {"batch": config.batch, "time": time.time()}
-    start = attempt.open(
-        AttemptStart(**goal, **when, parts=dict(stored.parts), space=config.space, starts=wanted.starts)
-    )
+    attempt.open(AttemptStart(**goal, **when, parts=dict(stored.parts), space=config.space, starts=wanted.starts))
     basis = run.model.basis if run.model else stored.basis
-    starts = [(each.point, each.origin) for each in start.starts] if run.task == "sweep" else [(basis.point, "")]
+    starts = [(each.point, each.origin) for each in wanted.starts] if run.task == "sweep" else [(basis.point, "")]
     writer, saved = attempt.writer(), attempt.keep_saved(staged.saved) if staged.saved else None
+    why = "trials"
     for number in range(len(attempt.trials()), config.policy.trials if run.task == "sweep" else 1):
+        if (run.is_one_trial and attempt.count_scored()) or (number and wanted.is_out_of_time()):
+            why = "deadline"
+            break
         if context.closed.is_set():
             return None
         point, origin = starts[number] if number < len(starts) else (space.sample(wanted.seed + number), "sampled")
@@ -150,7 +152,7 @@ def _train(context, staged, stored, run, noted):
     best = best_trial(trials, config.policy.mode)
     trials = [each if each is best else each.model_copy(update={"checkpoint": None}) for each in trials]
     params = {name: to_json(value) for name, value in wanted.params.items()}
-    ending = {"ending": "trials", "patience": None, "params": params, "run_date": config.sweep.run_date}
+    ending = {"ending": why, "patience": None, "params": params, "run_date": config.sweep.run_date}
     return attempt.finish(AttemptResult(trials=trials, batch=config.batch, time=time.time(), **ending))
 
 

@@ -17,6 +17,7 @@ from sweepfleet.orchestrator.journal.models import AttemptResult, StoredProposal
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
 from sweepfleet.orchestrator.lanes.lane import Lane, LaneLostError
 from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit, VisitResult
+from sweepfleet.orchestrator.policy.stored import StoredSubset
 from sweepfleet.orchestrator.policy.training import Run
 
 # A smaller file is copied sooner than the runner can be asked to copy it.
@@ -116,7 +117,7 @@ class LaneExecutor:
             if not lease.try_acquire() or reader.read_again(work, work.rows, holding=True) != stored:
                 return m.BlockEnded(command.lane, BlockResult({work.position: VisitResult()}))
             if work.task == "sweep":
-                visits = [replace(visits[0], starts=self._begin_sweep(work.subset, work.run, visits[0].seed))]
+                visits = [replace(visits[0], starts=self._begin_sweep(work.subset, work.run, stored, visits[0].seed))]
             result = self._result(visits, command, lane)
         finally:
             lease.release()
@@ -124,13 +125,15 @@ class LaneExecutor:
             if result.runner_spent and visit.faults:
                 visit.scored = Attempt(self._spec.store, work.run.attempt).count_scored()
             for run, value in visit.tasks:
-                if run.task == "sweep" and isinstance(value, AttemptResult):
+                if run.task == "sweep" and not run.is_one_trial and isinstance(value, AttemptResult):
                     self._warm_starts.add(work.subset, value)
         return m.BlockEnded(command.lane, result)
 
-    def _begin_sweep(self, subset: Subset, run: Run, seed: int) -> list[StoredProposal]:
-        """Give its warm starts."""
+    def _begin_sweep(self, subset: Subset, run: Run, stored: StoredSubset, seed: int) -> list[StoredProposal]:
+        """Give its warm starts. One that a deadline has cut short gets new ones, since more has been learnt by now."""
         start, unfinished = Attempt(self._spec.store, run.attempt).start(), self._reader.unfinished
+        if stored.sweep.result and stored.sweep.result.ending == "deadline":
+            start = None
         starts = start.starts if start else self._warm_starts.starts(subset, seed, unfinished.attempts.get(subset.id))
         if not self._spec.request.no_promote:
             unfinished.begin(subset.id, run.attempt)

@@ -52,6 +52,7 @@ def lane_config(spec: BatchSpec, batch: str, *, same_machine: bool) -> LaneConfi
 def visit_of(spec: BatchSpec, work: Work) -> Visit:
     subset, found = work.subset, None if work.forecast else work.to_forecast
     visit = Visit(work.position, subset, spec.params_of(subset), work.training, to_forecast=found, own=work.own)
+    visit = replace(visit, until=work.until, forecast_by=work.first_pass and work.first_pass.model)
     # In a batch that trains, the custom check is given only the rows of `query`.
     has_its_rows = work.training or not (spec.request.trains and spec.fleet.predict_query)
     if spec.fleet.checks.custom and not work.is_checked and has_its_rows:

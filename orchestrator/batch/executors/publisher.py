@@ -62,7 +62,7 @@ class Publisher:
                     events.append(m.CommandFailed(command, error))
                 case outcome:
                     events.append(m.Published(work.position, outcome or records.latest(work.subset.id)))
-                    if work.finish and work.finish.status != "failed" and not self._spec.request.no_promote:
+                    if _ends_its_sweep(work) and not self._spec.request.no_promote:
                         self._reader.unfinished.end(work.subset.id)
         if self._spec.request.accept:
             self._pair(works, events)
@@ -88,6 +88,7 @@ class Publisher:
             no_promote=request.no_promote,
             accepted=request.accept,
             has_rival=has_rival,
+            deferred=finish.deferred if finish.winner or not work.training else work.training.deferred,
         )
 
     def _pair(self, works: Sequence[Work], events: Sequence[m.Event]) -> None:
@@ -97,3 +98,8 @@ class Publisher:
         codes |= {work.made.code for work in works if work.made and work.made.code}
         self._spec.pair(codes - self._paired)
         self._paired |= codes
+
+
+def _ends_its_sweep(work: Work) -> bool:
+    """The trials of a sweep that was cut short warm-start the next one, even if none of them has won."""
+    return work.finish is not None and work.finish.status != "failed" and not work.finish.deferred

@@ -57,13 +57,17 @@ class SubsetReader:
     def read_again(self, work: Work, rows: ChosenRows, *, holding: bool = False) -> StoredSubset:
         """Keep what the batch knows of a small refit, which is nowhere else. `holding` says that it has the lease."""
         stored = self._from_history(work.subset, rows, may_be_small=work.faults < _FAULTS_IN_BLOCKS)
-        training, known = replace(work.training, stored=stored) if work.training else Training(stored), set[str]()
+        training = work.training or Training(stored, defers=self.spec.request.finish_by is not None)
+        training, known = replace(training, stored=stored), set[str]()
         earlier = work.training.stored if work.training else stored
         if stored.refit and earlier.refit and earlier.refit.result and earlier.rows == rows:
             final = earlier.final if earlier.final and earlier.final.result else None
             training = replace(training, stored=replace(stored, basis=earlier.basis, refit=earlier.refit, final=final))
             known = {each.folder for each in (earlier.refit, final) if each}
-        stored = self._with_folders(training, known)
+        # A sweep that is put off is read too, since its trials may stand in for it.
+        stored = self._with_folders(replace(training, defers=False), known)
+        if training.defers:
+            stored = self._with_folders(replace(training, stored=stored), known)
         training = replace(training, stored=stored)
         if work.training is None:
             training = replace(training, first_attempt=first_attempt(self.spec.policy, stored))

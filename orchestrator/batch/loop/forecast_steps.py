@@ -14,7 +14,7 @@ from sweepfleet.orchestrator.policy.forecasting import NO_MODEL, SKIPPED, model_
 def go_on(state: LoopState, position: int) -> LoopState:
     """Write the forecast if it came from the model that the store now calls for, or else have it made."""
     work, policy = state.subsets[position], state.rules.policy
-    if work.forecast or not state.rules.predicts or state.stopping:
+    if work.forecast or not state.rules.predicts or (state.stopping and not state.is_out_of_time):
         return queues.end(state, position, work.forecast)
     found, made = work.to_forecast, work.made
     if found is None or (found.past is None and needs_the_past(policy, found.serving)):
@@ -26,6 +26,8 @@ def go_on(state: LoopState, position: int) -> LoopState:
             return check_steps.suspect(state, position, Suspicion("prepare", model.message))
         ending = ForecastState(state="no_model" if model.kind == NO_MODEL else "failed", error=model)
         return queues.end(state, position, ending)
+    if model and work.first_pass and model.id == work.first_pass.model:
+        return queues.end(state, position, None)
     if made is None or made.model != (model.id if model else None):
         return queues.await_lane(state.with_work(position, made=None), position)
     if isinstance(made.rows, Failure):

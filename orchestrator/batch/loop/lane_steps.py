@@ -3,9 +3,8 @@
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.units import format_duration
+from sweepfleet.orchestrator.batch.loop import deadline_steps, metering, queues
 from sweepfleet.orchestrator.batch.loop import messages as m
-from sweepfleet.orchestrator.batch.loop import metering
-from sweepfleet.orchestrator.batch.loop.queues import room_to_grow
 from sweepfleet.orchestrator.batch.loop.state import BatchLane, LoopState
 from sweepfleet.orchestrator.batch.loop.waiting import LEAST_BLOCK_SECONDS, MAX_BLOCK_SUBSETS, Waiter, WaitingLine
 from sweepfleet.orchestrator.capacity import Grant, HeldLane, LaneRequest, NodeType
@@ -154,18 +153,27 @@ def _put_to_work(state: LoopState, lane: BatchLane) -> LoopState:
     block = state.waiting.block_for(shape, lanes=lanes, pace=state.pace)
     if block and _would_be_fuller_soon(state, lane, block):
         return state
+    # A sweep for which there is no time any more leaves the line.
+    while not block and (first := next_large(state.waiting)) and first.rank:
+        if _may_have_a_better_sweep_soon(state, lane):
+            return state
+        if queues.sweep_until(state, state.subsets[first.position]):
+            break
+        state = queues.await_time(replace(state, waiting=state.waiting.minus(first)), first.position)
     block = block or [*filter(None, [next_large(state.waiting)])]
     if not block:
-        return state if _more_to_come(state) and state.now - lane.since < _LINGER_SECONDS else release(state, lane)
+        return state if _lingers(state, lane) else release(state, lane)
     state, positions = replace(state, waiting=state.waiting.minus(*block)), tuple(each.position for each in block)
     for position in positions:
-        state = state.with_work(position, stage="running", staging=block[0].seconds is None)
+        state = deadline_steps.visit_begins(state, position).with_work(
+            position, stage="running", staging=block[0].seconds is None
+        )
     following = next_large(state.waiting)
     span = Span(subset=positions[0], subsets=len(block), started=state.now, task=state.subsets[positions[0]].task)
     shown = {"spans": (*lane.shown.spans, span)}
     state = state.with_lane(name, shown, stage="busy", block=positions, promised=following and following.checksum)
     works, prefetch = tuple(state.subsets[each] for each in positions), following and state.subsets[following.position]
-    return state.give(m.RunBlock(name, works, frozenset(room_to_grow(state.rules, shape)), prefetch))
+    return state.give(m.RunBlock(name, works, frozenset(queues.room_to_grow(state.rules, shape)), prefetch))
 
 
 def _would_be_fuller_soon(state: LoopState, lane: BatchLane, block: list[Waiter]) -> bool:
@@ -174,6 +182,12 @@ def _would_be_fuller_soon(state: LoopState, lane: BatchLane, block: list[Waiter]
     on_their_way = state.count("reading", "awaiting pull", "pulling")
     is_short = seconds < LEAST_BLOCK_SECONDS and len(block) < min(on_their_way, MAX_BLOCK_SUBSETS)
     return is_short and state.now - lane.since < LEAST_BLOCK_SECONDS
+
+
+def _may_have_a_better_sweep_soon(state: LoopState, lane: BatchLane) -> bool:
+    """The subset that has just left the lane may belong in front of the sweeps that are in line."""
+    last = state.subsets[lane.shown.spans[-1].subset] if lane.shown.spans else None
+    return last is not None and last.will_want_a_sweep and state.now - lane.since < _LINGER_SECONDS
 
 
 def _explain(state: LoopState, grant: Grant) -> LoopState:
@@ -189,7 +203,11 @@ def _explain(state: LoopState, grant: Grant) -> LoopState:
     if has_node or not state.waiting or (grant.in_line and not needs_node):
         return replace(state, waiting_for=reason, without_node_since=None)
     since, limit = state.without_node_since or state.now, state.rules.limits.node_wait
-    if state.now - since > limit:
+    if state.now - since > limit and state.timetable and not state.timetable.unserved:
+        state = state.warn(
+            [f"The sweeps are put off, since no lane came within limits.node_wait: {reason}."]
+        ).out_of_time()
+    elif state.now - since > limit:
         state = state.broken(
             SweepfleetError(
                 f"No lane came within limits.node_wait, {format_duration(limit)}: {reason}. "
@@ -199,9 +217,17 @@ def _explain(state: LoopState, grant: Grant) -> LoopState:
     return replace(state, waiting_for=reason, without_node_since=since)
 
 
+def _lingers(state: LoopState, lane: BatchLane) -> bool:
+    if (table := state.timetable) and not table.sweeps_began and table.parked:
+        return True
+    return _more_to_come(state) and state.now - lane.since < _LINGER_SECONDS
+
+
 def _more_to_come(state: LoopState) -> bool:
     """A block of many may come back unfinished, and a subset that is being published may still need its forecast."""
     if any(len(lane.block) > 1 for lane in state.lanes.values()):
+        return True
+    if state.timetable and state.count("checking", "publishing", "writing", "parked"):
         return True
     unpredicted = state.count("checking", "publishing") if state.rules.predicts else 0
     return unpredicted + state.count("reading", "awaiting pull", "pulling", "held", "comparing") > 0

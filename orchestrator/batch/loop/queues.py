@@ -7,15 +7,17 @@ from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.costs import Cost
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
 from sweepfleet.orchestrator.batch.loop.waiting import Waiter, WaitingLine
-from sweepfleet.orchestrator.batch.loop.work import Work
+from sweepfleet.orchestrator.batch.loop.work import FirstPass, Work
 from sweepfleet.orchestrator.capacity import LaneShape, NeverFitsError, lane_for
 from sweepfleet.orchestrator.journal.batches import ForecastState, SubsetState
 from sweepfleet.orchestrator.journal.models import Failure, WinnerRecord
 from sweepfleet.orchestrator.lanes.faults import Shortage
+from sweepfleet.orchestrator.policy.forecasting import model_for
 from sweepfleet.orchestrator.policy.stored import SMALL_BYTES
 from sweepfleet.orchestrator.policy.training import Finish
 
 _RESIZE_AT = 1.2
+_SWEEP_ORDER = {"new": 1, "worse": 2, "forced": 3, "due": 3}
 
 
 def look_again(state: LoopState, position: int) -> LoopState:
@@ -57,11 +59,36 @@ def await_lane(state: LoopState, position: int) -> LoopState:
         if work.trains:
             return publish(state, position, Finish("failed", failure=failure))
         return end(state, position, ForecastState(state="failed", error=failure))
-    waiter = Waiter(-work.rows.memory, position, work.rows.snapshot.file.checksum, shape, _seconds(rules, work, size))
+    rank, checksum = work.rank if work.is_second_sweep else (), work.rows.snapshot.file.checksum
+    waiter = Waiter(rank, -work.rows.memory, position, checksum, shape, _seconds(rules, work, size))
     state = state.with_work(position, stage="awaiting lane", staging=False)
     # The dispatcher can wait until the next tick to hear of one more small subset in line.
     is_urgent = waiter.seconds is None or not state.waiting
     return replace(state, waiting=state.waiting.plus(waiter), claim_due=state.claim_due or is_urgent)
+
+
+def await_time(state: LoopState, position: int) -> LoopState:
+    """The sweep of a second pass gets in line for a lane, waits for the forecasts, or is put off to the next batch."""
+    table = state.timetable
+    assert table is not None
+    if table.sweeps_began and sweep_until(state, state.subsets[position]):
+        return await_lane(state, position)
+    if table.has_lined_up_all:
+        return abandon(state, position)
+    return replace(state.with_work(position, stage="parked", staging=False), timetable=table.park(position))
+
+
+def sweep_until(state: LoopState, work: Work) -> float | None:
+    assert state.timetable is not None
+    return state.timetable.sweep_until(state.costs, work, *_demand(state), state.now)
+
+
+def refit_until(state: LoopState, work: Work) -> float | None:
+    """A first pass's training is stopped only if the subset can have a forecast without it."""
+    table, found = state.timetable, None if work.forecast or work.first_pass else work.to_forecast
+    if not (table and found and work.training) or isinstance(model_for(state.rules.policy, found, None), Failure):
+        return None
+    return table.refit_until(state.costs, work, *_demand(state))
 
 
 def learn(state: LoopState, winner: WinnerRecord) -> LoopState:
@@ -92,9 +119,23 @@ def end_training(state: LoopState, position: int, trained: SubsetState, own: Win
 
 
 def end(state: LoopState, position: int, forecast: ForecastState | None) -> LoopState:
+    """End a pass. Where a second one has given nothing, the first one's results stand."""
+    work, table = state.subsets[position], state.timetable
+    trained, first = work.trained, work.first_pass
+    if first:
+        trained, forecast = (
+            trained if trained and trained.state != "not_run" else first.trained,
+            forecast or first.forecast,
+        )
+    elif table:
+        state = replace(state, timetable=replace(table, unserved=table.unserved - 1))
     if state.rules.predicts and forecast is None:
         forecast = ForecastState(state="not_run")
-    return state.with_work(position, stage="ended", forecast=forecast, own=None, to_forecast=None, made=None)
+    if work.second_pass and trained and not (work.suspicion or state.stopping):
+        model = work.made.model if work.made else first and first.model
+        return _begin_second_pass(state, work, FirstPass(trained, forecast, model))
+    over = dict.fromkeys(("own", "to_forecast", "made", "first_pass", "second_pass"))
+    return state.with_work(position, stage="ended", trained=trained, forecast=forecast, **over)
 
 
 def abandon(state: LoopState, position: int) -> LoopState:
@@ -117,6 +158,29 @@ def room_to_grow(rules: BatchRules, lane: LaneShape) -> dict[Shortage, float]:
             continue
         room.setdefault(shortage, amount)
     return room
+
+
+def _begin_second_pass(state: LoopState, work: Work, first: FirstPass) -> LoopState:
+    position, training, found = work.position, work.second_pass, work.to_forecast
+    assert training is not None
+    # A forecast that has no rows to be made from is not tried again.
+    forecast = None if found and found.rows.snapshot.rows else first.forecast
+    rank: tuple[int, ...] = (_SWEEP_ORDER[each.kind], each.due.toordinal()) if (each := training.deferred) else ()
+    # A sweep that has made way for forecasts keeps its place for tonight.
+    rank = min(rank, work.rank or rank)
+    again = {"trains": True, "training": training, "first_pass": first, "forecast": forecast, "rank": rank}
+    state = state.with_work(position, **again, **dict.fromkeys(("trained", "second_pass", "worse_by", "own", "made")))
+    if not work.worse_by:
+        return look_again(state, position)
+    return replace(state.with_work(position, stage="comparing"), worse=state.worse.insert(position, work.worse_by))
+
+
+def _demand(state: LoopState) -> tuple[int, int]:
+    """Count the subsets that still need a lane for their first pass, and the lanes that there are for them."""
+    assert state.timetable is not None
+    lanes = state.lanes_that_are("placing", "starting", "idle", "busy")
+    running = sum(len(lane.block) for lane in lanes if lane.block and not state.subsets[lane.block[0]].first_pass)
+    return state.timetable.unserved - running, max(1, len(lanes))
 
 
 def _seconds(rules: BatchRules, work: Work, size: int) -> float | None:

@@ -15,6 +15,7 @@ from sweepfleet.base.frozen import replace
 from sweepfleet.orchestrator.batch.loop.costs import Costs
 from sweepfleet.orchestrator.batch.loop.gate import Gate
 from sweepfleet.orchestrator.batch.loop.messages import Command
+from sweepfleet.orchestrator.batch.loop.timetable import Timetable
 from sweepfleet.orchestrator.batch.loop.waiting import WaitingLine
 from sweepfleet.orchestrator.batch.loop.work import Stage, Work
 from sweepfleet.orchestrator.capacity import LanePermit, NodeType, Prices
@@ -47,6 +48,7 @@ class BatchRules:
     checks: BatchChecks = field(default_factory=BatchChecks)
     prices: Prices = field(default_factory=Prices)
     timings: Timings = field(default_factory=Timings)
+    deadline: float | None = None
 
     @cached_property
     def resources(self) -> Resources:
@@ -83,6 +85,8 @@ class LoopState:
     unwritten_bytes: int = 0
 
     gate: Gate = field(default_factory=Gate)
+    timetable: Timetable | None = None
+    """Set if the batch has a deadline."""
     to_pull: Queue[int] = field(default_factory=Queue)
     waiting: WaitingLine = field(default_factory=WaitingLine)
     held: tuple[int, ...] = ()
@@ -127,6 +131,11 @@ class LoopState:
         return self.stopping and not self.lanes and not self.count("running", "publishing", "writing")
 
     @property
+    def is_out_of_time(self) -> bool:
+        """Then the lanes are stopped, but what they have made is still published and written."""
+        return self.timetable is not None and self.timetable.is_over
+
+    @property
     def is_backed_up(self) -> bool:
         return self.unwritten >= MAX_UNWRITTEN or self.unwritten_bytes >= MAX_UNWRITTEN_BYTES
 
@@ -162,6 +171,9 @@ class LoopState:
 
     def warn(self, warnings: Sequence[str]) -> LoopState:
         return replace(self, warnings=tuple(dict.fromkeys((*self.warnings, *warnings)))) if warnings else self
+
+    def out_of_time(self) -> LoopState:
+        return self if self.stopping else replace(self, stopping=True, timetable=replace(self.timetable, is_over=True))
 
     def broken(self, error: BaseException) -> LoopState:
         """Stop the batch as a whole. What goes wrong after that is only a consequence."""

@@ -9,6 +9,7 @@ from sweepfleet.base.frozen import replace
 from sweepfleet.cache.store import DiskFullError
 from sweepfleet.orchestrator.batch.loop import (
     check_steps,
+    deadline_steps,
     forecast_steps,
     lane_steps,
     queues,
@@ -34,12 +35,15 @@ def begin(
     peak = max((cost.peak_memory for cost in costs.by_size), default=0)
     state = LoopState(rules, now, costs, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak, began=now)
     state = check_steps.judge(replace(state, gate=Gate(seen=(HashTrieMap(),) * len(rules.checks.queries))))
+    state = deadline_steps.begin(state)
     ordered = () if state.stopping else sorted(works.values(), key=lambda work: order(work.subset))
     return state, tuple(map(m.LookUp, ordered))
 
 
 def step(state: LoopState, event: m.Event, now: float) -> tuple[LoopState, tuple[m.Command, ...]]:
     state = _advance(_take_in(replace(state, now=now), event))
+    if state.has_ended:
+        state = deadline_steps.close(state)
     return replace(state, commands=()), state.commands
 
 
@@ -70,7 +74,8 @@ def _take_in(state: LoopState, event: m.Event) -> LoopState:
         case m.CommandFailed(command, error):
             return _command_failed(state, command, error)
         case m.Tick():
-            return lane_steps.tick(training_steps.sweep_the_worst(queues.look_at_held(check_steps.judge(state))))
+            state = check_steps.judge(deadline_steps.tick(state))
+            return lane_steps.tick(training_steps.sweep_the_worst(queues.look_at_held(state)))
         case m.Interrupted():
             return replace(state, stopping=True, cancelled=True)
 
@@ -106,6 +111,7 @@ def _command_failed(state: LoopState, command: m.Command, error: BaseException) 
 
 def _advance(state: LoopState) -> LoopState:
     """Start whatever can start now."""
+    state = deadline_steps.line_up_sweeps(state)
     if state.stopping or state.count("ended") == len(state.subsets):
         lanes = state.lanes_that_are("placing", "starting", "idle", "busy")
         return lane_steps.release(replace(state, stopping=True), *lanes)

@@ -25,7 +25,11 @@ def found(state: LoopState, event: m.Found) -> LoopState:
     position, work, training = event.position, state.subsets[event.position], None
     if stored := event.stored:
         first = first_attempt(state.rules.policy, stored)
-        training = replace(work.training, stored=stored) if work.training else Training(stored, first)
+        training = (
+            replace(work.training, stored=stored)
+            if work.training
+            else Training(stored, first, defers=bool(state.timetable))
+        )
     ahead = event.to_forecast.rows if event.to_forecast else None
     own = event.stored.rows if event.stored else ahead
     # A mistyped key is told as such, and says nothing about the load.

@@ -4,10 +4,10 @@ from rpds import HashTrieMap
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.units import counted
-from sweepfleet.orchestrator.batch.loop import check_steps, giving_up, queues
+from sweepfleet.orchestrator.batch.loop import check_steps, forecast_steps, giving_up, queues
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop.state import LoopState
-from sweepfleet.orchestrator.batch.loop.work import Work
+from sweepfleet.orchestrator.batch.loop.work import NO_TIME, Work
 from sweepfleet.orchestrator.journal.models import AttemptResult, Failure, better_or_worse, commonest_error
 from sweepfleet.orchestrator.journal.nights import sweeps_when_worse
 from sweepfleet.orchestrator.lanes.messages import OVERDUE_SECONDS, VisitResult
@@ -41,14 +41,18 @@ def decide(state: LoopState, position: int, *, is_read: bool = False) -> LoopSta
     if not is_read:
         return queues.look_again(state, position)
     if work.training.stored.held_elsewhere:
+        if _has_no_time(state, state.subsets[position]):
+            return _without_training(state, position)
         return replace(state.with_work(position, stage="held"), held=(*state.held, position))
-    return queues.await_lane(state, position)
+    return (queues.await_time if state.subsets[position].is_second_sweep else queues.await_lane)(state, position)
 
 
 def take_in(state: LoopState, position: int, result: VisitResult) -> LoopState:
     work = state.subsets[position]
     changes: dict[str, object] = {"staging": False, "made": result.forecast}
     if training := work.training:
+        if result.is_out_of_time:
+            changes["training"] = training = replace(training, defers=True)
         for run, value in result.tasks:
             training = training.after(run, value)
             changes |= {"training": training, "faults": 0}
@@ -67,7 +71,13 @@ def after_visit(state: LoopState, position: int, result: VisitResult, fault: Fai
             return decide(state.warn([warning]), position)
         kind = f"The final fit failed, so any earlier model stays. {failure.kind}" if run.model else failure.kind
         return failed(state, position, failure.model_copy(update={"attempt": run.attempt, "kind": kind}))
-    return queues.publish(state, position, Finish("failed", failure=fault)) if fault else decide(state, position)
+    if fault:
+        return queues.publish(state, position, Finish("failed", failure=fault))
+    training = state.subsets[position].training
+    left = training.next(state.rules.policy) if training and result.is_out_of_time else None
+    if isinstance(left, Run) and left.yields_to_a_deadline:
+        return _without_training(state, position)
+    return decide(state, position)
 
 
 def failed(state: LoopState, position: int, failure: Failure) -> LoopState:
@@ -97,6 +107,15 @@ def published(state: LoopState, event: m.Published) -> LoopState:
         promoted=serves and serving is not None and serving.batch == rules.batch,
         verdict=verdict,
     )
+    if (first := work.first_pass) and model and first.trained.model == model.id:
+        trained = first.trained.model_copy(update={"deferred": trained.deferred})
+    elif first and serves and (unasked := first.trained.verdict) and unasked.rival is None:
+        # It has replaced only its own first trial, so it is still the subset's first model.
+        trained = trained.model_copy(
+            update={"verdict": unasked.model_copy(update={"model": trained.model, "score": trained.score})}
+        )
+    if not event.superseded:
+        state = _with_second_pass(state, work, work.finish)
     return queues.end_training(state, event.position, trained, model)
 
 
@@ -109,7 +128,8 @@ def sweep_the_worst(state: LoopState) -> LoopState:
     if not state.worse or state.stopping:
         return state
     late = {each for lane in state.lanes.values() if state.now - lane.since > OVERDUE_SECONDS for each in lane.block}
-    if any(_may_get_worse(work) for position, work in state.subsets.items() if position not in late):
+    others = () if state.timetable and state.timetable.sweeps_began else state.subsets.items()
+    if any(_may_get_worse(work) for position, work in others if position not in late):
         return state
     worse = sorted(state.worse, key=lambda position: (-state.worse[position], position))
     worst = set(worse[: sweeps_when_worse(len(state.subsets)) - state.swept_when_worse])
@@ -117,7 +137,8 @@ def sweep_the_worst(state: LoopState) -> LoopState:
     state = replace(state, worse=HashTrieMap(), swept_when_worse=state.swept_when_worse + len(worst))
     for position in sorted(worse):
         training = replace(state.subsets[position].training, among_worst=position in worst)
-        state = decide(state.with_work(position, training=training), position)
+        go_on = queues.look_again if state.subsets[position].first_pass else decide
+        state = go_on(state.with_work(position, training=training), position)
     return state
 
 
@@ -130,5 +151,35 @@ def _about_the_worse(state: LoopState, worst_first: list[int], swept: int) -> st
     return f"{found} {who} a sweep tonight, since at most a tenth of a batch's subsets are swept for this reason."
 
 
+def _with_second_pass(state: LoopState, work: Work, finish: Finish) -> LoopState:
+    """A refit that got worse keeps deferring until the batch has said whether it is among the worst."""
+    if not (finish.deferred or finish.worse_by) or not state.timetable or state.timetable.is_late:
+        return state
+    again = {"defers": bool(finish.worse_by), "deferred": finish.deferred, "among_worst": False, "judged": None}
+    return state.with_work(work.position, second_pass=replace(work.training, **again), worse_by=finish.worse_by)
+
+
+def _has_no_time(state: LoopState, work: Work) -> bool:
+    if work.is_second_sweep:
+        return bool(state.timetable and state.timetable.has_lined_up_all and not queues.sweep_until(state, work))
+    return (until := queues.refit_until(state, work)) is not None and state.now >= until
+
+
+def _without_training(state: LoopState, position: int) -> LoopState:
+    """The deadline has left no time even for a refit, so the model that serves makes the forecast."""
+    work = state.subsets[position]
+    if work.first_pass:
+        return queues.abandon(state, position)
+    assert work.training is not None
+    facts = {"reason": NO_TIME, "deferred": work.training.why_sweep(state.rules.policy) is not None}
+    state = queues.end_training(state, position, work.after_training(None).model_copy(update=facts), None)
+    return queues.publish(state, position, None) if work.made else forecast_steps.go_on(state, position)
+
+
 def _may_get_worse(work: Work) -> bool:
-    return work.trains and work.stage not in ("comparing", "held") and (work.run is None or work.run.task == "refit")
+    return (
+        work.trains
+        and not work.first_pass
+        and work.stage not in ("comparing", "held")
+        and (work.run is None or work.run.task == "refit")
+    )

@@ -1,6 +1,7 @@
 """The subsets that are ready for a lane.
 
 Small ones go first, many to a block. Of the others the largest goes first, unless another's data is on the lane's node.
+The sweeps that a deadline has put behind the forecasts go last, by their rank.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ K = TypeVar("K")
 class Waiter(NamedTuple):
     """Waiters sort by who goes first. Only a small one has `seconds`: what its training is expected to take."""
 
+    rank: tuple[int, ...]
     minus_size: int
     position: int
     checksum: str
@@ -49,6 +51,10 @@ class WaitingLine:
 
     def __bool__(self) -> bool:
         return bool(self.by_shape or self.small)
+
+    @property
+    def has_first_passes(self) -> bool:
+        return bool(self.small) or any(not line[0].rank for line in self.by_shape.values())
 
     def plus(self, waiter: Waiter) -> WaitingLine:
         if waiter.seconds is not None:
@@ -100,6 +106,8 @@ class WaitingLine:
         fitting = [line for shape, line in self.by_shape.items() if lane.holds(shape)]
         heads = [waiter for line in fitting for waiter in line[: len(elsewhere) + 1]]
         at_hand = [line[0] for key in here if (line := self.by_checksum.get(key)) and lane.holds(line[0].shape)]
+        first = min((waiter.rank for waiter in heads), default=())
+        heads, at_hand = ([waiter for waiter in each if waiter.rank == first] for each in (heads, at_hand))
         return min(at_hand or [waiter for waiter in heads if waiter.checksum not in elsewhere] or heads, default=None)
 
     def last_for(self, lane: LaneShape) -> Waiter | None:

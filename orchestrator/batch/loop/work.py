@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import ForecastState, ForecastStatus, State, Status, SubsetState
@@ -20,6 +20,7 @@ Stage = Literal[
     "pulling",
     "awaiting lane",
     "held",
+    "parked",
     "running",
     "comparing",
     "checking",
@@ -34,6 +35,7 @@ _SHOWN_AS: dict[Stage, tuple[State, str | None]] = {
     "pulling": ("pulling", None),
     "awaiting lane": ("waiting", None),
     "held": ("waiting", "another batch is running this sweep"),
+    "parked": ("waiting", "its sweep waits until the forecasts have been made"),
     "running": ("running", None),
     "comparing": ("waiting", "its refit got worse, and the worst are swept once the other refits have their scores"),
     "checking": ("waiting", "the checks need the rows of more subsets"),
@@ -41,6 +43,15 @@ _SHOWN_AS: dict[Stage, tuple[State, str | None]] = {
     "writing": ("running", "writing its rows"),
 }
 _AS_STATUS: dict[ForecastStatus, Status] = {"fallback": "done", "kept": "unchanged", "no_model": "failed"}
+NO_TIME = "the deadline left no time to train it"
+
+
+class FirstPass(NamedTuple):
+    """What stands if a deadline leaves no time for a subset's sweep. `model` is the one that `predict` was given."""
+
+    trained: SubsetState
+    forecast: ForecastState | None
+    model: str | None
 
 
 @dataclass(frozen=True)
@@ -89,6 +100,31 @@ class Work:
     written: Measures | None = None
     """Those of the forecast that the target has taken."""
 
+    until: float | None = None
+    """When a deadline stops the sweep or the refit of its current visit."""
+    second_pass: Training | None = None
+    """The training that is to follow once its forecast has been written."""
+    worse_by: float | None = None
+    first_pass: FirstPass | None = None
+    """Set during its second pass."""
+    rank: tuple[int, ...] = ()
+    """The place of its second pass's sweep in line. The lowest goes first."""
+
+    @property
+    def is_second_sweep(self) -> bool:
+        return self.first_pass is not None and self.task == "sweep"
+
+    @property
+    def will_want_a_sweep(self) -> bool:
+        """Whether it is between two passes, which takes moments."""
+        if self.finish:
+            return self.stage == "publishing" and bool(self.finish.deferred or self.finish.worse_by)
+        return (
+            self.stage == "writing"
+            if self.second_pass
+            else bool(self.first_pass) and self.stage in ("reading", "comparing")
+        )
+
     @property
     def rows(self) -> ChosenRows:
         """The rows of its next task."""
@@ -104,6 +140,10 @@ class Work:
     @cached_property
     def shown(self) -> SubsetState:
         """As the terminal, Prefect and the store see it. A result shows only once it has been published."""
+        if self.first_pass:
+            return self._in_training().model_copy(update={"forecast": self.first_pass.forecast})
+        if self.second_pass:
+            return self._as(*_SHOWN_AS["parked"], forecast=self._forecast())
         if self.trains:
             return self._in_training()
         forecast = self._forecast()
@@ -129,6 +169,7 @@ class Work:
         if winner:
             won = ("trials", "score", "config", "exact_config", "failed_trials", "trial_error")
             facts = {"model": winner.id, **{name: getattr(winner, name) for name in won}}
+        facts["deferred"] = bool(finish and finish.deferred)
         shown: State = "unchanged" if state == "done" and not self.has_run else state
         return self._as(shown, finish and finish.reason, error=finish and finish.failure, **facts, **serving)
 

@@ -35,6 +35,9 @@ PredictTo = Annotated[
     str | None, Parameter(help="After training, write forecasts to this folder, URL or snowflake:DB.SCHEMA.TABLE.")
 ]
 NoPromote = Annotated[bool, Parameter(help="Train, but change neither what serves nor when sweeps are due.")]
+FinishBy = Annotated[
+    str | None, Parameter(help="End by this time, such as 06:00 or 90m. Forecasts come first, and sweeps get the rest.")
+]
 Accept = Annotated[bool, Parameter(help="I have looked at what stopped the last batch: go on, for this batch.")]
 
 

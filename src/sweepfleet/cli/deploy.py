@@ -7,7 +7,7 @@ from cyclopts import Parameter
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import counted, format_size
-from sweepfleet.cli.common import FleetFile, Json, NoPromote, Output, PredictTo
+from sweepfleet.cli.common import FinishBy, FleetFile, Json, NoPromote, Output, PredictTo
 
 
 def deploy(
@@ -23,15 +23,18 @@ def deploy(
     ] = None,
     predict_to: PredictTo = None,
     no_promote: NoPromote = False,
+    finish_by: FinishBy = None,
     json: Json = False,
 ) -> None:
     """Make or update the Prefect deployment `sweepfleet/NAME`, where NAME is the fleet's."""
+    from sweepfleet.orchestrator.batch.finish_by import deadline_of
     from sweepfleet.orchestrator.fleet.project import load_project
 
     if bool(pool) == serve:
         raise SweepfleetError("Give one of --pool POOL, for a Prefect work pool, and --serve, to start runs from here.")
     if image and serve:
         raise SweepfleetError("--image is for a Docker or Kubernetes pool. Leave it out, or give --pool for --serve.")
+    deadline_of(finish_by)
     project = load_project(fleet)
 
     from sweepfleet.flows import deployment
@@ -39,7 +42,7 @@ def deploy(
 
     schedule = deployment.cron_schedule(cron, timezone)
     spec = BatchSpec(project, Request(predict_to=predict_to, no_promote=no_promote))
-    deployed = deployment.deploy(spec, pool or None, schedule, image)
+    deployed = deployment.deploy(spec, pool or None, schedule, image, finish_by)
     stored = deployed.stored
     for warning in deployed.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
@@ -48,6 +51,8 @@ def deploy(
     print(f"  Schedule  {f'{schedule.cron} ({schedule.timezone})' if schedule else 'none'}")
     if spec.target:
         print(f"  Forecasts {spec.target}")
+    if finish_by:
+        print(f"  Finish by {finish_by}")
     if no_promote:
         print("  Its runs promote no model.")
     if deployed.image:
@@ -67,6 +72,7 @@ def deploy(
             "bundle": stored.url,
             "predict_to": spec.target,
             "no_promote": no_promote,
+            "finish_by": finish_by,
             "warnings": deployed.warnings,
         }
     )

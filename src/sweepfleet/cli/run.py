@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
@@ -14,6 +15,7 @@ from sweepfleet.base.overrides import steady_environment
 from sweepfleet.cli.common import (
     Accept,
     BatchFlags,
+    FinishBy,
     FleetFile,
     Json,
     Output,
@@ -35,11 +37,12 @@ def run(
     *,
     flags: BatchFlags | None = None,
     predict_to: PredictTo = None,
+    finish_by: FinishBy = None,
     accept: Accept = False,
     json: Json = False,
 ) -> int:
     """Run a batch. Run it again to resume it, or with --subset to backfill."""
-    return _run(fleet, flags or BatchFlags(), predict_to, trains=True, accept=accept)
+    return _run(fleet, flags or BatchFlags(), predict_to, trains=True, accept=accept, finish_by=finish_by)
 
 
 def predict(
@@ -60,23 +63,27 @@ def predict(
     return _run(fleet, flags, to, trains=False, accept=accept)
 
 
-def _run(fleet: str, flags: BatchFlags, target: str | None, *, trains: bool, accept: bool) -> int:
+def _run(
+    fleet: str, flags: BatchFlags, target: str | None, *, trains: bool, accept: bool, finish_by: str | None = None
+) -> int:
+    now = time.time()
     with lasting_imports():
+        from sweepfleet.orchestrator.batch.finish_by import deadline_of
         from sweepfleet.orchestrator.fleet.project import load_project
 
-        project = load_project(fleet)
+        deadline, project = deadline_of(finish_by, now=now), load_project(fleet)
 
         from sweepfleet.orchestrator.launch import BatchCancelledError, launched
         from sweepfleet.orchestrator.remote.remote_batch import JobFailedError
 
-    request = replace(flags.request(), predict_to=target, trains=trains, accept=accept)
+    request = replace(flags.request(), predict_to=target, trains=trains, accept=accept, finish_by=deadline)
     # Otherwise Prefect is imported while the batch starts, which saves seconds.
     if os.environ.get("PREFECT_API_URL"):
-        from sweepfleet.flows.run_date import scheduled_date
+        from sweepfleet.flows.run_date import as_deployed
         from sweepfleet.flows.server import require_server
 
         require_server()
-        request = replace(request, scheduled_for=scheduled_date())
+        request = as_deployed(request, finish_by, now=now)
     try:
         with launched(project, request) as batch:
             _watch(batch)
