@@ -86,7 +86,7 @@ class Artifacts:
                 "trials": each.trials,
                 **({"cost": format_cost(each.cost, state.cost_unit)} if state.cost_unit else {}),
                 # The table does not wrap, so a column of errors beside the configurations would be out of sight.
-                "winner or error": _spec(each.config) if each.config else _brief(each.error),
+                "winner or error": _spec(each.config) if each.config else _brief(each.error) or each.reason,
             }
             for each in sorted(state.subsets, key=lambda each: (not has_failed(each), not each.held_back))[:_MAX_ROWS]
         ]

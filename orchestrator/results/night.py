@@ -281,7 +281,7 @@ class NightSummary:
             return f"{some.count:,} {verb}{which}"
 
         total = f"{self.counts['subsets']:,}"
-        if not any(each.heading.is_whole and each.heading.trains for each in self.batches):
+        if not any(each.heading.is_whole and each.heading.trains and len(each.ids) for each in self.batches):
             return total
         return f"{total}; {named(self.came, 'came')}, {named(self.went, 'went')}"
 
@@ -305,7 +305,8 @@ class NightSummary:
         if self.ended and (days := (time.time() - self.ended) // 86400) > 0:
             words += f" ({counted(days, 'day')} ago)"
         if not self.queries:
-            return words if self.counts["pulled"] else f"{words}; no rows were pulled"
+            # A batch of release 0.2 did not count its queries.
+            return words if self.counts["pulled"] or self.ended is None else f"{words}; no rows were pulled"
         queries = "1 query" if self.queries == 1 else f"{self.queries:,} queries"
         return f"{words}; {queries} pulled the rows of {counted(self.counts['pulled'], 'subset')}"
 

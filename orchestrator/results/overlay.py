@@ -133,7 +133,7 @@ class BatchStatus:
 
     def reason(self, state: str, given: str | None) -> str | None:
         """Say why a subset, or its forecast, is in this state."""
-        if state == "not_run":
+        if state == "not_run" and not (given and self.phase == "finished"):
             return _LEFT_BECAUSE.get(self.phase)
         return given or (self.heading.waiting_for if state == "waiting" else None)
 

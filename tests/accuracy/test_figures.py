@@ -144,7 +144,8 @@ def test_last_counts_back_from_the_newest_scored_run_date_and_status_from_28_day
     assert list(planner.groups("run_date")) == [str(day(n)) for n in nights]
     assert len(planner.groups("model")) == 8
     for printed in (command("status", "demand").out, command("run", "demand.py", "--param", f"run_date={day(45)}").out):
-        assert "28 days to 2026-02-09: skill +78.6%" in printed
+        assert "78.6% less error than the baseline" in printed
+        assert "issued in the 28 days to 2026-02-09" in printed
         assert "1 subset lost to the baseline: region=emea" in printed
     assert command("status", "demand", "--json").json["accuracy"]["losing"] == [
         {"subset": {"region": "emea"}, "skill": None}

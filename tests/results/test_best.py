@@ -225,3 +225,11 @@ def test_csv_gives_the_same_subsets_back_as_a_subsets_file(history, command):
     command("best", "demand", "--out", "winners.csv")
     read = make_subsets(read_subsets_file(Path("winners.csv"), keys[0].kinds), keys[0].kinds)
     assert sorted(each.label for each in read) == sorted(each.label for each in keys)
+
+
+def test_skip_s_reason_stands_under_why_and_one_model_s_facts_under_each_other(history, command):
+    history.batch().done("amer").skipped("apac", "it has too few rows").end()
+    heading, _, _, skipped = command("best", "demand").out.splitlines()
+    assert skipped.index("it has too few rows") == heading.index("why")
+    lines = [line.split() for line in command("best", "demand", "--subset", "region=amer").out.splitlines()]
+    assert (lines[0], lines[3]) == (["subset", "region=amer"], ["loss", "1"])

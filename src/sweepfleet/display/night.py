@@ -1,6 +1,6 @@
 """The summary of a night, as `run` ends with it and `status` begins with it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
@@ -22,6 +22,7 @@ def night_view(night: NightSummary, problems: Iterable[str]) -> Iterator[Text]:
     yield from labelled([*night.facts, *accuracy_lines(night.accuracy)])
 
 
-def labelled(lines: Iterable[tuple[str, str]]) -> Iterator[Text]:
+def labelled(lines: Sequence[tuple[str, str]]) -> Iterator[Text]:
+    width = max((len(label) for label, _ in lines), default=0)
     for label, words in lines:
-        yield Text.assemble((f"  {label:11}", "bold"), harmless(words), style=_LINE_STYLES.get(label, ""))
+        yield Text.assemble((f"  {label:{width}}  ", "bold"), harmless(words), style=_LINE_STYLES.get(label, ""))

@@ -136,7 +136,7 @@ def _news(state: BatchState, subset: SubsetState) -> str:
     if subset.error:
         return _failed(subset.error)
     if subset.score is None:
-        return subset.state
+        return subset.state + (f": {subset.reason}" if subset.reason and subset.state in FINAL_STATES else "")
     held = f"; held back, since {reason_for(verdict)}" if (verdict := subset.held_back) else ""
     return f"{subset.state}, {state.metric} {number(subset.score)} after {counted(subset.trials, 'trial')}{held}"
 

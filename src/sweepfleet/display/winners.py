@@ -7,11 +7,14 @@ from typing import Any
 from rich.text import Text
 
 from sweepfleet.base.units import counted
+from sweepfleet.display.night import labelled
 from sweepfleet.display.words import console, harmless, number, settings_line, state_word, table
 from sweepfleet.orchestrator.fleet.subsets import Subset, label_of
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.journal.models import FleetSummary, SubsetOutcome
-from sweepfleet.orchestrator.results.export import night_facts, serves, winner_facts
+from sweepfleet.orchestrator.results.export import night_facts, serves, skip_reason, winner_facts
+
+_LONGEST_REASON = 100
 
 
 def print_winners(outcomes: Sequence[SubsetOutcome], summary: FleetSummary, *, in_full: bool) -> None:
@@ -21,43 +24,55 @@ def print_winners(outcomes: Sequence[SubsetOutcome], summary: FleetSummary, *, i
         return
     metrics = {each.winner.metric for each in outcomes if each.winner}
     metric = harmless(min(metrics)) if len(metrics) == 1 else "score"
-    headings = [
-        "subset",
-        "status",
-        "model",
-        metric,
-        "trained",
-        "configuration",
-        *(("snapshot", "code", "batch") * in_full),
-    ]
-    others = [_other_metrics(each) for each in outcomes]
-    headings += ["work", "rows", "params"] * in_full + ["other metrics"] * any(others)
-    rows = []
-    for each, other in zip(outcomes, others, strict=True):
-        state = state_word("stale" if each.stale else each.status)
-        state.append("" if summary.lists(Subset(each.subset).id) else ", unlisted", "dim")
-        row: list[str | Text] = [label_of(each.subset), state]
-        if winner := each.winner:
-            when = f"{datetime.fromtimestamp(winner.time):%Y-%m-%d %H:%M}"
-            score = number(winner.score) if len(metrics) == 1 else f"{harmless(winner.metric)} {number(winner.score)}"
-            row += [f"{winner.id}{' serves' * (in_full and serves(each))}", score, when, settings_line(winner.config)]
-            row += [winner.parts["rows"][:8], winner.code[:8], winner.batch] * in_full
-            row += [winner.work, f"{winner.rows:,}", settings_line(winner.params)] * in_full + [other] * any(others)
-        elif each.skipped:
-            row += ["", "", "", harmless(each.skipped.reason)]
-        rows.append(row)
-    console().print(table(headings, rows, right=(metric,)))
+    rows = [_cells(each, summary, metric, in_full=in_full) for each in outcomes]
+    if in_full and len(rows) == 1:
+        # One model's facts are too many for a line.
+        for line in labelled([(name, str(cell)) for name, cell in rows[0] if cell]):
+            console().print(line, soft_wrap=True)
+    else:
+        console().print(
+            table(
+                (name for name, _ in rows[0]), ([cell for _, cell in row] for row in rows), right=(metric,), sparse=True
+            )
+        )
     if not in_full and (count := sum(each.held_back is not None for each in outcomes)):
         print(f"\nA newer model is held back for {counted(count, 'subset')}. `sweepfleet status` says why.")
-    for status in ("failed", "skipped"):
-        if count := sum(each.status == status for each in outcomes):
-            print(f"\n{counted(count, 'subset')} {status}. `sweepfleet status` says why.")
+    if count := sum(each.status == "failed" for each in outcomes):
+        print(f"\n{counted(count, 'subset')} failed. `sweepfleet status` has the logs.")
 
 
-def _other_metrics(outcome: SubsetOutcome) -> str:
-    if not (winner := outcome.winner):
-        return ""
-    return settings_line({name: value for name, value in winner.metrics.items() if name != winner.metric})
+def _cells(
+    outcome: SubsetOutcome, summary: FleetSummary, metric: str, *, in_full: bool
+) -> list[tuple[str, str | Text]]:
+    """Each with its heading."""
+    state = state_word("stale" if outcome.stale else outcome.status)
+    state.append("" if summary.lists(Subset(outcome.subset).id) else ", unlisted", "dim")
+    headings = ("model", metric, "trained", "run date", "configuration", "other metrics")
+    origins = ("work", "rows", "params", "snapshot", "code", "batch") * in_full
+    values = [""] * len(headings + origins)
+    if it := outcome.winner:
+        score = number(it.score) if harmless(it.metric) == metric else f"{harmless(it.metric)} {number(it.score)}"
+        when = f"{datetime.fromtimestamp(it.time):%Y-%m-%d %H:%M}"
+        others = settings_line({name: value for name, value in it.metrics.items() if name != it.metric})
+        values = [
+            it.id + " serves" * (in_full and serves(outcome)),
+            score,
+            when,
+            str(it.day),
+            settings_line(it.config),
+            others,
+        ]
+        values += [
+            it.work,
+            f"{it.rows:,}",
+            settings_line(it.params),
+            it.parts["rows"][:8],
+            it.code[:8],
+            it.batch,
+        ] * in_full
+    why = outcome.error.summary.partition("\n")[0][:_LONGEST_REASON] if outcome.error else skip_reason(outcome)
+    cells = zip(headings + origins, values, strict=True)
+    return [("subset", label_of(outcome.subset)), ("status", state), *cells, ("why", harmless(why or ""))]
 
 
 def winners_document(

@@ -14,7 +14,6 @@ from sweepfleet.orchestrator.journal.batches import State
 from sweepfleet.orchestrator.journal.models import Mode, Verdict, better_or_worse
 from sweepfleet.orchestrator.results.export import flatten
 from sweepfleet.orchestrator.results.overview import ForecastStage, reason_for, scored_on
-from sweepfleet.orchestrator.results.overview import some_of as some_of
 
 STYLES: Mapping[str, str] = {
     "queued": "dim",
