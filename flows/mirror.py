@@ -38,7 +38,7 @@ _CAUSES_LOGGED = 10
 def mirror(batch: RunningBatch, server: Attendance) -> Result:
     """Follow a batch to its end, from inside a flow run. Raises if a subset failed, once the others have finished."""
     artifacts, task_runs = Artifacts(batch.records), _TaskRuns(batch.records.store)
-    ended = False
+    ended, warned = False, 0
     with ExitStack() as ending, cancellation() as cancelled:
         # Prefect cancels by a signal that raises here, and leaves the task runs' threads running.
         # Each of these steps is taken, from the last up, even if a second signal cuts one short.
@@ -48,6 +48,9 @@ def mirror(batch: RunningBatch, server: Attendance) -> Result:
         while not (ended or cancelled.is_set()):
             ended = batch.wait(0)
             task_runs.update(state := batch.state())
+            for warning in state.warnings[warned:]:
+                get_run_logger().warning("%s", warning)
+            warned = len(state.warnings)
             if not ended:
                 artifacts.update(state)
                 batch.wait(poll_seconds(state, _POLL_SECONDS))
@@ -66,8 +69,8 @@ def _log_ending(state: BatchState, rationing: Rationing, store: Store) -> None:
         kinds = ", ".join(f"{count:,} {ration}" for ration, count in left_out.items())
         total = counted(sum(left_out.values()), "task run")
         logger.info("Left out, to spare Prefect's server: %s (%s). `sweepfleet status` has every subset.", total, kinds)
-    for warning in filter(None, (*state.warnings, state.stopped_early)):
-        logger.warning("%s", warning)
+    if state.stopped_early:
+        logger.warning("%s", state.stopped_early)
     for noun, causes in (("subset", training_causes(state)), ("forecast", forecast_causes(state))):
         for cause in causes[:_CAUSES_LOGGED]:
             failed, first, log = counted(len(cause.subsets), noun), label_of(cause.subsets[0][0]), cause.example.log

@@ -130,7 +130,7 @@ class NightSummary:
             words = [word for (its, _), word in self._forecasts.items() if its == to]
             rows = sum(int(word.gather(self.batches, "forecast_rows", 0).sum()) for word in words)
             found.append(TargetSummary(to, tally(np.concatenate([word.states for word in words]), STAGES), rows))
-        return found
+        return [each for each in found if each.counts] or found[-1:]
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -252,7 +252,10 @@ class NightSummary:
                 return bool(later) and place not in left
             # It ended before it had listed its subsets.
             its = batch.heading
-            return any(each.is_whole >= its.is_whole and each.trains >= its.trains for each in later)
+            later = [each for each in later if each.is_whole >= its.is_whole]
+            return (not its.trains or any(each.trains for each in later)) and (
+                not its.to or any(each.to for each in later)
+            )
 
         return [each for place, each in enumerate(self.batches) if each.problem and not is_made_good(place, each)]
 

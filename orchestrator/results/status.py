@@ -306,6 +306,10 @@ class FleetStatus:
         """Those whose `evaluate` or `promote` raised come first, and then those that lost by most."""
         return self.where(self._has("lost_by"), ~self._is("verdict_failed"), -self._fact("lost_by"))
 
+    def switched_by_hand(self, since: float) -> Sequence[SubsetStatus]:
+        """Those that a rollback or `promote` has given a model other than their winner, since this time."""
+        return self.where(self._has("lost_by") & (self._fact("since") >= since))
+
     def trends(self, *, worst_first: bool) -> Sequence[SubsetStatus]:
         """The listed subsets that have had more than one night."""
         return self.where(self._has("worse_by") & self._is_listed, *[-self._fact("worse_by")] * worst_first)

@@ -208,4 +208,6 @@ def test_night_that_was_rolled_back_is_marked_and_out_of_the_scale(history, comm
     for day, score in enumerate([1.0, 2.0, 900.0], start=1):
         last = history.batch(ago=(4 - day) * 86400).done("amer", [score]).end()
     command("rollback", "demand", "--batch", last.id)
-    assert "•▁•█x" in command("status", "demand").out
+    out = command("status", "demand").out
+    assert "•▁•█x" in out
+    assert "Since then, 1 subset got another model, by `rollback` or `promote`: region=amer." in out

@@ -66,6 +66,9 @@ def status_view(status: FleetStatus, store: Store) -> Iterator[RenderableType]:
     night = status.night
     yield from night_view(night, night.problems) if night else labelled(accuracy_lines(status.accuracy))
     yield from _warnings(night.warnings if night else [])
+    if night and (switched := Lazy(status.switched_by_hand(night.started), _LABEL)):
+        what = f"{counted(len(switched), 'subset')} got another model"
+        yield Text(f"Since then, {what}, by `rollback` or `promote`: {some_of(switched)}.", "yellow")
     if status.last_training:
         yield Text("\nThe last night that trained:")
         yield from verdict_view(status.last_training, status.last_training.problems)
