@@ -16,7 +16,7 @@ import pydantic
 import xxhash
 
 from sweepfleet.base.record import Record
-from sweepfleet.cache.store.backends import LOCAL_CHUNK, UNFINISHED_PREFIX, Backend, Bucket, FileInfo, Folder, Remote
+from sweepfleet.cache.store.backends import LOCAL_CHUNK, UNFINISHED_PREFIX, Backend, FileInfo, Folder, open_backend
 from sweepfleet.cache.store.blobs import Blob, BlobWriter
 from sweepfleet.cache.store.errors import (
     DamagedRecordError,
@@ -253,7 +253,7 @@ class Store:
         if not is_url(location):
             return Folder(Path(location))
         try:
-            return Bucket(location) if location.startswith(("s3://", "s3a://")) else Remote(location)
+            return open_backend(location)
         except (ImportError, ValueError) as error:
             fix = ' Install sweepfleet with its "s3" extra.' if location.startswith("s3") else ""
             raise StoreError(f"The store {self.url} cannot be opened: {error}.{fix}") from error

@@ -62,16 +62,13 @@ def _if_there(backend: Backend, path: str) -> bytes | None:
 
 
 class Folder:
-    """A local or network folder. Files are written aside and then linked or renamed, which NFS does atomically.
-
-    Until then a file lies next to its place, or in the folder `aside`, which must be on the same file system.
-    """
+    """A local or network folder. Files are written aside and then linked or renamed, which NFS does atomically."""
 
     creates_exclusively = True
     chunk = LOCAL_CHUNK
 
-    def __init__(self, root: Path, aside: Path | None = None) -> None:
-        self._root, self._aside = root, aside
+    def __init__(self, root: Path) -> None:
+        self._root = root
 
     def read(self, path: str) -> bytes:
         with open(self._at(path), "rb", buffering=0) as file:
@@ -105,10 +102,9 @@ class Folder:
     @contextmanager
     def writer(self, path: str, *, exclusive: bool = False, durable: bool = True) -> Iterator[BinaryIO]:
         parent = os.path.dirname(target := self._at(path))
-        for folder in {parent, str(self._aside or parent)}:
-            if not os.path.isdir(folder):
-                Path(folder).mkdir(parents=True, exist_ok=True)
-        aside = f"{self._aside or parent}/{UNFINISHED_PREFIX}{uuid.uuid4().hex}"
+        if not os.path.isdir(parent):
+            os.makedirs(parent, exist_ok=True)
+        aside = f"{parent}/{UNFINISHED_PREFIX}{uuid.uuid4().hex}"
         try:
             with open(aside, "wb") as file:
                 yield file
@@ -157,7 +153,7 @@ class Folder:
         pass
 
     def _at(self, path: str) -> str:
-        """A subset takes a hundred small operations, and making a Path costs more than most of them."""
+        """Making a Path costs more than most of these operations."""
         return f"{self._root}/{path}"
 
 

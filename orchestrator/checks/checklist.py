@@ -1,13 +1,13 @@
 """Runs the lines of a check, each within a time limit, and keeps what they found."""
 
-import contextvars
 import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any, Literal, NamedTuple
 
+from sweepfleet.base.background import in_thread
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.record import Record
 from sweepfleet.base.units import format_duration
@@ -112,15 +112,8 @@ def fault(error: BaseException) -> Diagnosis:
 
 def _within(seconds: float, probe: Probe) -> str | Diagnosis | None:
     """A library may wait for ever on a silent host, so the probe gets a thread that can be left behind."""
-    cancel, answer = threading.Event(), Future[str | Diagnosis]()
-
-    def run() -> None:
-        try:
-            answer.set_result(probe(cancel))
-        except BaseException as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), name="sweepfleet-check", daemon=True).start()
+    cancel = threading.Event()
+    answer = in_thread(lambda: probe(cancel))
     try:
         return answer.result() if wait([answer], min(seconds, threading.TIMEOUT_MAX)).done else None
     finally:

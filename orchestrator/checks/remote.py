@@ -30,7 +30,7 @@ from sweepfleet.orchestrator.journal.batches import new_batch_id
 from sweepfleet.orchestrator.remote import job
 from sweepfleet.orchestrator.remote.job_request import place_request, remove_request
 from sweepfleet.orchestrator.remote.jobs_api import JobExit, JobsApi
-from sweepfleet.orchestrator.remote.stored_project import store_project
+from sweepfleet.orchestrator.remote.stored_project import store_for_the_head
 
 _LOG_LINES = 8
 
@@ -47,9 +47,7 @@ def check_from_head(
 
     def leave_request(_: threading.Event) -> str:
         assert spec is not None
-        cluster = settings.cluster.model_copy(update={"address": "auto", "runtime_env": {}})
-        stored = store_project(spec, settings.model_copy(update={"cluster": cluster}))
-        place_request(store, request_id, stored.url, spec.request)
+        place_request(store, request_id, store_for_the_head(spec), spec.request)
         return "Its code can be sent to the head, and to a lane."
 
     def run_job(cancel: threading.Event) -> str:
@@ -87,13 +85,7 @@ def _findings_of_job(api: JobsApi, name: str, arguments: list[str], cancel: thre
         if line.startswith(on_head.FINDINGS_MARK):
             return [Finding(**fields) for fields in json.loads(line.removeprefix(on_head.FINDINGS_MARK))]
     tail = "\n".join(lines[-_LOG_LINES:])
-    if ending.environment_failed:
-        raise SweepfleetError(f"cluster.runtime_env cannot be set up on the cluster's head. Mend it:\n{tail}")
-    if ending.exit_code == 127 or "Error while finding module specification for 'sweepfleet" in tail:
-        raise SweepfleetError(
-            "`python` on the cluster's head has no sweepfleet, or an older one. Install this version there, and "
-            f"start Ray with that environment first on its PATH.\n{tail}"
-        )
+    ending.raise_if_it_could_not_start(tail)
     raise SweepfleetError(f"The Ray job {name} failed. `ray job logs {name}` has its output, which ends:\n{tail}")
 
 

@@ -81,10 +81,6 @@ class FleetRecords:
     def sweep_lease(self, subset: str, sweep: str) -> Lease:
         return Lease(self.store, f"sweeps/{self.fleet}/{subset}-{sweep}")
 
-    def forecast_folder(self, subset: str) -> str:
-        """Holds the log of the subset's last forecast."""
-        return f"{self.folder}/forecasts/{subset}"
-
     # Reading
 
     def catch_up(self) -> None:
@@ -159,9 +155,6 @@ class FleetRecords:
             return lambda last: after_update(last, each, time.time())
 
         return self.update_all([(each.subset.id, next_outcome(each)) for each in updates])
-
-    def update(self, subset: str, next_outcome: NextOutcome) -> SubsetOutcome:
-        return raised(*self.update_all([(subset, next_outcome)]))
 
     def update_all(self, changes: Sequence[tuple[str, NextOutcome]]) -> list[SubsetOutcome | Exception]:
         """Commit what follows each subset's latest outcome. If another writer comes first, all are asked again.

@@ -35,6 +35,16 @@ class JobExit:
     environment_failed: bool
     message: str
 
+    def raise_if_it_could_not_start(self, tail: str) -> None:
+        """`tail` is the end of the job's output."""
+        if self.environment_failed:
+            raise SweepfleetError(f"cluster.runtime_env cannot be set up on the cluster's head. Mend it:\n{tail}")
+        if self.exit_code == 127 or "Error while finding module specification for 'sweepfleet" in tail:
+            raise SweepfleetError(
+                "`python` on the cluster's head has no sweepfleet of this version. Install it there, and start Ray "
+                f"with that environment first on its PATH.\n{tail}"
+            )
+
 
 class JobsApi:
     """Making one checks the address and the token."""

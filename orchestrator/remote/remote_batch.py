@@ -20,7 +20,7 @@ from sweepfleet.orchestrator.remote.job_request import (
     remove_request,
 )
 from sweepfleet.orchestrator.remote.jobs_api import JobExit, JobsApi
-from sweepfleet.orchestrator.remote.stored_project import store_project
+from sweepfleet.orchestrator.remote.stored_project import store_for_the_head
 
 _POLL_SECONDS = 0.5
 _SUBSETS_READ_PER_SECOND = 2_000
@@ -54,12 +54,8 @@ class RemoteBatch(RunningBatch):
         self._ended.set()
 
     def _submit_and_watch(self) -> None:
-        spec, cluster, store = self._spec, self._spec.settings.cluster, self._spec.store
-        api = JobsApi(cluster)
-        # Everything in a job inherits its runtime environment, so the bundle need not hold that.
-        on_head = cluster.model_copy(update={"address": "auto", "runtime_env": {}})
-        stored = store_project(spec, spec.settings.model_copy(update={"cluster": on_head}))
-        place_request(store, self._id, stored.url, spec.request)
+        store, api = self._spec.store, JobsApi(self._spec.settings.cluster)
+        place_request(store, self._id, store_for_the_head(self._spec), self._spec.request)
         try:
             with caller_lease(store, self._id).held(threading.Event()):
                 if self._cancelled.is_set():
@@ -115,12 +111,6 @@ class RemoteBatch(RunningBatch):
         if marked := [line for line in lines if line.startswith(job.ERROR_MARK)]:
             raise SweepfleetError(json.loads(marked[-1].removeprefix(job.ERROR_MARK)))
         tail = "\n".join(f"  {line}" for line in lines[-_LOG_LINES:])
-        if ending.environment_failed:
-            raise SweepfleetError(f"cluster.runtime_env cannot be set up on the cluster's head. Mend it:\n{tail}")
-        if ending.exit_code == 127 or "Error while finding module specification for 'sweepfleet" in tail:
-            raise SweepfleetError(
-                "`python` on the cluster's head has no sweepfleet of this version. Install it there, and start Ray "
-                f"with that environment first on its PATH.\n{tail}"
-            )
+        ending.raise_if_it_could_not_start(tail)
         status = "" if ending.exit_code is None else f" with status {ending.exit_code}"
         raise JobFailedError(f"The Ray job {self._job} failed{status}. {again} Its last output:\n{tail}")

@@ -78,6 +78,13 @@ def store_project(spec: BatchSpec, settings: Settings) -> StoredProject:
     )
 
 
+def store_for_the_head(spec: BatchSpec) -> str:
+    """Write the bundle of a Ray job, and give its URL."""
+    # Everything in a job inherits its runtime environment, so the bundle need not hold that.
+    on_head = spec.settings.cluster.model_copy(update={"address": "auto", "runtime_env": {}})
+    return store_project(spec, spec.settings.model_copy(update={"cluster": on_head})).url
+
+
 @contextmanager
 def stored_project(url: str, *, overrides: bool) -> Iterator[Project]:
     """Load a bundle, from a folder that lasts as long as the block. With `overrides`, SWEEPFLEET_ variables count."""

@@ -113,7 +113,7 @@ def test_refits_after_a_rollback_take_that_model_s_config(nights):
     old = sf.results("demand").best(STORE).config
     nights.edit(retune="never", trials=4)
     nights.play(rows="more trials")
-    nights.records.update(Subset(STORE).id, with_another_config)
+    nights.records.update_all([(Subset(STORE).id, with_another_config)])
     sf.rollback("demand", subset=STORE)
     nights.play()
 

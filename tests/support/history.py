@@ -129,7 +129,9 @@ class PlayedBatch:
         if state in ("done", "fallback", "failed"):
             self.stay(lane, seconds, task="forecast", position=position)
         if error:
-            log = Attempt(self._records.store, self._records.forecast_folder(subset.id)).save_log("predict", b"oops")
+            log = Attempt(self._records.store, f"{self._records.folder}/forecasts/{subset.id}").save_log(
+                "predict", b"oops"
+            )
             error = Failure.of("KeyError", error, f"Traceback (most recent call last):\nKeyError: {error}", log=log)
         made = ForecastState(
             state=state, rows=rows * (state in ("done", "fallback")), model=model and model.id, error=error

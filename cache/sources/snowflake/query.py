@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 
+from sweepfleet.base.background import in_thread
 from sweepfleet.base.errors import CancelledError
 from sweepfleet.base.values import Value
 from sweepfleet.cache.sources.base import CANCEL_POLL, SourceError, TransientError, raise_if_cancelled
@@ -35,7 +36,7 @@ def read(connection: str | None, query: Query, cancel: threading.Event) -> Itera
     sql, values = bind(query, "snowflake")
     login = find_login(connection)
     with _session(login, cancel) as session:
-        columns, chunks = _outcome(sessions.start(partial(_execute, session, sql, values, _tag(query))), login, cancel)
+        columns, chunks = _outcome(in_thread(partial(_execute, session, sql, values, _tag(query))), login, cancel)
         tables = (table for table in _download(chunks, columns, login, cancel) if table.num_rows)
         first = list(islice(tables, 1))
         schema = schema_of(columns, first[0].schema if first else None)
@@ -46,7 +47,7 @@ def read(connection: str | None, query: Query, cancel: threading.Event) -> Itera
 @contextmanager
 def _session(login: Login, cancel: threading.Event) -> Iterator[sessions.Session]:
     raise_if_cancelled(cancel)
-    signing_in = sessions.start(partial(sessions.take, login))
+    signing_in = in_thread(partial(sessions.take, login))
     try:
         session = _outcome(signing_in, login, cancel)
     except CancelledError:
@@ -58,7 +59,7 @@ def _session(login: Login, cancel: threading.Event) -> Iterator[sessions.Session
         if isinstance(error, SourceError) and not isinstance(error, TransientError):
             sessions.give_back(login, session)
         else:
-            wait([sessions.start(partial(sessions.discard, session, abort=True))], _ABORT_WAIT)
+            wait([in_thread(partial(sessions.discard, session, abort=True))], _ABORT_WAIT)
         raise
     sessions.give_back(login, session)
 
@@ -91,7 +92,7 @@ def _download(chunks: list[Any], columns: list[Column], login: Login, cancel: th
     """Give the chunks in order, fetching only a few ahead, so that memory does not grow with the result."""
     ahead: deque[Future[pa.Table]] = deque()
     for chunk in chunks:
-        ahead.append(sessions.start(partial(to_table, chunk, columns)))
+        ahead.append(in_thread(partial(to_table, chunk, columns)))
         if len(ahead) == CHUNKS_AT_ONCE:
             yield _outcome(ahead.popleft(), login, cancel)
     while ahead:

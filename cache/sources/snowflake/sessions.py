@@ -6,10 +6,9 @@ import re
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import snowflake.connector
 from snowflake.connector import errors
@@ -20,7 +19,6 @@ from sweepfleet.cache.sources.snowflake.login import Login
 
 # Versions 4 and 5 of the connector share no class for it.
 Session: TypeAlias = Any
-T = TypeVar("T")
 
 # What a statement may raise, and `explain` takes.
 FAULTS = (errors.Error, OSError)
@@ -106,20 +104,6 @@ def discard(session: Session, *, abort: bool = False) -> None:
             session.cursor().execute(f"select system$cancel_all_queries({int(session.session_id)})")
     with suppress(errors.Error):
         session.close(retry=False)
-
-
-def start(call: Callable[[], T]) -> Future[T]:
-    """Make a call that cannot be interrupted, in a thread that neither a cancel nor the exit has to wait for."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="snowflake", daemon=True).start()
-    return future
 
 
 def explain(error: Exception, login: Login) -> SourceError:

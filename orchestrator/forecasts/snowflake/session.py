@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import tenacity
 
+from sweepfleet.base.background import in_thread
 from sweepfleet.cache.sources.base import CANCEL_POLL, SourceError, TransientError, raise_if_cancelled
 from sweepfleet.cache.sources.snowflake import sessions
 from sweepfleet.cache.sources.snowflake.login import find_login
@@ -50,7 +51,7 @@ class TargetSession:
         """Run a statement, within `attempt`. Unless it `waits`, one that is not quick is aborted, and gives None."""
         assert self._session is not None
         cursor, began = self._session.cursor(), time.monotonic()
-        running = sessions.start(lambda: cursor.execute(sql, values))
+        running = in_thread(lambda: cursor.execute(sql, values))
         while not wait([running], CANCEL_POLL).done:
             if time.monotonic() - began > QUICK:
                 if sql.startswith(("begin", "delete", "update", "alter")):
