@@ -6,7 +6,6 @@ import sys
 
 NAMES = (
     "speed",
-    "unchanged",
     "lane_use",
     "scale",
     "flights",

@@ -18,7 +18,7 @@ from tests.support.s3 import s3_server
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50, help="on each kind of store, and of target")
+    parser.add_argument("--kills", type=int, default=50, help="on each kind of store, and on a Snowflake target")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 

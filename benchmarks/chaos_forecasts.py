@@ -1,4 +1,4 @@
-"""Kills a predict batch while it writes, on a Parquet folder and on a Snowflake table.
+"""Kills a predict batch while it writes to a Snowflake table. chaos_blocks does so for Parquet.
 
 After each kill, every subset must have all of its old rows or all of its new ones. The next batch starts on what the
 kill left, and after every fifth kill a rerun must complete the batch. Then two batches write at once, and each subset
@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 from collections import Counter, defaultdict
-from contextlib import closing, suppress
+from contextlib import closing
 from datetime import date
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -36,7 +36,6 @@ from tests.support.forecasts import read_forecasts
 from tests.support.warehouse import Warehouse
 from tests.support.warehouse import warehouse as start_warehouse
 
-# Enough for several Parquet files, so that a kill can land between two.
 SUBSETS = 200
 YESTERDAY, TODAY = date(2026, 1, 30), date(2026, 1, 31)
 KILLS_IN_A_ROW = 5
@@ -85,35 +84,10 @@ fleet = sf.Fleet(
 """
 
 
-class FolderWatch:
-    """Sees what the writer of a Parquet folder is doing."""
-
-    name, pause, most_writes = "Parquet", 0.0002, 3
-
-    def __init__(self, folder: Path) -> None:
-        self.target, self._aside = str(folder), folder.with_name(f".{folder.name}.unfinished")
-
-    def begin(self) -> None:
-        self._left, self._seen = self._unfinished(), set()
-
-    def writing(self) -> tuple[int, str | None]:
-        """Give the number of writes that were seen to begin, and the step that one is at."""
-        now = self._unfinished() - self._left
-        self._seen |= now
-        for file in now:
-            with suppress(FileNotFoundError):
-                # The batch's first check of the target writes an empty file.
-                return len(self._seen), "before a file's rename" if file.stat().st_size else None
-        return len(self._seen), None
-
-    def _unfinished(self) -> set[Path]:
-        return set(self._aside.glob(".part-*"))
-
-
 class TableWatch:
-    """Sees the same for a table, in the warehouse's log of statements."""
+    """Sees what the writer of a table is doing, in the warehouse's log of statements."""
 
-    name, pause, most_writes, target = "Snowflake", 0.02, 1, "snowflake:db.public.forecasts"
+    target = "snowflake:db.public.forecasts"
 
     def __init__(self, warehouse: Warehouse, dice: random.Random) -> None:
         self._warehouse, self._dice = warehouse, dice
@@ -123,10 +97,10 @@ class TableWatch:
         self._verb = self._dice.choice(["put", "copy", "delete", "delete", "insert", "insert"])
         self._warehouse.slow(0.3, matching=f"{self._verb} ")
 
-    def writing(self) -> tuple[int, str | None]:
+    def step(self) -> str | None:
         verbs = [query.sql.split()[0] for query in self._warehouse.queries()]
         # The first load is the batch's check of the target, and has no rows.
-        return verbs.count("put") - 1, f"at {self._verb.upper()}" if verbs[-1:] == [self._verb] else None
+        return f"at {self._verb.upper()}" if verbs.count("put") > 1 and verbs[-1] == self._verb else None
 
 
 def run_batch(file: Path, target: str, variables: dict[str, str]) -> None:
@@ -166,7 +140,7 @@ class Chaos:
             opened.check([each.labels for each in forecasts])
             assert not any(map(any, opened.replace(forecasts)))
 
-    def survive(self, watch: FolderWatch | TableWatch, kills: int) -> str:
+    def survive(self, watch: TableWatch, kills: int) -> str:
         steps, mixed, reruns, outran, after = Counter[str](), 0, 0, 0, self._rounds(watch.target)
         while steps.total() < kills:
             number, before = next(self._numbers), after
@@ -187,11 +161,11 @@ class Chaos:
             after = self._rounds(watch.target)
             assert after == [number] * SUBSETS, f"Round {number} was left as {after}."
         return (
-            f"{watch.name}: {kills} kills {dict(steps)}, of which {mixed} left a mix of old and new subsets. "
+            f"Snowflake: {kills} kills {dict(steps)}, of which {mixed} left a mix of old and new subsets. "
             f"No subset was partial or doubled, and {reruns} reruns completed. {outran} batches outran their kill."
         )
 
-    def race(self, watch: FolderWatch | TableWatch) -> str:
+    def race(self, watch: TableWatch) -> str:
         """The two batches wait for each other at the end of each `predict`, so that their writes meet."""
         self._warehouse.reset()
         numbers, meeting = [next(self._numbers), next(self._numbers)], tempfile.mkdtemp(dir=self._folder)
@@ -200,7 +174,7 @@ class Chaos:
         after = self._rounds(watch.target)
         assert set(after) <= set(numbers), f"Rounds {numbers} left rows of {after}."
         first, second = map(after.count, numbers)
-        return f"{watch.name}: of two batches at once, {first} subsets have the rows of one and {second} of the other."
+        return f"Snowflake: of two batches at once, {first} subsets have the rows of one and {second} of the other."
 
     def _start(self, target: str, number: int, **variables: str) -> BaseProcess:
         # A child makes a token for Ray as it imports this file, and must use the cluster's.
@@ -213,21 +187,20 @@ class Chaos:
         batch.join(PATIENCE)
         assert batch.exitcode == 0, f"A batch ended with status {batch.exitcode}."
 
-    def _kill_in_a_write(self, batch: BaseProcess, watch: FolderWatch | TableWatch) -> str | None:
+    def _kill_in_a_write(self, batch: BaseProcess, watch: TableWatch) -> str | None:
         """The batch is frozen for a second look, so a kill never lands after the step that it is counted for."""
-        process, chosen = psutil.Process(batch.pid), self._dice.randint(1, watch.most_writes)
+        process = psutil.Process(batch.pid)
         while batch.is_alive():
-            writes, step = watch.writing()
-            if step and writes >= chosen:
+            if watch.step():
                 process.suspend()
                 while process.status() != psutil.STATUS_STOPPED:
                     time.sleep(0.001)
-                if step := watch.writing()[1]:
+                if step := watch.step():
                     batch.kill()
                     batch.join()
                     return step
                 process.resume()
-            time.sleep(watch.pause if writes > 0 else 0.01)
+            time.sleep(0.02)
         return None
 
     def _rounds(self, target: str) -> list[int]:
@@ -245,10 +218,9 @@ class Chaos:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50, help="on each kind of target")
-    parser.add_argument("--races", type=int, default=3, help="of two batches, on each kind of target")
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--races", type=int, default=3, help="of two batches")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--only", choices=["parquet", "snowflake"])
     options = parser.parse_args()
     dice = random.Random(options.seed)
 
@@ -259,12 +231,11 @@ def main() -> None:
     ):
         os.environ.update(warehouse.env, SNOWFLAKE_DEFAULT_CONNECTION_NAME="test")
         chaos = Chaos(Path(temporary), nodes.address, warehouse, dice)
-        for watch in (FolderWatch(Path(temporary, "forecasts")), TableWatch(warehouse, dice)):
-            if options.only in (None, watch.name.lower()):
-                chaos.fill(watch.target)
-                print(chaos.survive(watch, options.kills), flush=True)
-                for _ in range(options.races):
-                    print(chaos.race(watch), flush=True)
+        watch = TableWatch(warehouse, dice)
+        chaos.fill(watch.target)
+        print(chaos.survive(watch, options.kills), flush=True)
+        for _ in range(options.races):
+            print(chaos.race(watch), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Time and memory for 100 and for 1,000 subsets, and a second batch in which nothing has changed."""
 
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -21,9 +22,13 @@ def show(label: str, folder: Path, run: Timed) -> Timed:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--subsets", type=int, default=100, help="the smaller size; the larger is ten times as many")
+    few = parser.parse_args().subsets
+
     with tempfile.TemporaryDirectory() as temporary:
         runs = []
-        for count in (100, 1_000):
+        for count in (few, 10 * few):
             folder = write_project(Path(temporary, str(count)), subsets=count, trials=2, steps=20)
             runs.append(
                 show(f"{count} subsets of 2 short trials", folder, run_batch(folder, "fleet.py", watch_memory=True))
@@ -31,9 +36,9 @@ def main() -> None:
         small, large = runs
         print(f"Ratios: time {large.seconds / small.seconds:.2f}, memory {large.peak_bytes / small.peak_bytes:.2f}\n")
 
-        folder = write_project(Path(temporary, "again"), subsets=100, trials=20, steps=140)
+        folder = write_project(Path(temporary, "again"), subsets=few, trials=20, steps=140)
         first, second = (
-            show(label, folder, run_batch(folder, "fleet.py")) for label in ("100 subsets of 20 trials", "again")
+            show(label, folder, run_batch(folder, "fleet.py")) for label in (f"{few} subsets of 20 trials", "again")
         )
         print(f"The second batch takes {second.seconds / first.seconds:.1%} of the first one's time")
 
