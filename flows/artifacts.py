@@ -80,7 +80,7 @@ class Artifacts:
         rows = [
             {
                 "subset": each.label,
-                "status": f"{each.state}, held back" if each.held_back else each.state,
+                "status": each.state + ", held back" * bool(each.held_back) + ", deferred" * each.deferred,
                 **({"forecast": each.forecast.state if each.forecast else "not_run"} if state.to else {}),
                 "score": each.score,
                 "trials": each.trials,

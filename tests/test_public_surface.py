@@ -110,7 +110,7 @@ def test_signatures(function, expected):
         (
             SubsetResult,
             "subset status pulled trials score config error log work reason failed_trials trial_error "
-            "model serving promoted forecast cost",
+            "model serving promoted forecast cost deferred",
         ),
     ],
 )
@@ -177,7 +177,7 @@ def test_commands_and_flags():
             f"{under('promotion', 'why model score rival rival_score evaluated error log').partition(' ')[2]} "
             f"{under('serving', 'latest held_back none pinned')} subsets.forecasts "
             f"{under('night', NIGHT)} subsets.run_date batches.run_date "
-            f"{COST} {under('batches', COST)} subsets.cost",
+            f"{COST} {under('batches', COST)} subsets.cost deferred subsets.deferred",
         ),
         (
             "best demand",

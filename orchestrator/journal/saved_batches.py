@@ -21,7 +21,7 @@ _BATCHES_OF_A_NIGHT = 10
 _SCHEMA = pa.schema(
     {
         **dict.fromkeys(("subset", "state", "reason", "work"), pa.string()),
-        **dict.fromkeys(("has_error", "pulled", "promoted", "held_back"), pa.bool_()),
+        **dict.fromkeys(("has_error", "pulled", "promoted", "held_back", "deferred"), pa.bool_()),
         "trials": pa.int64(),
         **dict.fromkeys(("gain", "cost"), pa.float64()),
         **dict.fromkeys(("forecast", "forecast_reason"), pa.string()),
@@ -133,7 +133,7 @@ def _rows(state: BatchState) -> Iterable[tuple[object, ...]]:
         made, gain = each.forecast, each.verdict.gain(state.mode) if each.verdict else None
         forecast = (made.state, made.reason, made.rows, made.has_failed) if made else (None, None, 0, False)
         numbers = each.trials, gain, each.cost
-        flags = bool(each.error), each.pulled, each.promoted, bool(each.held_back)
+        flags = bool(each.error), each.pulled, each.promoted, bool(each.held_back), each.deferred
         yield Subset(each.subset).id, each.state, each.reason, each.work, *flags, *numbers, *forecast
 
 

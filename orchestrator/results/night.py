@@ -218,6 +218,7 @@ class NightSummary:
             "sweeps": trained & (work == "sweep"),
             "refits": trained & (work == "refit"),
             "unchanged": states == STATES.index("unchanged"),
+            "deferred": self._trained("deferred", False),
             "promoted": self._trained("promoted", False),
             "held_back": trained & self._trained("held_back", False),
             "better": trained & (gain > 0),
@@ -272,7 +273,10 @@ class NightSummary:
         counts, states = self.counts, tally(self._training.states, STATES)
         work = [counted(counts[f"{noun}s"], noun) for noun in ("sweep", "refit") if counts[f"{noun}s"]]
         how = f" ({', '.join(work)}; {counted(counts['trials'], 'trial')})" if work else ""
-        yield "Training", f"{states.pop('done', 0):,} trained{how}, {counts_in_words(_with_zeros(states))}"
+        training = f"{states.pop('done', 0):,} trained{how}, {counts_in_words(_with_zeros(states))}"
+        if any(each.heading.finish_by for each in self.batches):
+            training += f"; {counted(counts['deferred'], 'sweep')} deferred by the deadline"
+        yield "Training", training
         models = f"{counts['promoted']:,} promoted, {counts['held_back']:,} held back"
         if counts["better"] or counts["worse"]:
             models += f"; on the same rows, {counts['better']:,} beat the last model and {counts['worse']:,} lost to it"

@@ -314,11 +314,17 @@ class FleetStatus:
         """The listed subsets that have had more than one night."""
         return self.where(self._has("worse_by") & self._is_listed, *[-self._fact("worse_by")] * worst_first)
 
+    def deferred(self) -> Sequence[SubsetStatus]:
+        """Those whose sweeps a deadline has put off or cut short."""
+        return self.where(self._word.gather(self.batches, "deferred", False) & self._is_listed)
+
     def sweeps_due(self) -> Counter[date]:
+        """Without those that were deferred."""
         if not (days := self._summary.retune_days):
             return Counter()
-        known = zip(self._ids, self._facts["swept_on"].to_pylist(), self._is_listed.tolist(), strict=True)
-        return Counter(next_sweep(each, date.fromordinal(day), days) for each, day, listed in known if day and listed)
+        wanted = self._is_listed & ~self._word.gather(self.batches, "deferred", False)
+        known = zip(self._ids, self._facts["swept_on"].to_pylist(), wanted.tolist(), strict=True)
+        return Counter(next_sweep(each, date.fromordinal(day), days) for each, day, counts in known if day and counts)
 
     def trial_causes(self) -> list[tuple[int, Cause]]:
         """Why trials failed in subsets that still got a winner, and how many."""
@@ -408,6 +414,8 @@ class FleetStatus:
         listed, days = self._summary.lists(key), self._summary.retune_days
         facts: dict[str, Any] = {"outcome": outcome, "listed": listed, "forecasts": [*self._last_forecasts(position)]}
         facts["next_sweep"] = next_sweep(key, winner.swept_on, days) if winner and days and listed else None
+        if outcome and outcome.deferred and listed:
+            facts["next_sweep"] = outcome.deferred.due
         if outcome and self._word.batches[position] == NONE:
             trials, reason = winner.trials if winner and not outcome.stale else 0, skip_reason(outcome)
             day = self._run_dates.get(outcome.batch) or datetime.fromtimestamp(outcome.time, UTC).date()

@@ -65,6 +65,7 @@ class SubsetResult:
     promoted: bool = False
     forecast: SubsetForecast | None = None
     cost: float | None = None
+    deferred: bool = False
     _config_as_json: dict[str, Any] | None = field(default=None, repr=False, compare=False)
 
 
@@ -145,6 +146,7 @@ def summarise(state: BatchState, store: Store) -> Result:
             promoted=each.promoted,
             forecast=_forecast(each) if state.to else None,
             cost=each.cost,
+            deferred=each.deferred,
             _config_as_json=each.config,
         )
         for each in state.subsets

@@ -202,3 +202,18 @@ def test_python_takes_a_deadline_too(shop):
 @pytest.mark.parametrize("verb", [("run",), ("deploy", "--serve")])
 def test_a_malformed_time_gets_status_2_and_an_example(shop, command, verb):
     assert "such as 06:00" in command(*verb, "fleet.py", "--finish-by", "6am", status=2).err
+
+
+def test_run_and_status_say_which_sweeps_were_deferred(shop, command, time_for):
+    shop.run(2)
+    shop.sell(20, 2)
+
+    ran = command("run", "fleet.py", "--param", f"run_date={january(3)}", "--json", *time_for(5))
+
+    status, shown = shop.status(), command("status", "demand").out
+    assert "Finishing by " in ran.err
+    assert (ran.json["deferred"], ran.json["night"]["counts"]["deferred"], status["deferred"]) == (1, 1, 1)
+    [(late, due)] = ((each["subset"], each["next_sweep"]) for each in status["subsets"] if each["deferred"])
+    assert ([each["subset"] for each in ran.json["subsets"] if each["deferred"]], due) == ([late], str(january(3)))
+    assert all("; 1 sweep deferred by the deadline" in each for each in (ran.err, shown))
+    assert f"the deadline left its sweep to the next batch   region={late['region']}" in shown

@@ -64,7 +64,8 @@ def print_ending(out: Console, state: BatchState, store: Store) -> None:
 def _print_training(out: Console, state: BatchState, store: Store) -> None:
     def row(each: SubsetState) -> tuple[str | Text, ...]:
         forecast = [state_word(each.forecast.state if each.forecast else "not_run")] if state.to else []
-        facts = each.label, state_word(each.state), each.work or "", _trials(each), number(each.score)
+        status = state_word(each.state).append(", deferred" * each.deferred, "yellow")
+        facts = each.label, status, each.work or "", _trials(each), number(each.score)
         compared = against_the_last(each.verdict if each.state == "done" else None, state.mode)
         cost = format_cost(each.cost, "currency") if state.cost_unit == "currency" else ""
         return *facts, compared, *forecast, cost, settings_line(each.config), harmless(each.reason or "")

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from datetime import datetime
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -53,6 +54,10 @@ def showing(state: Callable[[], BatchState]) -> Iterator[None]:
             if view.is_started:
                 view.update(live_view(now), refresh=True)
 
+    if first.finish_by and (left := first.finish_by - time.time()) > 0:
+        out.print(
+            f"Finishing by {datetime.fromtimestamp(first.finish_by).astimezone():%H:%M %Z}, in {format_duration(left)}."
+        )
     lines.tell(first)
     with view if out.is_terminal else nullcontext():
         try:

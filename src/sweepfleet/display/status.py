@@ -140,6 +140,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
         "fleet": status.fleet,
         "night": status.night.to_json() if status.night else None,
         **cost_json(status.night.cost if status.night else None),
+        "deferred": status.night.counts["deferred"] if status.night else 0,
         "counts": status.counts(),
         "serving": status.serving_counts(),
         "accuracy": status.accuracy.to_json() if status.accuracy else None,
@@ -190,6 +191,7 @@ def status_document(status: FleetStatus, store: Store) -> dict[str, Any]:
                 "held_back": each.held_back and verdict_facts(each.held_back),
                 "backtest": each.backtest and {"model": each.backtest.id, "score": each.backtest.score},
                 "forecasts": [forecast_facts(last) for last in each.forecasts],
+                "deferred": bool(each.outcome and each.outcome.deferred),
                 "cost": costs.get(Subset(each.subset).id),
             }
             for each in status.subsets
@@ -265,6 +267,8 @@ def _unsettled_rows(status: FleetStatus) -> Iterator[tuple[str | Text, ...]]:
         yield _group_row(state_word("skipped"), "other reasons: --json gives them", skipped)
     for why, subsets in status.stale().items():
         yield _group_row(state_word("stale"), f"{_STALE_BECAUSE[why]}, so its winner is an earlier one", subsets, name)
+    if deferred := status.deferred():
+        yield _group_row(Text("deferred", "yellow"), "the deadline left its sweep to the next batch", deferred, name)
     if unlisted := status.unlisted():
         yield _group_row(Text("unlisted", "dim"), "the last full batch did not list it", unlisted)
 
