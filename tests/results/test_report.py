@@ -262,6 +262,12 @@ def test_forecasts_without_a_time_are_plotted_by_run_date(history):
     assert plotted(history, rows(a=2, b=5), forecasts, "order", ["region"]) == [(2, 3, 7), (3, 4, None)]
 
 
+def test_forecast_that_was_dated_in_the_future_is_not_plotted(history):
+    history.batch(params={"run_date": "2026-01-02"}).done("amer").end()
+    rows = {day: [{"region": "amer", "day": january(day), "units": day}] for day in (2, 30)}
+    assert plotted(history, rows[2], rows, "day", ["region"]) == [(2, 2, 2)]
+
+
 def test_damaged_ledger_costs_only_the_charts_of_accuracy(history, command):
     history.batch().done("amer").end()
     rows = [{"region": "amer", "day": january(2), "units": 1}]

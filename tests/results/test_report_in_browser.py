@@ -7,6 +7,8 @@ from contextlib import chdir, contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import sweepfleet as sf
+from sweepfleet.orchestrator.journal.cost import format_cost
 from sweepfleet.orchestrator.results.report import accuracy, sweeps, write_report
 from sweepfleet.orchestrator.results.results import open_records
 from tests.results import market
@@ -166,6 +168,13 @@ def test_first_screen_is_the_night_that_run_told_of_and_all_is_readable(tabs, ni
             assert page.evaluate(UNREADABLE) == [], scheme
 
 
+def test_check_of_readability_finds_each_kind_of_fault(phone):
+    phone.add_style_tag(
+        content=".counts b { color: #ddd } .counts span { font-size: 40px } #losers .key { width: 3em }"
+    )
+    assert {each.partition(":")[0] for each in phone.evaluate(UNREADABLE)} >= {"faint", "cut off", "broken"}
+
+
 def test_good_night_shows_its_zeros_and_nothing_of_the_nights_before(tabs, nights):
     with opened(tabs["desktop"], nights[0] / "good.html") as page:
         assert page.inner_text("#night h2").strip() == f"The night of {day(4)} went well."
@@ -211,7 +220,10 @@ def test_accuracy_names_the_subsets_that_lose_to_the_baseline(page, nights):
     losers = [label(each["subset"]["store"]) for each in standing["losing"]]
     assert page.locator("#losers button").all_text_contents() == losers[:5]
     assert losers[:2] == [label("Bergen"), label("Lille")]
-    assert [each[:10] for each in readings(page.locator("#errors"), 5)] == [str(day(night)) for night in range(5)]
+    assert [each[:10] for each in readings(chart(page, "by run date"), 5)] == [str(day(night)) for night in range(5)]
+    nearest = sf.results("market", store=nights[0] / ".sweepfleet").accuracy(by="horizon").groups[0]
+    figures = f"baseline {nearest['baseline_mae']:.5g} · forecasts {nearest['mae']:.5g}"
+    assert readings(chart(page, "by days ahead"), 1)[0].startswith(f"0 days ahead · {figures}")
     page.locator("#losers button").nth(1).click()
     expect(page.locator("tr.open")).to_contain_text("Lille")
     expect(page.locator("tr.open")).to_be_in_viewport()
@@ -254,9 +266,10 @@ def test_model_is_compared_with_the_last_on_the_same_rows_whatever_its_own_score
     assert f"15 {day(5)} against 10 {day(4)}, on the same rows" in page.inner_text("#held li:has-text('Brno')")
 
 
-def test_each_subset_has_last_night_s_cost(page, nights):
-    batch = open_records("market", nights[0] / ".sweepfleet").batch(nights[1]["bad"]["batch"])
-    costs = {each.subset["store"]: each.cost for each in batch.subsets}
+def test_night_and_each_subset_have_their_cost(page, nights):
+    run = nights[1]["bad"]
+    assert format_cost(run["cost"], run["cost_unit"]) in page.inner_text(".night-facts")
+    costs = {each["subset"]["store"]: each["cost"] for each in run["subsets"]}
     place = page.locator("#table > thead th").all_inner_texts().index("Node-hours")
     assert float(row(page, "Bilbao").locator("td").nth(place).inner_text()) == pytest.approx(costs["Bilbao"], rel=0.06)
     assert row(page, CLOSED).locator("td").nth(place).inner_text() == ""
@@ -320,7 +333,7 @@ def test_finger_reads_a_chart_with_a_tap_and_scrolls_the_page_with_a_swipe(phone
     figure.locator(".plot").tap(position={"x": 2, "y": 60})
     expect(figure.locator(".readout")).to_contain_text(str(day(0)))
 
-    for plot in (figure.locator(".plot"), phone.locator("#errors .plot"), phone.locator("#lanes .plot")):
+    for plot in (figure.locator(".plot"), phone.locator("#errors .plot").first, phone.locator("#lanes .plot")):
         plot.evaluate("plot => plot.scrollIntoView({ block: 'center' })")
         box, before = plot.bounding_box(), phone.evaluate("scrollY")
         x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2

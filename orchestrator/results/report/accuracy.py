@@ -1,4 +1,4 @@
-"""What the report takes from the ledger: errors by run date and by subset, and forecasts beside their actuals."""
+"""What the report takes from the ledger: errors by run date, horizon and subset, and forecasts beside their actuals."""
 
 import json
 from collections.abc import Mapping
@@ -65,19 +65,28 @@ class FleetAccuracy:
     """`points_kept` is how many points each plot may have, if some had more."""
 
     def __init__(self, ledger: Ledger, index: LedgerIndex, status: FleetStatus) -> None:
-        self.value, self.newest = index.matching.value, max(index.days)
+        # A forecast that was dated in the future by mistake would stretch every plot until then.
+        latest = status.night.run_date + timedelta(1) if status.night else date.max
+        days = sorted([day for day in index.days if day <= latest] or index.days)[-NIGHTS_KEPT:]
+        self.value, self.newest = index.matching.value, days[-1]
         by_date = accuracy_of(ledger, by="run_date", last=timedelta(DAYS_SHOWN)).groups
         self.run_dates = [each for each in by_date if each["rows"]]
         self.has_earlier_dates = bool(by_date) and min(index.days) < by_date[0]["run_date"]
+        recent = timedelta(STANDING_DAYS)
+        by_horizon = accuracy_of(ledger, by="horizon", last=recent).groups if index.matching.time else []
+        self.horizons = [each for each in by_horizon if each["rows"]]
         self._keys = sorted({tuple(each.subset) for each in status.subsets}, key=len, reverse=True)
-        groups = accuracy_of(ledger, by="subset", last=timedelta(STANDING_DAYS)).groups
+        groups = accuracy_of(ledger, by="subset", last=recent).groups
         # Each value of a param that the actuals query binds is scored apart. The one with most rows stands for all.
         groups.sort(key=lambda each: each["rows"])
         self._figures = {self._subset(each["subset"]).id: each for each in groups}
         self._losing = {self._subset(each.subset).id for each in status.accuracy.losing} if status.accuracy else set()
-        self._points, self.points_kept = _read_points(ledger, index, len(groups))
+        self._points, self.points_kept = _read_points(ledger, index, days, len(groups))
         names = map(json.loads, self._points["subset"].to_pylist())
         self._rows = {Subset(name).id: row for row, name in enumerate(names)}
+
+    def to_json(self) -> dict[str, Any]:
+        return {"value": self.value, "newest": self.newest, "runDates": self.run_dates, "horizons": self.horizons}
 
     def label_of(self, scored: Mapping[str, Scalar]) -> str:
         return self._subset(scored).label
@@ -95,9 +104,8 @@ class FleetAccuracy:
         return Subset({name: scored[name] for name in keys})
 
 
-def _read_points(ledger: Ledger, index: LedgerIndex, subsets: int) -> tuple[pa.Table, int | None]:
+def _read_points(ledger: Ledger, index: LedgerIndex, days: list[date], subsets: int) -> tuple[pa.Table, int | None]:
     """For each moment, give the forecast that was issued last. The points nearest to the newest run date are kept."""
-    days: list[date] = sorted(index.days)[-NIGHTS_KEPT:]
     most = max(_FEWEST_POINTS_OF_A_SUBSET, min(_MOST_POINTS_OF_A_SUBSET, MOST_POINTS // max(1, subsets)))
     lists = ", ".join(f"list({name} order by moment) as {name}s" for name in ("forecast", "actual", "model"))
     with database(ledger.store) as db:

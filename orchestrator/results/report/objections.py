@@ -7,6 +7,7 @@ from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.batches import BatchState
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
+from sweepfleet.orchestrator.results.overlay import BatchStatus
 
 BATCHES_READ = 200
 
@@ -22,7 +23,7 @@ class PastObjections:
         paths = list(map(records.batch_path, records.batch_ids()[-BATCHES_READ:]))
         for start in range(0, len(paths), _BATCHES_AT_ONCE):
             for batch in records.store.read_all(paths[start : start + _BATCHES_AT_ONCE], BatchState, damaged).values():
-                if not batch.no_promote:
+                if batch.objections and not (batch.no_promote or BatchStatus.of(batch).is_ahead):
                     self._add(batch)
 
     def _add(self, batch: BatchState) -> None:

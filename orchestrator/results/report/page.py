@@ -129,7 +129,7 @@ def _data(status: FleetStatus, table: SubsetTable, accuracy: FleetAccuracy | Non
         "panelsInAPack": PANELS_IN_A_PACK,
         "objections": table.objections.listed,
         "rolledBack": sorted({model.night.run_date for model in withdrawn}),
-        "accuracy": accuracy and {"value": accuracy.value, "newest": accuracy.newest, "runDates": accuracy.run_dates},
+        "accuracy": accuracy and accuracy.to_json(),
         "spreads": ranges.spreads,
     }
 

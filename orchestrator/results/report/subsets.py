@@ -38,14 +38,12 @@ class SubsetTable:
         self.rows, self.panels, self.sweeps = list[dict[str, Any]](), list[str](), list[Sweep]()
         self.trials_left_out, self.marks = 0, Counter[str]()
         self._store, self._lane_times = records.store, lane_times(timelines)
-        self._tonight, self._costs = defaultdict[str, list[str]](list), defaultdict[str, float](float)
+        self._tonight = defaultdict[str, list[str]](list)
+        self._costs = status.night.cost_by_subset() if status.night else {}
         if night := status.night:
             for name in FILTERS:
                 for subset in night.subsets_in(name):
                     self._tonight[subset].append(name)
-            for batch in (each for each in night.batches if each.heading.cost):
-                for subset, entry in zip(batch.ids.to_pylist(), batch.state.subsets, strict=True):
-                    self._costs[subset] += entry.cost
 
         panels = []
         found = read_sweeps(records, status.subsets, damaged)

@@ -4,21 +4,30 @@ const secondsOf = (day) => Date.parse(day) / 1000;
 const objectionMark = ({ day, check }) => ({ x: secondsOf(day), kind: "objection", text: `the check "${check}" objected` });
 const rollbackMark = (x) => ({ x, kind: "rolled back", text: "rolled back" });
 
-function errorChart() {
-  const { runDates, value } = data.accuracy;
-  const figures = (name) => runDates.map((each) => each[name]);
-  const aside = data.rolledBack.map((day) => figures("run_date").indexOf(day));
+// A chart needs two points to say more than the figure beside it.
+function errorCharts() {
+  const { runDates, horizons } = data.accuracy;
+  const days = runDates.map((each) => each.run_date);
+  const byDate = {
+    title: "Error by run date",
+    xs: days.map(secondsOf),
+    marks: [...data.rolledBack.map(secondsOf).map(rollbackMark), ...data.objections.map(objectionMark)],
+  };
+  const byHorizon = { title: "Error by days ahead", xs: horizons.map((each) => each.horizon), xTicks: wholeTicks, xText: (ahead) => `${ahead} ${ahead === 1 ? "day" : "days"} ahead` };
+  const rolledBack = data.rolledBack.map((day) => days.indexOf(day));
+  return present([runDates.length > 1 && errorChart(runDates, byDate, rolledBack), horizons.length > 1 && errorChart(horizons, byHorizon)]);
+}
+
+function errorChart(groups, options, aside) {
   const series = [
-    { name: "baseline", kind: "baseline", values: figures("baseline_mae") },
-    { name: "forecasts", kind: "predicted", values: figures("mae"), aside },
+    { name: "baseline", kind: "baseline", values: groups.map((each) => each.baseline_mae) },
+    { name: "forecasts", kind: "predicted", values: groups.map((each) => each.mae), aside },
   ];
   return lineChart({
-    title: "Error by run date",
-    note: `MAE of ${value}`,
-    xs: figures("run_date").map(secondsOf),
+    ...options,
+    note: `MAE of ${data.accuracy.value}`,
     series: series.filter(({ values }) => present(values).length),
-    marks: [...data.rolledBack.map(secondsOf).map(rollbackMark), ...data.objections.map(objectionMark)],
-    tell: (at) => [runDates[at].skill !== null && comparison(runDates[at].skill), `${number(runDates[at].rows)} rows`],
+    tell: (at) => [groups[at].skill !== null && comparison(groups[at].skill), `${number(groups[at].rows)} rows`],
     fromZero: true,
   });
 }

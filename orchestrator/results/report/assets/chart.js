@@ -50,6 +50,8 @@ function dateTicks(from, to) {
   return months.filter((_, at) => at % Math.ceil(months.length / 6) === 0).map((at) => [at, dateText(at, { month: "short", year: "numeric" })]);
 }
 
+const wholeTicks = (from, to) => multiples(from, to, Math.ceil((to - from) / 7)).map((at) => [at, String(at)]);
+
 // Ticks are [percent, text].
 const axis = (ticks) => div(`axis ${ticks.length > 4 ? "dense" : ""}`, ticks.map(([at, text]) => placed("", `--at: ${at}`, text)));
 

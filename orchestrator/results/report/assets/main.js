@@ -2,7 +2,7 @@
 
 async function start() {
   Object.assign(data, await unpack(find("#data")));
-  find("#errors")?.append(errorChart());
+  find("#errors")?.append(...errorCharts());
   setUpTable();
   findAll(".spread").forEach((holder, at) => drawSpread(holder, data.spreads[at]));
   if (find("#batch")) await setUpTimeline();

@@ -57,7 +57,7 @@ function trialChart({ trials, parameters, best, left_out: leftOut }, [metric, mo
     title: "The sweep's trials",
     xs: scored.map(([trial]) => trial),
     series: [{ name: metric, kind: "trial", values: scores, dots: true }, ...(leftOut ? [] : [{ name: "best so far", kind: "score", values: soFar, steps: true }])],
-    xTicks: (from, to) => multiples(from, to, Math.ceil((to - from) / 6)).map((trial) => [trial, String(trial)]),
+    xTicks: wholeTicks,
     xText: (trial) => `trial ${trial}`,
     tell: (at) => parameters.slice(0, 4).map((name, place) => `${name} = ${number(scored[at][5 + place])}`),
     first: scored.findIndex(([trial]) => trial === best),
