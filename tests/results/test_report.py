@@ -241,6 +241,7 @@ def test_pooled_model_s_plot_sums_only_the_forecasts_that_have_an_actual_once_so
 
     history.batch().done({}).end()
     actuals = rows(("a", 1, 1), ("b", 1, 2), ("a", 2, 10), ("b", 2, 20), ("a", 3, 11), ("not forecast", 1, 500))
+    actuals += rows(("a", 20, 7))
     forecasts = {
         2: rows(("a", 2, 9), ("b", 2, 19), ("a", 3, 999), ("b", 3, 999)),
         3: rows(("a", 3, 12), ("b", 3, 22), ("a", 4, 13), ("b", 4, 23)),

@@ -40,7 +40,8 @@ forecast as (
 unforecast as (
     select subset, moment, sum(actual) as actual
     from recent join (select distinct subset, series from last_issued) using (series)
-    anti join forecast using (subset, moment) where moment is not null and actual is not null group by all
+    anti join forecast using (subset, moment)
+    where moment <= (select max(moment) from forecast) and actual is not null group by all
 )
 select *, row_number() over (partition by subset order by abs(epoch(moment) - epoch($newest::date)), moment) as nearness
 from (from forecast union all by name from unforecast)
