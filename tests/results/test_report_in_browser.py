@@ -8,12 +8,14 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import sweepfleet as sf
+from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.cost import format_cost
+from sweepfleet.orchestrator.journal.models import Deferral
 from sweepfleet.orchestrator.results.report import accuracy, sweeps, write_report
 from sweepfleet.orchestrator.results.results import open_records
 from tests.results import market
 from tests.results.market import CLOSED, LONG_NAME, PINNED, ROLLED_BACK, STORES, day, label, sold
-from tests.support.history import SPACE
+from tests.support.history import SPACE, publish
 from tests.support.no_cluster import no_cluster
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -405,6 +407,19 @@ def test_what_is_not_last_night_s_comes_after_it_with_its_date(report_of, histor
         assert "for 2026-01-01: The query has no key." in page.inner_text("#others")
         assert "only 2 rows 2026-01-01" in page.inner_text("#failures summary")
         assert chart(page, "log scale").locator(".ends span").all_inner_texts() == ["0.0001", "0.1"]
+
+
+def test_deferred_sweep_is_marked_and_is_no_failure(report_of, history):
+    batch, amer = history.batch().done("amer").done("apac"), Subset({"region": "amer"})
+    put_off = Deferral(kind="due", due=day(0), put_off=day(1))
+    publish(history.records, amer, "done", batch.id, history.records.latest(amer.id).winner, deferred=put_off)
+    batch.end()
+    with report_of(history.records) as page:
+        assert "went well" in " ".join(page.inner_text("#night h2").split())
+        page.select_option("#state", "marks:deferred")
+        assert stores(page) == ["amer"]
+        page.click("tr.subset")
+        expect(page.locator(".panel")).to_contain_text(f"kept its sweep from finishing since {day(1)}")
 
 
 def test_markup_stays_text_everywhere(report_of, history):

@@ -41,6 +41,8 @@ def what_happened(status: SubsetStatus, store: Store) -> list[Fact]:
         facts.append(("Held back", f"{status.winner.id} of {status.winner.day}: {_verdict(status.held_back)}"))
     for each in reversed(status.outcome.withdrawn if status.outcome else ()):
         facts.append(("Rolled back", f"{each.id} of {each.night.run_date}, on {when(each.time)}"))
+    if status.outcome and (sweep := status.outcome.deferred):
+        facts.append(("Deferred", f"A deadline has kept its sweep from finishing since {sweep.put_off}. It stays due."))
     if side := status.backtest:
         facts.append(("Side run", f"{side.id} of {side.day} scored {score_text(side.score)}, and does not serve"))
     return facts + [("Forecast", _forecast(each, store)) for each in status.forecasts]

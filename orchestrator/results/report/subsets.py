@@ -119,6 +119,7 @@ def _marks(status: SubsetStatus, *, is_losing: bool) -> list[str]:
         "held back": status.held_back and status.held_back.model not in withdrawn,
         "rolled back": is_rolled_back,
         "pinned": status.pinned,
+        "deferred": status.outcome and status.outcome.deferred,
         "forecast failed": any(each.made.error for each in status.forecasts),
         "forecast suspect": last and last.made.state == "suspect" and status.state != "suspect",
         "unlisted": not status.listed,

@@ -2,7 +2,7 @@
 
 const PAGE = 20;
 const CENTS = { minimumFractionDigits: 2, maximumFractionDigits: 2 };
-const URGENCY = ["failed", "forecast failed", "suspect", "forecast suspect", "not run", "running", "pulling", "waiting", "queued", "rolled back", "held back", "losing", "pinned", "skipped", "empty", "done", "unchanged"];
+const URGENCY = ["failed", "forecast failed", "suspect", "forecast suspect", "not run", "running", "pulling", "waiting", "queued", "rolled back", "held back", "losing", "deferred", "pinned", "skipped", "empty", "done", "unchanged"];
 const view = { column: null, descending: false, page: 0 };
 
 const urgency = ({ marks }) => URGENCY.findIndex((mark) => marks.includes(mark));
