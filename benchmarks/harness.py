@@ -43,13 +43,16 @@ def memory_of(process: psutil.Process) -> int:
 
 def timed(command: Sequence[str | Path], folder: Path, *, watch_memory: bool = False) -> Timed:
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
-        began, peak = time.perf_counter(), 0
+        began, peak, pause = time.perf_counter(), 0, 2.0
         process = psutil.Popen(command, cwd=folder, stdout=out, stderr=err)
         while True:
             with suppress(psutil.TimeoutExpired):
-                status = process.wait(2)
+                status = process.wait(pause)
                 break
+            before = time.process_time()
             peak = max(peak, memory_of(process)) if watch_memory else 0
+            # Reading the memory takes CPU from what is being timed, so it gets a hundredth of one core at most.
+            pause = max(2, 100 * (time.process_time() - before))
         seconds = time.perf_counter() - began
         out.seek(0)
         err.seek(0)

@@ -7,6 +7,7 @@ A tenth as many subsets run first, to compare the memory with.
 """
 
 import argparse
+import json
 import os
 import shutil
 import sys
@@ -23,8 +24,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks import night_fleet
-from benchmarks.harness import Timed, state_of, timed
-from benchmarks.night_rivals import PROCESSES, plain_loop, ray_data
+from benchmarks.harness import HERE, Timed, state_of, timed
+from benchmarks.night_rivals import PROCESSES, plain_loop
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.fleet.subsets import Subset
@@ -164,7 +165,8 @@ def compare(subsets: int, *, with_ray_data: bool) -> int:
         require_same_forecasts(plain, folder)
         show("sweepfleet, with its start-up", run.seconds, lane_seconds(folder, run))
         if with_ray_data:
-            seconds = ray_data(other := folder.parent / "ray-data", server.settings)
+            other, login = folder.parent / "ray-data", json.dumps(server.settings)
+            seconds = timed([sys.executable, "-m", "benchmarks.night_rivals", other, login], HERE.parent).seconds
             require_same_forecasts(plain, other)
             show("Ray Data, with its start-up", seconds)
         print(f"  sweepfleet sent {len(queries)} queries", flush=True)

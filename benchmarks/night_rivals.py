@@ -3,9 +3,11 @@
 Both pull the two tables, save each subset's model and write its forecast. Neither keeps a snapshot or a record.
 """
 
+import json
 import logging
 import multiprocessing
 import os
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -81,16 +83,21 @@ def plain_loop(folder: Path, login: Login) -> Plain:
         return Plain(time.perf_counter() - began, *(pc.mean(column).as_py() for column in spent.columns))
 
 
-def ray_data(folder: Path, login: Login) -> float:
-    """Give the seconds, with the start of Ray."""
+def ray_data(folder: Path, login: Login) -> None:
+    """This is timed as a command of its own, as sweepfleet is."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray.data
 
     (folder / "forecasts").mkdir(parents=True)
-    began = time.perf_counter()
     with ray.init("local", num_cpus=PROCESSES, include_dashboard=False, logging_level="error", log_to_driver=False):
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         ray.data.DataContext.get_current().enable_progress_bars = False
         groups = ray.data.from_arrow(pull(login)).groupby("store", num_partitions=8 * PROCESSES)
         groups.map_groups(lambda rows: one_subset(folder, rows), batch_format="pyarrow").materialize()
-        return time.perf_counter() - began
+
+
+if __name__ == "__main__":
+    # Ray would otherwise send the functions of `__main__` whole, with each task.
+    from benchmarks.night_rivals import ray_data as imported
+
+    imported(Path(sys.argv[1]), json.loads(sys.argv[2]))

@@ -19,17 +19,17 @@ class Packer:
         self._begin()
 
     def add(self, content: bytes) -> Blob:
-        if len(self._content) + len(content) > MAX_PACK_BYTES:
+        if self._size + len(content) > MAX_PACK_BYTES:
             self.flush()
-        checksum, offset = xxhash.xxh3_128_hexdigest(content), len(self._content)
-        self._content += content
-        self._is_used = True
-        return Blob(path=self._path, size=len(content), checksum=checksum, offset=offset)
+        blob = Blob(path=self._path, size=len(content), checksum=xxhash.xxh3_128_hexdigest(content), offset=self._size)
+        self._parts.append(content)
+        self._size += len(content)
+        return blob
 
     def flush(self) -> None:
-        if self._is_used:
-            self._store.replace(self._path, bytes(self._content))
+        if self._parts:
+            self._store.replace(self._path, b"".join(self._parts))
             self._begin()
 
     def _begin(self) -> None:
-        self._path, self._content, self._is_used = f"{self._folder}/{uuid.uuid4().hex}.pack", bytearray(), False
+        self._path, self._parts, self._size = f"{self._folder}/{uuid.uuid4().hex}.pack", list[bytes](), 0

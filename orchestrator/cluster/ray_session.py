@@ -38,6 +38,7 @@ _EMBEDDED_SWITCHES = {
     "RAY_prestart_worker_first_driver": "0",
     # There is no dashboard to show these.
     "RAY_enable_metrics_collection": "0",
+    "RAY_event_stats": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
 

@@ -4,6 +4,7 @@ import io
 import statistics
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import count, repeat
 from typing import Any, NamedTuple
 
@@ -51,11 +52,17 @@ class Entry(NamedTuple):
         return cls(subset, outcome.sequence, commit, _facts_of(outcome), [outcome.model_dump_json().encode()], 0)
 
     def outcome(self) -> SubsetOutcome:
-        outcome = SubsetOutcome.model_validate_json(self.texts[self.row])
-        # The winner usually serves, and then one copy of it is enough.
-        if outcome.serving and outcome.serving.model == outcome.winner:
-            return outcome.model_copy(update={"winner": outcome.serving.model})
-        return outcome
+        return _parsed(self.texts[self.row])
+
+
+# A batch asks for one subset's outcome several times in a row.
+@lru_cache(16)
+def _parsed(text: bytes) -> SubsetOutcome:
+    outcome = SubsetOutcome.model_validate_json(text)
+    # The winner usually serves, and then one copy of it is enough.
+    if outcome.serving and outcome.serving.model == outcome.winner:
+        return outcome.model_copy(update={"winner": outcome.serving.model})
+    return outcome
 
 
 class HistoryTable(Record, frozen=True):

@@ -6,6 +6,8 @@ from contextlib import suppress
 
 import psutil
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def private_memory(process: psutil.Process) -> int:
     """A process's memory without its mapped files, which the trials of a node share."""
@@ -20,6 +22,10 @@ class Health:
         # The collector then skips the libraries' objects, and a collection after each trial takes milliseconds.
         gc.collect()
         gc.freeze()
+        with suppress(OSError, AttributeError):
+            # Otherwise glibc gives each task's memory back, and the next task faults it in again, page by page.
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
         self._process = psutil.Process()
         self._ceiling = private_memory(self._process) + allowed_growth
 

@@ -68,7 +68,7 @@ class TaskContext:
     def fetch(self, model: WinnerRecord, name: str) -> Model:
         """Copy a model to this node, for the length of the visit."""
         try:
-            return fetch_model(self.files, model, self.scratch / "models" / name)
+            return fetch_model(self.files, model, self.scratch / f"model-{name}")
         except MissingFileError as error:
             fix = "Train the subset with --force, or promote another model. If `gc` has removed it, raise `keep`."
             raise FailureError(Failure.of(DAMAGED_MODEL, f"{model.id} cannot be read. {error} {fix}")) from None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from pyarrow.fs import copy_files
 from ray import tune
 from ray.train._internal.storage import StorageContext
 from ray.tune.experiment.trial import Trial, _TrialInfo
@@ -75,6 +76,12 @@ class _OneFolder(StorageContext):
     @property
     def trial_working_directory(self) -> str:
         return f"{self.storage_fs_path}/work"
+
+    def persist_current_checkpoint(self, checkpoint: Any) -> Any:
+        """Tune would hand each file to a pool of threads, with a buffer of 64 MB."""
+        self.storage_filesystem.create_dir(path := self.checkpoint_fs_path)
+        copy_files(checkpoint.path, path, checkpoint.filesystem, self.storage_filesystem, use_threads=False)
+        return type(checkpoint)(path, self.storage_filesystem)
 
     def _create_validation_file(self) -> None:
         pass
