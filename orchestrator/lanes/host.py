@@ -21,6 +21,7 @@ from sweepfleet.orchestrator.lanes.faults import classify, failure_of
 from sweepfleet.orchestrator.lanes.fresh_start import FreshStart
 from sweepfleet.orchestrator.lanes.gpus import HostGpu
 from sweepfleet.orchestrator.lanes.health import Health
+from sweepfleet.orchestrator.lanes.host_line import HostEnd
 from sweepfleet.orchestrator.lanes.hosted_trial import Assignment, HostedTrial, TrialStep
 from sweepfleet.orchestrator.lanes.openmp import end_pools_before_forks
 from sweepfleet.orchestrator.lanes.output import captured
@@ -69,8 +70,8 @@ class Host:
         # By default it lies in the temporary folder, which is a trial's own. The staging folder's parent is the lane's.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(staging.with_name("inductor")))
 
-    def load(self, payload: bytes, memory: int) -> tuple[int, list[str]] | Failure:
-        """Import the user's code and warm up. Returns this process's id, and its GPUs."""
+    def load(self, payload: bytes, memory: int) -> tuple[int, list[str], str] | Failure:
+        """Import the user's code and warm up. Returns this process's id, its GPUs, and where it listens."""
         self._code.install()
         try:
             self._fresh: FreshStart[UserCode] = FreshStart(*self._code.loader(payload), self._warm_up)
@@ -79,7 +80,12 @@ class Host:
         except Exception as error:
             return failure_of(error)
         self._health = Health(max(_MIN_ALLOWED_GROWTH, memory // 2))
-        return os.getpid(), [str(each) for each in ray.get_gpu_ids()]
+        self._line = HostEnd()
+        return os.getpid(), [str(each) for each in ray.get_gpu_ids()], self._line.address
+
+    def serve(self) -> None:
+        """An answer may be impossible to pickle, or a task's folder to make."""
+        self._line.serve(self, lambda error: HostAnswer(error if isinstance(error, StoreError) else classify(error)))
 
     def call(self, function: Callable[[UserCode], object], folder: Path) -> HostAnswer:
         """Give what the function returns or, if it raises, a Failure."""

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 import ray
-from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 
 from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.base.units import format_size
@@ -17,6 +18,7 @@ from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault, classify
 from sweepfleet.orchestrator.lanes.health import private_memory
 from sweepfleet.orchestrator.lanes.host import SHOW_STACKS, HostAnswer, HostReport, UserCode
+from sweepfleet.orchestrator.lanes.host_line import RunnerEnd
 from sweepfleet.orchestrator.lanes.watchdog import Timeout, Watchdog
 
 T = TypeVar("T")
@@ -69,18 +71,18 @@ class HostSlot:
         self.wait()
         self.peak = 0
         self.begin(name, timeout)
-        answer = self.host.call.remote(function, folder)
+        answer = self.line.ask("call", function, folder)
         try:
             value: T | Failure = self.result(answer)
         finally:
             self.finished(self.finish(answer))
         return value
 
-    def finish(self, last: "ray.ObjectRef[Any] | None") -> "ray.ObjectRef[Any]":
+    def finish(self, last: Future[Any] | None) -> Future[Any]:
         """Have the host reset itself, unless its `last` answer says that it has."""
-        return last if last and self._report else self.host.finish.remote()
+        return last if last and self._report else self.line.ask("finish")
 
-    def finished(self, answer: "ray.ObjectRef[Any]") -> tuple[str, ...]:
+    def finished(self, answer: Future[Any]) -> tuple[str, ...]:
         """Take what `finish` gave, and replace a host that is dead or unfit. Returns its warnings."""
         if self._report is None:
             self.begin("the reset of the host", Timeout(""))
@@ -102,7 +104,7 @@ class HostSlot:
         self.kill()
 
     def kill(self) -> None:
-        ray.kill(self.host)
+        ray.kill(self._host)
 
     def interrupt(self) -> None:
         """End the host's call at once, by killing the host with its children."""
@@ -130,24 +132,18 @@ class HostSlot:
             _show_stacks(self._process)
             self.interrupt()
 
-    def result(self, answer: "ray.ObjectRef[Any]") -> Any:
+    def result(self, answer: Future[Any]) -> Any:
         """Watch the host until it answers, and then `receive`."""
-        while True:
-            with suppress(GetTimeoutError):
-                return self.receive(answer, _WATCH_SECONDS)
+        while not wait([answer], _WATCH_SECONDS).done:
             self.watch()
+        return self.receive(answer)
 
-    def receive(self, answer: "ray.ObjectRef[Any]", timeout: float | None = None) -> Any:
+    def receive(self, answer: Future[Any]) -> Any:
         """Give a host's answer, or why it died. The kernel kills without a word, so its memory is the only clue."""
         try:
-            received: HostAnswer = ray.get(answer, timeout=timeout)
+            received: HostAnswer = answer.result()
         except RayTaskError as error:
-            if isinstance(error.cause, StoreError):
-                raise error.cause from None
-            # The answer could not be pickled, or the task's folder could not be made.
             return classify(error.cause)
-        except GetTimeoutError:
-            raise
         except RayError as error:
             if self._timed_out:
                 return self._timed_out
@@ -156,16 +152,21 @@ class HostSlot:
             used = f"the host used {format_size(self.peak)}, and {format_size(self._memory)} was planned"
             message = f"{used}. Raise Resources(memory=...)."
             return InfrastructureFault.of("Out of memory", message, str(error), shortage="memory")
+        except Exception as error:
+            # The answer could not be unpickled.
+            return classify(error)
+        if isinstance(received.value, StoreError):
+            raise received.value
         self._report = received.report
         return received.value
 
     def _start(self) -> None:
-        self.host = self._spawn()
+        self._host = self._spawn()
         self.peak = 0
         self._report = None
         self.begin("its import", Timeout(""))
         self._process: psutil.Process | None = None
-        self._loading = self.host.load.remote(self._payload, self._memory)
+        self._loading = self._host.load.remote(self._payload, self._memory)
 
     def _finish_loading(self) -> None:
         try:
@@ -179,7 +180,8 @@ class HostSlot:
         if isinstance(answer, Failure):
             raise UnloadableError.of(answer)
         self._failed_starts = 0
-        pid, self.watchdog.gpus = answer
+        pid, self.watchdog.gpus, address = answer
+        self.line = RunnerEnd(address, self._host.serve.remote().future())
         try:
             self._process = self.watchdog.host = psutil.Process(pid)
         except psutil.NoSuchProcess:

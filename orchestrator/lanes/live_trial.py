@@ -1,10 +1,9 @@
 """One trial on one host, as the runner sees it: its steps, its time limit, and why it ended."""
 
 import time
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
-
-import ray
 
 from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.lanes import trash
@@ -36,16 +35,15 @@ class LiveTrial:
         self.last, self.reported = TrialStep({}), ReportedValues()
         self._copied = time.monotonic()
         self._draining = False
-        self._answer: ray.ObjectRef[Any] | None = None
+        self._answer: Future[Any] | None = None
         slot.begin("the trial", Timeout("trial_timeout", self._settings.trial_timeout))
         slot.peak = 0
 
-    def step(self) -> "ray.ObjectRef[Any]":
+    def step(self) -> Future[Any]:
         assignment, self.has_begun = None if self.has_begun else self._assignment, True
-        answer: ray.ObjectRef[Any] = self.slot.host.step.remote(assignment, self._draining or self._copy_is_due())
-        return answer
+        return self.slot.line.ask("step", assignment, self._draining or self._copy_is_due())
 
-    def stepped(self, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception:
+    def stepped(self, answer: Future[Any]) -> dict[str, Any] | Exception:
         """Take in the host's steps, and give the last one's result."""
         steps: list[TrialStep | Failure] | Failure = self.slot.receive(answer)
         self._answer = answer
@@ -63,12 +61,12 @@ class LiveTrial:
             self.checkpoints.save_progress()
             self._copied = time.monotonic()
 
-    def stop(self) -> "ray.ObjectRef[Any]":
+    def stop(self) -> Future[Any]:
         self.ended = time.time()
         self.slot.begin("the end of the trial", Timeout("", _STOP_SECONDS))
         return self.slot.finish(self._answer)
 
-    def release(self, answer: "ray.ObjectRef[Any]") -> tuple[str, ...]:
+    def release(self, answer: Future[Any]) -> tuple[str, ...]:
         """Remove the trial's files and free its slot. Returns the host's warnings."""
         folder, others = self._assignment.folder, folders_of(self._assignment.arguments)
         trash.discard(folder, *(each for each in others if not each.is_relative_to(folder)))

@@ -8,11 +8,11 @@ import re
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import ray
 from ray import tune
 from ray.tune.search import Searcher
 
@@ -88,7 +88,7 @@ class SweepRunner(Searcher):
         self._numbers: dict[str, int] = {}
         self._interrupted = self._aborted = self._is_cut = False
         self._killed: set[str] = set()
-        self._next_tick = 0.0
+        self._next_tick = time.monotonic() + _TICK_SECONDS
         self._limits = None if self._needs_a_tuner() else dict(self._tuning.stop or {})
         self._searcher = SweepSearcher(
             self._tuning.space,
@@ -163,7 +163,7 @@ class SweepRunner(Searcher):
         # Any sooner, the thinking would hold up the start of the trial.
         self._searcher.think_ahead()
 
-    def stopped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> None:
+    def stopped(self, trial_id: str, answer: Future[Any]) -> None:
         live, proposed, result = self._live.pop(trial_id), self._proposed.pop(trial_id), self._context.result
         result.trial_seconds += (live.ended or live.started) - live.started
         try:

@@ -7,12 +7,12 @@ import functools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol
 
-import ray
 import ray.tune.tune
 from ray import tune
 from ray.air.execution._internal.tracked_actor import TrackedActor
@@ -42,16 +42,16 @@ def check() -> list[str]:
 class LeasedTrial(Protocol):
     """It steps until Tune has had enough or it fails, and is then stopped."""
 
-    def step(self) -> "ray.ObjectRef[Any]": ...
-    def stepped(self, answer: "ray.ObjectRef[Any]") -> dict[str, Any] | Exception: ...
+    def step(self) -> Future[Any]: ...
+    def stepped(self, answer: Future[Any]) -> dict[str, Any] | Exception: ...
     def checkpoint(self) -> tuple[Path | None, dict[str, Any]]: ...
-    def stop(self) -> "ray.ObjectRef[Any]": ...
+    def stop(self) -> Future[Any]: ...
 
 
 class HostProvider(Protocol):
     def start(self, trial_id: str, arguments: dict[str, Any]) -> LeasedTrial: ...
     def stepping(self) -> None: ...
-    def stopped(self, trial_id: str, answer: "ray.ObjectRef[Any]") -> None: ...
+    def stopped(self, trial_id: str, answer: Future[Any]) -> None: ...
     def tick(self) -> None: ...
     def abort(self) -> None: ...
 
@@ -134,7 +134,7 @@ class _HostLeases:
         self._provider = provider
         self._trials: dict[TrackedActor, tuple[str, LeasedTrial]] = {}
         self._due: deque[tuple[TrackedActor, Callable[[], None]]] = deque()
-        self._calls: dict[ray.ObjectRef[Any], tuple[TrackedActor, Callable[[ray.ObjectRef[Any]], None]]] = {}
+        self._calls: dict[Future[Any], tuple[TrackedActor, Callable[[Future[Any]], None]]] = {}
         self._added = 0
 
     num_pending_actors = num_actor_tasks = 0
@@ -168,11 +168,11 @@ class _HostLeases:
     ) -> None:
         actor, (trial_id, trial) = tracked_actor, self._trials[tracked_actor]
 
-        def stepped(answer: "ray.ObjectRef[Any]") -> None:
+        def stepped(answer: Future[Any]) -> None:
             result = trial.stepped(answer)
             (on_error if isinstance(result, Exception) else on_result)(actor, result)
 
-        def stopped(answer: "ray.ObjectRef[Any]") -> None:
+        def stopped(answer: Future[Any]) -> None:
             del self._trials[actor]
             self._provider.stopped(trial_id, answer)
             if actor._on_stop:
@@ -206,10 +206,10 @@ class _HostLeases:
         if not self._calls:
             time.sleep(0.002)
             return False
-        ready, _ = ray.wait(list(self._calls), timeout=timeout)
-        for answer in ready:
+        wait(self._calls, timeout, FIRST_COMPLETED)
+        if answer := next((each for each in self._calls if each.done()), None):
             self._calls.pop(answer)[1](answer)
-        return bool(ready)
+        return answer is not None
 
     def cleanup(self) -> None:
         while self._calls:

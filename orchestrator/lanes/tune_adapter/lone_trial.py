@@ -5,11 +5,11 @@ Making and ending a Tuner takes as long as a small model takes to fit, and it ad
 
 import copy
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ray
 from pyarrow.fs import copy_files
 from ray import tune
 from ray.train._internal.storage import StorageContext
@@ -90,8 +90,8 @@ class _OneFolder(StorageContext):
         pass
 
 
-def _awaited(answer: "ray.ObjectRef[Any]", provider: HostProvider) -> "ray.ObjectRef[Any]":
+def _awaited(answer: Future[Any], provider: HostProvider) -> Future[Any]:
     provider.tick()
-    while not ray.wait([answer], timeout=_TICK_SECONDS)[0]:
+    while not wait([answer], _TICK_SECONDS).done:
         provider.tick()
     return answer

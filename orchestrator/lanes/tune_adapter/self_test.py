@@ -82,11 +82,11 @@ class _OneHost:
         return self
 
     def step(self) -> Any:
-        return self._host.step.remote()
+        return self._host.step.remote().future()
 
     def stepped(self, answer: Any) -> dict[str, Any] | Exception:
         try:
-            self._result, self._checkpoint = ray.get(answer)
+            self._result, self._checkpoint = answer.result()
         except RayTaskError as error:
             return error
         return with_checkpoint(self._result) if self._checkpoint else dict(self._result)
@@ -95,10 +95,10 @@ class _OneHost:
         return self._checkpoint, self._result
 
     def stop(self) -> Any:
-        return self._host.stop.remote()
+        return self._host.stop.remote().future()
 
     def stopped(self, trial_id: str, answer: Any) -> None:
-        if not ray.get(answer):
+        if not answer.result():
             raise RuntimeError("A trial that was stopped went on running.")
 
     def tick(self) -> None:
