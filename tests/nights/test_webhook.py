@@ -14,7 +14,7 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogHandler
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from tests.nights.grocer import Grocer, doubled
+from tests.nights.grocer import Grocer, doubled, times
 from tests.support.daemons import BIN
 from tests.support.manual import ROOT, code_blocks
 from tests.support.prefect_server import prefect_server
@@ -74,6 +74,28 @@ def test_a_webhook_hears_of_a_bad_night_and_of_a_missed_one(trials, command, web
         "Training: 0 trained, 5 suspect, 0 failed",
     ]
     assert "{{ 7 * 7 }} <b>é" in objection["message"]
+
+
+def test_each_kind_of_incident_fails_its_flow_run(trials, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    grocer = Grocer(command, "abcde")
+    for night in range(7):
+        grocer.night(night)
+
+    with prefect_server(tmp_path) as server, temporary_settings({PREFECT_API_URL: server.url}):
+        grocer.run(7, status=1)
+        grocer.night(7, times(1000), status=1)
+        grocer.night(7, lambda rows: [], status=1)
+        grocer.night(7, times(-1, lambda row: row["category"] == "a"), status=1)
+        grocer.edit(forecast='[float("nan")]')
+        grocer.night(7, status=1)
+        EventsWorker.drain_all(timeout=60)
+        APILogHandler().flush()
+        states = [run["state"] for run in server.runs_named("grocer-")]
+
+    assert [(each["type"], each["message"].partition(" objects")[0]) for each in states] == [
+        ("FAILED", f'The check "{check}"') for check in ("late", "rows", "coverage", "prepare", "forecast")
+    ]
 
 
 def _soon(automation):
