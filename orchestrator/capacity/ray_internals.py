@@ -18,7 +18,8 @@ from ray._private.resource_and_label_spec import ResourceAndLabelSpec
 from ray._private.state import state
 from ray._raylet import Config, GcsClient  # type: ignore[attr-defined]
 from ray.autoscaler.v2.sdk import get_cluster_resource_state
-from ray.core.generated import autoscaler_pb2
+from ray.core.generated import autoscaler_pb2, gcs_pb2
+from ray.util.placement_group import PlacementGroup
 
 from sweepfleet.base.overrides import attributes_set, environment_set
 from sweepfleet.orchestrator.capacity.shapes import NOTHING, Amount
@@ -80,6 +81,18 @@ def node_reports() -> tuple[NodeReport, ...]:
 def draining_nodes() -> frozenset[str]:
     """The nodes that Ray is draining, as after a spot notice."""
     return frozenset(state.get_draining_nodes())
+
+
+def groups_of_dead_actors() -> list[PlacementGroup]:
+    """The unnamed placement groups that this job's dead actors have left. Ray keeps them until the job ends."""
+    table: Any = gcs_pb2.PlacementGroupTableData  # type: ignore[attr-defined]
+    job, accessor = ray.get_runtime_context().get_job_id(), state._connect_and_get_accessor()
+    return [
+        PlacementGroup(ray.PlacementGroupID(group.placement_group_id))
+        for group in map(table.FromString, accessor.get_placement_group_table())
+        if group.state != table.REMOVED and group.creator_job_id.hex() == job and not (group.name or group.is_detached)
+        if group.creator_actor_dead and not ray.ActorID(group.creator_actor_id).is_nil()
+    ]
 
 
 def drain_this_node(head: str, reason: str, deadline: float) -> bool:

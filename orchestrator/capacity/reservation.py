@@ -9,7 +9,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from sweepfleet.orchestrator.capacity.ray_internals import node_reports
+from sweepfleet.orchestrator.capacity.ray_internals import groups_of_dead_actors, node_reports
 from sweepfleet.orchestrator.capacity.requests import LanePermit
 from sweepfleet.orchestrator.capacity.shapes import UNKNOWN_TYPE, LaneShape
 
@@ -137,6 +137,12 @@ def remove_group(group: PlacementGroup) -> None:
     while _is_being_placed(placement_group_table(group)) and time.monotonic() < deadline:
         time.sleep(0.005)
     remove_placement_group(group)
+
+
+def remove_groups_of_killed_trials() -> None:
+    """Ray Train removes the group of a killed trial's workers only on a Ray that has a dashboard."""
+    for group in groups_of_dead_actors():
+        remove_group(group)
 
 
 def _is_being_placed(status: Mapping[str, Any]) -> bool:

@@ -72,9 +72,15 @@ def test_an_idle_forecast_fails(workspace):
 def test_a_ray_train_worker_keeps_its_trial_alive_only_while_it_computes(make_workspace):
     workspace = make_workspace()
     code = """
+    import ray.train
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+    HUNG = str(Path(__file__).with_name("hung"))
+
     def loop(config):
+        if Path(HUNG).exists():
+            return ray.train.report({"loss": 1}, checkpoint=ray.train.Checkpoint.from_directory(tempfile.mkdtemp()))
+        Path(HUNG).touch()
         end = time.monotonic() + 20
         while time.monotonic() < end:
             pass
@@ -85,10 +91,12 @@ def test_a_ray_train_worker_keeps_its_trial_alive_only_while_it_computes(make_wo
         configs = dict(scaling_config=data.scaling_config(), run_config=data.run_config())
         DataParallelTrainer(loop, train_loop_config={"data": data}, **configs).fit()
     """
-    workspace.write_fleet(code, trials=1, resources="sf.Resources(workers_per_trial=1)")
+    # The second trial needs the whole node, which the first one's workers held.
+    workspace.write_fleet(code, trials=2, resources="sf.Resources(cpu=16, workers_per_trial=1)")
 
     with mock.patch.object(watchdog, "IDLE_SECONDS", 15):
         workspace.run()
 
     assert len(workspace.journal.read(event="computed")) == 1
     assert "used no CPU or GPU" in workspace.trials("emea")[0].error.summary
+    assert workspace.trials("emea")[1].score == 1

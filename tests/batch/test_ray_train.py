@@ -7,7 +7,10 @@ import ray
 import torch
 
 from sweepfleet.cache.data import Data, TrainPlacement
+from sweepfleet.orchestrator.capacity.reservation import remove_group, remove_groups_of_killed_trials
 from sweepfleet.starter import starter_files
+from tests.support.cluster import open_groups
+from tests.support.waiting import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -63,6 +66,25 @@ def test_a_trainer_is_refitted_and_its_workers_get_the_held_out_model_in_the_fin
     [subset] = workspace.run().subsets
 
     assert (subset.work, workspace.saved("emea")) == ("refit", "2 rows after 2 rows after None")
+
+
+def test_only_the_groups_that_a_killed_actor_has_left_are_removed(cluster):
+    @ray.remote(num_cpus=0)
+    class Controller:
+        def reserve(self):
+            (group := ray.util.placement_group([{"CPU": 1}])).wait(60)
+            return group
+
+    living, killed = Controller.remote(), Controller.remote()
+    kept = [ray.get(living.reserve.remote()), ray.util.placement_group([{"CPU": 1}])]
+    left = ray.get(killed.reserve.remote())
+    ray.kill(killed)
+
+    wait_until(lambda: remove_groups_of_killed_trials() or ray.util.placement_group_table(left)["state"] == "REMOVED")
+
+    assert {each["placement_group_id"] for each in open_groups()} == {each.id.hex() for each in kept}
+    for group in kept:
+        remove_group(group)
 
 
 @pytest.mark.parametrize(("shares_gpu", "backend"), [(True, "gloo"), (False, None)])

@@ -10,6 +10,7 @@ from sweepfleet.orchestrator.batch.executors.warm_lanes import WarmLanes
 from sweepfleet.orchestrator.batch.executors.warm_starts import WarmStarts
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.capacity import DispatcherClient, DispatcherLine, LanePermit, LocalDispatcher
+from sweepfleet.orchestrator.capacity.reservation import remove_groups_of_killed_trials
 from sweepfleet.orchestrator.cluster.connection import Cluster
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
@@ -66,7 +67,12 @@ class LaneExecutor:
         for thread in self._threads:
             thread.join()
         if self._dispatcher:
+            self._tidy_up()
             self._dispatcher.leave()
+
+    def _tidy_up(self) -> None:
+        if self._spec.policy.resources.workers_per_trial:
+            remove_groups_of_killed_trials()
 
     def _spawn(self, command: m.LaneCommand, carry_out: Callable[[], m.Event]) -> None:
         thread = threading.Thread(target=lambda: self._tell(m.answer(command, carry_out)), daemon=True)
@@ -75,6 +81,7 @@ class LaneExecutor:
 
     def _claim(self, command: m.ClaimLanes) -> m.Event:
         self._cluster.connect()
+        self._tidy_up()
         if self._warm:
             grant = self._warm.restate(command.request, self._new_dispatcher)
             self._sound.difference_update(grant.give_back)
