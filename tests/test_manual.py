@@ -146,13 +146,13 @@ def test_the_reference_names_every_argument_and_the_manual_every_flag():
 
 
 @pytest.mark.slow
-def test_the_readme_s_fleet_judges_a_refit_and_predicts(starter, command):
+def test_the_readme_s_fleet_refits_predicts_and_is_scored(starter, command):
     [(_, commands), (_, fleet)] = steps("README.md", "# sweepfleet", "## Limits")
     (starter / "fleet.py").write_text(fleet)
-    run = commands.splitlines()[-1]
+    run = commands.splitlines()[-1] + " --param run_date=2026-04-"
 
-    follow(f"{run}\necho emea,2026-04-11,7.50,71 >> data/sales.csv\n{run}", starter)
+    follow(f"{run}11\necho emea,2026-04-11,7.50,71 >> data/sales.csv\n{run}12", starter)
 
-    subsets = command("status", "demand", "--json").json["subsets"]
-    assert [(each["held_back"] or each["promotion"])["evaluated"] for each in subsets] == [False, False, True]
-    assert models_in_forecasts(starter) == {each["subset"]["region"]: each["serving"] for each in subsets}
+    status = command("status", "demand", "--json").json
+    assert (status["night"]["verdict"], status["night"]["counts"]["refits"], status["accuracy"]["rows"]) == ("ok", 1, 1)
+    assert models_in_forecasts(starter) == {each["subset"]["region"]: each["serving"] for each in status["subsets"]}
