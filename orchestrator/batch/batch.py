@@ -72,7 +72,7 @@ class Batch(RunningBatch):
                 self._abort_at_the_deadline(stack)
                 self._set_up_and_loop(stack)
             if self._is_overdue.is_set() and self._state is None:
-                raise SweepfleetError(f"The deadline came before the subsets had been listed. {FIX}")
+                raise SweepfleetError(f"The deadline came before any subset could begin. {FIX}")
         except BaseException as error:
             self._error = self._error or (None if self._cancelled.is_set() else error)
         self._shown = self.state().at_end(self._error, cancelled=self._cancelled.is_set())
@@ -173,6 +173,8 @@ class Batch(RunningBatch):
                 case _:
                     lanes.execute(command)
 
+        if self._is_overdue.is_set():
+            raise CancelledError
         state, commands = begin(rules, subsets, reader.costs, time.time())
         state = self._loop(state.warn(spec.warnings), commands, execute)
         executors.close()

@@ -98,10 +98,7 @@ class Training:
             return Finish("skipped", reason=outcome.skipped.reason)
         reason = self.why_sweep(policy)
         is_owed = reason is not None and not self._has_swept(policy)
-        if reason and is_owed and not self.defers:
-            return Run("sweep", stored.sweep.to_run(self.first_attempt), reason)
-        winner = self._stand_in(policy, reason) if reason and is_owed else self._swept(policy) if reason else None
-        if isinstance(winner := winner or _refitted(policy, stored), Run):
+        if isinstance(winner := self._winner(policy, reason), Run):
             return winner
         is_new_refit = winner.work == "refit" and not stored.known
         may_compare = is_new_refit and self.among_worst is None and not policy.is_aside(outcome)
@@ -150,14 +147,20 @@ class Training:
         is_known = known and (known.attempt, known.trials) == (sweep.last, len(self._result.trials))
         return known if is_known else _winner(policy, self.stored, sweep, None)
 
-    def _stand_in(self, policy: Policy, reason: str) -> WinnerRecord | Run | None:
-        """Give the model that makes the forecast while the sweep is unfinished. None means the refit's."""
+    def _winner(self, policy: Policy, reason: str | None) -> WinnerRecord | Run:
+        """Give tonight's winner, or the task that comes next on the way to it. `reason` is why it needs a sweep."""
         stored, known = self.stored, self.stored.known
-        if swept := self._swept(policy):
+        if reason is None:
+            return _refitted(policy, stored)
+        if (swept := self._swept(policy)) and self._has_swept(policy):
+            return swept
+        if not self.defers:
+            return Run("sweep", stored.sweep.to_run(self.first_attempt), reason)
+        if swept:
             # A few trials must not displace a tuned config that does better on the same rows.
             return known if known and improves(known.score, swept.score, policy.mode) else swept
         if known or (stored.refit and not stored.refit.has_failed):
-            return None
+            return _refitted(policy, stored)
         return Run("sweep", stored.sweep.to_run(self.first_attempt), reason, is_one_trial=True)
 
     def _deferred(self, policy: Policy) -> Deferral | None:
@@ -171,11 +174,11 @@ class Training:
         deferral = self._deferred(policy) or Deferral(kind="due", due=min(due_on or day, day), put_off=day)
         if winner is None or not set(changes(winner, stored.parts)) <= set(NIGHTLY_PARTS):
             return deferral.model_copy(update={"kind": "new"})
-        if deferral.kind == "due" and not self.deferred and policy.force:
+        if deferral.kind == "due" and policy.force and not self.deferred:
             return deferral.model_copy(update={"kind": "forced"})
-        return (
-            deferral.model_copy(update={"kind": "worse"}) if deferral.kind == "due" and self.among_worst else deferral
-        )
+        if deferral.kind == "due" and self.among_worst:
+            return deferral.model_copy(update={"kind": "worse"})
+        return deferral
 
 
 def first_attempt(policy: Policy, stored: StoredSubset) -> int:

@@ -179,7 +179,8 @@ def test_login_in_a_package_url_is_refused_and_never_quoted():
 
 def test_order_keeps_the_types_of_keys_and_params(store, tmp_path):
     keys = {"code": "007", "store": 7, "share": 0.1, "price": Decimal("1.5"), "open": True, "none": None, "blank": ""}
-    request = Request([keys], params={"day": date(2026, 1, 31), "at": datetime(2026, 1, 31, 8)}, force=True, priority=3)
+    params = {"day": date(2026, 1, 31), "at": datetime(2026, 1, 31, 8)}
+    request = Request([keys], params=params, force=True, priority=3, finish_by=1_800_000_000.5)
 
     place_request(store, "batch", "the bundle", request)
     url, received = read_request(store, "batch", tmp_path)

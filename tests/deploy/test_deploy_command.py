@@ -28,7 +28,7 @@ def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command
 
     first, made = deploy(*NIGHTLY), server.deployment("twice")
     assert (first["deployment"], first["id"], first["changed"]) == ("sweepfleet/twice", made["id"], True)
-    parameters = "subsets params refresh force priority predict_to no_promote predict_only accept"
+    parameters = "subsets params refresh force priority predict_to no_promote predict_only accept finish_by"
     assert list(made["parameter_openapi_schema"]["properties"]) == parameters.split()
     assert made["entrypoint"] == "sweepfleet.flows.deployed.run_fleet"
     assert made["job_variables"] == {"env": {"SWEEPFLEET_BUNDLE": first["bundle"]}}
@@ -69,7 +69,8 @@ def test_deploying_again_changes_only_what_has_changed(tmp_path, server, command
     }
     assert kept == {"0 3 * * *": (False, {"force": True}), "0 4 * * 0": (True, {"refresh": True})}
 
-    assert any("schedule has been removed" in warning for warning in deploy()["warnings"])
+    assert any("schedule has been removed" in warning for warning in deploy("--finish-by", "06:00")["warnings"])
+    assert server.deployment("twice")["parameters"] == {"priority": 2, "finish_by": "06:00"}
     assert server.deployment("twice")["schedules"] == []
 
 

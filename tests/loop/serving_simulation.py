@@ -120,7 +120,7 @@ class ServingWorld(World):
             work.subset, finish.status, "batch", finish.winner, finish.failure, verdict=finish.verdict
         )
         try:
-            return m.Published(work.position, self.records.publish(update))
+            return m.Published(work.position, self.records.publish(replace(update, deferred=finish.deferred)))
         except ServingChangedError:
             stored.outcome = self.records.latest(work.subset.id)
             self.seen["overtaken"] += 1

@@ -118,6 +118,7 @@ def earlier_night(position, days_ago, outcome):
 
 class World:
     trains, predicts, pull_error, has_checks = True, False, UnreachableError, False
+    deadline = None
 
     def __init__(
         self, seed, subsets, odds=None, *, nodes=1, autoscaled=False, force=False, fleet=None, max_nodes=None, **limits
@@ -138,7 +139,7 @@ class World:
             "batch", policy, Limits(nodes=max_nodes, **limits), (self.kind,), 0, self.trains, self.predicts
         )
         rules = replace(rules, checks=self._checks(listed)) if self.has_checks else rules
-        self.state, self._first = begin(rules, listed, {}, self.now)
+        self.state, self._first = begin(replace(rules, deadline=self.deadline), listed, {}, self.now)
 
     @property
     def progress(self):

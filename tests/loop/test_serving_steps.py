@@ -2,14 +2,15 @@
 
 import random
 from collections import Counter
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop import state, waiting
-from tests.loop.serving_simulation import ServingOdds, ServingWorld
-from tests.loop.simulation import Odds
+from sweepfleet.orchestrator.lanes.messages import VisitResult
+from tests.loop.serving_simulation import BEFORE_THE_BATCH, ServingOdds, ServingWorld
+from tests.loop.simulation import TICK_SECONDS, UNDER_WAY, Odds
 
 BATCHES = 400
 PARTS = 2
@@ -21,7 +22,46 @@ class CheckedWorld(ServingWorld):
     has_checks = True
 
 
-def any_world(seed):
+class HurriedWorld(CheckedWorld):
+    """With a deadline a subset may be published and written twice, so other things must hold."""
+
+    def __init__(self, seed, *more, fleet, **named):
+        self.deadline = random.Random(seed).choice([0, 40, 70, 100, 200, 1000])
+        super().__init__(seed, *more, fleet=fleet | ({"retune": "1d"} if seed % 3 else {}), **named)
+
+    def _read(self, work):
+        found = super()._read(work)
+        is_tonights = found.winner and found.winner.attempt.split("/")[1] in ("sweep", "refit")
+        return replace(found, known=found.winner, basis=found.winner.basis, refit=None) if is_tonights else found
+
+    def _visit(self, work, stored):
+        if work.until and work.until < self.now and work.run and work.run.yields_to_a_deadline:
+            self.seen["out of time"] += 1
+            return VisitResult(is_out_of_time=True)
+        self.seen["second sweep"] += work.is_second_sweep
+        return super()._visit(work, stored)
+
+    def _check(self):
+        for position, subset in enumerate(self.progress.subsets if self.trains else ()):
+            assert position not in self._final or subset.state not in UNDER_WAY, "A subset that had ended goes on."
+            self._final |= {} if subset.state in UNDER_WAY else {position: subset}
+        assert self.state.stopping or not self.deadline or self.now < self.deadline + BEFORE_THE_BATCH + TICK_SECONDS
+
+    def _check_end(self):
+        batch = self.progress.at_end(None, cancelled=False)
+        is_stopped = self.state.cancelled or self.state.error or self.state.gate.has_stopped_the_batch
+        assert not self.lanes
+        for position, subset in enumerate(batch.subsets):
+            result, written = subset.forecast or subset, self.target.get(position, [])
+            assert result.state != "not_run" or is_stopped or batch.stopped_early
+            if subset.forecast and result.state in ("done", "fallback"):
+                assert written[-1] == result.model
+            self.seen["failed for time"] += bool(result.error and result.error.kind == "Out of time")
+            self.seen["written twice"] += len(written) > 1
+            self.seen["deferred"] += subset.deferred
+
+
+def any_world(seed, kinds=(ServingWorld, CheckedWorld, CheckedWorld)):
     draw = random.Random(seed)
     odds = {each.name: draw.choice([0, 0, 0, 0.1, 0.3]) for each in fields(Odds)}
     odds |= {"store_fails": draw.choice([0, 0, 0.01]), "has_a_model": 0.8, "is_small": 0.7, "at_hand": 0.7}
@@ -30,7 +70,7 @@ def any_world(seed):
     fleet |= draw.choice([{}, {"fallback": lambda data: None}])
     trains, predicts = draw.choice([(True, True), (True, True), (True, False), (False, True)])
     odds |= draw.choice([{}, {}, {}, {"rows_doubled": 0.8}])
-    return draw.choice([ServingWorld, CheckedWorld, CheckedWorld])(
+    return draw.choice(kinds)(
         seed,
         draw.choice([1, 1, 2, 6]),
         Odds(**odds),
@@ -60,6 +100,18 @@ def test_whoever_races_one_whole_model_serves_and_a_forecast_is_written_once(par
     }
     assert seen.keys() >= {"promoted by the batch", "promoted by hand", "rolled back", "overtaken"}
     assert seen.keys() >= {"refused for a pin", "waited at the gate", "stopped by a check", "forecast suspect"}
+
+
+def test_whatever_goes_wrong_before_a_deadline_each_subset_has_a_result_or_has_failed():
+    seen = Counter()
+    for seed in range(BATCHES // 3):
+        try:
+            seen += any_world(seed, [HurriedWorld]).run().seen
+        except AssertionError as error:
+            error.add_note(f"seed {seed}")
+            raise
+
+    assert seen.keys() >= {"out of time", "second sweep", "failed for time", "written twice", "deferred"}
 
 
 def forecasts(world):

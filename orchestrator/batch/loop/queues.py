@@ -123,10 +123,8 @@ def end(state: LoopState, position: int, forecast: ForecastState | None) -> Loop
     work, table = state.subsets[position], state.timetable
     trained, first = work.trained, work.first_pass
     if first:
-        trained, forecast = (
-            trained if trained and trained.state != "not_run" else first.trained,
-            forecast or first.forecast,
-        )
+        trained = trained if trained and trained.state != "not_run" else first.trained
+        forecast = forecast or first.forecast
     elif table:
         state = replace(state, timetable=replace(table, unserved=table.unserved - 1))
     if state.rules.predicts and forecast is None:
