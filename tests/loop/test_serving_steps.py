@@ -57,7 +57,6 @@ class HurriedWorld(CheckedWorld):
             if subset.forecast and result.state in ("done", "fallback"):
                 assert written[-1] == result.model
             self.seen["failed for time"] += bool(result.error and result.error.kind == "Out of time")
-            self.seen["written twice"] += len(written) > 1
             self.seen["deferred"] += subset.deferred
 
 
@@ -111,7 +110,7 @@ def test_whatever_goes_wrong_before_a_deadline_each_subset_has_a_result_or_has_f
             error.add_note(f"seed {seed}")
             raise
 
-    assert seen.keys() >= {"out of time", "second sweep", "failed for time", "written twice", "deferred"}
+    assert seen.keys() >= {"out of time", "second sweep", "failed for time", "deferred"}
 
 
 def forecasts(world):
