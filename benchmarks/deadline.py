@@ -17,6 +17,8 @@ def main() -> None:
     print('Nights, where "fit" means that refits and forecasts alone take at most nine tenths of the time:')
     for name, count in {**tally.nights, "fit, with a forecast missing": len(tally.missed)}.items():
         print(f"  {count:5,}  {name}")
+    if tally.missed:
+        print(f"         By fleet and night, those are: {', '.join(tally.missed)}.")
     tenth, median = np.percentile(tally.shares, [10, 50])
     print(
         f"While sweeps waited, they got {tally.share:.1%} of the lane time that was left. "

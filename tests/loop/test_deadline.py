@@ -72,6 +72,15 @@ def test_a_deadline_that_cannot_be_met_is_said_at_once_and_refits_give_way_to_fo
     assert f"no time to train {batch.counts()['not_run']} subsets" in batch.warnings[-1]
 
 
+def test_refits_give_way_to_the_first_trial_of_a_new_subset_that_is_last_in_line():
+    members, timings = fleet_with_models(12)
+    members += members_of([0.9] * 13)[12:]
+
+    batch = Night(members, 1, CALM, nodes=1, deadline=700, timings=timings, trials=2, retune="never").run().batch
+
+    assert {each.forecast.state for each in batch.subsets} == {"done"}
+
+
 def test_a_subset_whose_rows_do_not_come_in_time_fails_alone():
     members, timings = fleet_with_models(4)
     members[0].size = 1000

@@ -1,8 +1,9 @@
 """The deadline in the loop: when sweeps begin and in which order, and how the batch ends on time."""
 
+from collections.abc import Container
 from datetime import date, timedelta
 
-from rpds import List
+from rpds import HashTrieSet, List
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.base.units import counted, format_duration
@@ -26,7 +27,8 @@ _FIRST = (0, 0)
 FIX = "Start earlier, give a later --finish-by, or allow more lanes."
 
 
-def begin(state: LoopState) -> LoopState:
+def begin(state: LoopState, known: Container[str]) -> LoopState:
+    """`known` has the ids of the subsets that have a model."""
     rules = state.rules
     if rules.deadline is None:
         return state
@@ -41,7 +43,8 @@ def begin(state: LoopState) -> LoopState:
         lanes=max(lanes, 1),
         subsets=len(state.subsets),
     )
-    state = replace(state, timetable=table)
+    new = HashTrieSet(position for position, work in state.subsets.items() if work.subset.id not in known)
+    state = replace(state, timetable=(table := replace(table, without_model=new)))
     if table.is_late:
         late = f"The deadline passed {format_duration(state.now - table.deadline)} ago."
         return state.warn([f"{late} The batch makes its forecasts as soon as it can, and puts off every sweep."])
@@ -97,6 +100,7 @@ def visit_begins(state: LoopState, position: int) -> LoopState:
     if table is None:
         return state
     if not work.is_second_sweep:
+        state = replace(state, timetable=replace(table, without_model=table.without_model.discard(position)))
         return state.with_work(position, until=queues.refit_until(state, work))
     training, began = work.training, table.sweeps_began or state.now
     if work.rank == _FIRST or state.now - began <= _HEAD_START * (table.visits_end - began):

@@ -64,6 +64,8 @@ def timings_after(state: LoopState, ended: BatchState) -> Timings | None:
     if not ended.is_whole and len(ended.subsets) < timings.subsets / 2:
         # A run of a few subsets says little about how long a night takes to start and to end.
         return timings
+    # A batch that ran out of time may have waited for a pull long after its last lane had gone.
+    wound_down_from = state.now if state.is_out_of_time else max(closed for _, _, closed, _ in lanes)
     return timings.model_copy(
         update={
             "subsets": len(ended.subsets),
@@ -71,7 +73,7 @@ def timings_after(state: LoopState, ended: BatchState) -> Timings | None:
             "first_rows": first_rows or timings.first_rows,
             "lane_start": statistics.fmean(ready - placed for placed, ready, *_ in lanes),
             "lane_idle": statistics.fmean(max(0, closed - ready - busy) for _, ready, closed, busy in lanes),
-            "wind_down": max(0, ended.ended - max(closed for _, _, closed, _ in lanes)),
+            "wind_down": max(0, ended.ended - wound_down_from),
         }
     )
 

@@ -126,7 +126,8 @@ def end(state: LoopState, position: int, forecast: ForecastState | None) -> Loop
         trained = trained if trained and trained.state != "not_run" else first.trained
         forecast = forecast or first.forecast
     elif table:
-        state = replace(state, timetable=replace(table, unserved=table.unserved - 1))
+        new = table.without_model.discard(position)
+        state = replace(state, timetable=replace(table, unserved=table.unserved - 1, without_model=new))
     if state.rules.predicts and forecast is None:
         forecast = ForecastState(state="not_run")
     if work.second_pass and trained and not (work.suspicion or state.stopping):

@@ -35,7 +35,7 @@ def begin(
     peak = max((cost.peak_memory for cost in costs.by_size), default=0)
     state = LoopState(rules, now, costs, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak, began=now)
     state = check_steps.judge(replace(state, gate=Gate(seen=(HashTrieMap(),) * len(rules.checks.queries))))
-    state = deadline_steps.begin(state)
+    state = deadline_steps.begin(state, known)
     ordered = () if state.stopping else sorted(works.values(), key=lambda work: order(work.subset))
     return state, tuple(map(m.LookUp, ordered))
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from rpds import List
+from rpds import HashTrieSet, List
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.orchestrator.batch.loop.costs import Cost, Costs
@@ -42,6 +42,8 @@ class Timetable:
     sweeps_began: float | None = None
     parked: List[int] = List()  # noqa: RUF009
     """The subsets whose sweeps are not in line for a lane yet."""
+    without_model: HashTrieSet[int] = HashTrieSet()  # noqa: RUF009
+    """The subsets that have no model to fall back on, and have not had a lane yet."""
     has_lined_up_all: bool = False
     has_warned: bool = False
     is_over: bool = False
@@ -74,9 +76,10 @@ class Timetable:
         return each * (1 + (subsets - 1) / lanes) if subsets > 0 else 0
 
     def refit_until(self, costs: Costs, work: Work, coming: int, lanes: int) -> float:
-        """A refit gives way to forecasts, its own and the others', since the serving models can make those."""
+        """A refit gives way to forecasts, which the serving models can make, and to the trials of new subsets."""
         each = _seconds(costs, ("forecast",), None, None) if "forecast" in self.after_training else 0
-        return self._training_until(costs, work) - _CAUTION * each * max(0, coming - 1) / lanes
+        needed = each * max(0, coming - 1) / lanes + self.first_passes_take(costs, len(self.without_model), lanes)
+        return self._training_until(costs, work) - _CAUTION * needed
 
     def sweep_until(self, costs: Costs, work: Work, coming: int, lanes: int, now: float) -> float | None:
         """Say until when a sweep that begins now may run trials, or None if there is no time for one.
