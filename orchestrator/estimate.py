@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from sweepfleet.orchestrator.batch.loop.costs import Cost, Costs
+from sweepfleet.orchestrator.batch.loop.usage import Estimates, Usage
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import LaneShape, Plan, Prices
 from sweepfleet.orchestrator.fleet.definition import retune_days
@@ -57,7 +57,7 @@ class Expected:
 @dataclass(frozen=True)
 class Estimator:
     spec: BatchSpec
-    costs: Costs
+    estimates: Estimates
     fit: Callable[[int, int], tuple[LaneShape, Plan]]
     """Gives the lane for data of some size, and where so many of them would run."""
     most_lanes: int
@@ -78,7 +78,7 @@ class Estimator:
 
     def notes(self) -> list[str]:
         """Say what no batch has measured yet."""
-        measured, notes = self.costs.timings.steps, []
+        measured, notes = self.estimates.timings.steps, []
         if not measured:
             return ["The estimates count only trials, until a batch has measured the rest."]
         if self.spec.fleet.predict and "forecast" not in measured:
@@ -91,13 +91,13 @@ class Estimator:
         """Give a subset's seconds on a lane: tonight, on a night of sweeps, and on a night of refits."""
         fleet, outcome = self.spec.fleet, self.spec.records.latest(planned.subset.id)
         winner, serving = (outcome.winner, outcome.serving) if outcome else (None, None)
-        own, basis = (Cost.of(winner), winner.basis) if winner else (None, None)
+        own, basis = (Usage.of(winner), winner.basis) if winner else (None, None)
         ends_early = basis and basis.ending in ("patience", "exhausted", "stop rule")
         most_trials = basis.trials if basis and ends_early else fleet.trials
         is_judged = self._evaluates and serving is not None and not serving.pinned
 
         def seconds(step: Step) -> float:
-            return self.costs.seconds(step, planned.data_bytes, own) or 0
+            return self.estimates.seconds(step, planned.data_bytes, own) or 0
 
         def training(work: WorkKind, trials: int) -> float:
             final_fit = min(trials, fleet.final_fit)
@@ -122,12 +122,12 @@ class Estimator:
         return min(sum(map(bool, visits)), self.most_lanes)
 
     def _lane_hours(self, visits: Sequence[float]) -> float:
-        timings = self.costs.timings
+        timings = self.estimates.timings
         return (sum(visits) + self._lanes(visits) * (timings.lane_start + timings.lane_idle)) / 3600
 
     def _seconds(self, visits: Sequence[float], pulls: int) -> float:
         """Lanes work while later subsets are pulled, so the slower of the two sets the time."""
-        timings, ends = self.costs.timings, [0.0] * self._lanes(visits)
+        timings, ends = self.estimates.timings, [0.0] * self._lanes(visits)
         for seconds in sorted(visits, reverse=True):
             heapq.heapreplace(ends, ends[0] + seconds)
         by_lanes = timings.first_rows * bool(pulls) + timings.lane_start + timings.lane_idle + max(ends)

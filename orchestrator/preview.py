@@ -14,7 +14,7 @@ from sweepfleet.cache.rows.query_rows import QueryRows
 from sweepfleet.cache.store import Blob, DamagedRecordError, is_url
 from sweepfleet.orchestrator.batch.executors.norm import StoredNorm
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
-from sweepfleet.orchestrator.batch.loop.costs import Costs
+from sweepfleet.orchestrator.batch.loop.usage import Estimates
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.capacity import LaneShape, NodeType, Plan, Prices, lane_for, node_types, plan, this_machine
 from sweepfleet.orchestrator.cluster import ray_session
@@ -88,10 +88,10 @@ def preview(spec: BatchSpec, loading_seconds: float = 0) -> Preview:
     subsets = spec.list_subsets(lambda query, rows: sources.fetch(spec.source, query, never, max_rows=rows))
     reader = SubsetReader(spec, spec.snapshots_here(read_only=True), subsets)
     planned = [_plan_subset(reader, subset) for subset in subsets]
-    costs = Costs.of(reader.costs.values(), read_timings(spec.store, fleet.name))
+    estimates = Estimates.of(reader.usage.values(), read_timings(spec.store, fleet.name))
 
     def fit(data_bytes: int, most: int | None = limits.sweeps) -> tuple[LaneShape, Plan]:
-        shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=costs.peak_memory(data_bytes))
+        shape = lane_for(fleet.resources, types, data_bytes=data_bytes, peak=estimates.peak_memory(data_bytes))
         return shape, plan(shape, types, max_sweeps=most, max_nodes=limits.nodes)
 
     sizes = [each.data_bytes for each in planned if each.data_bytes is not None]
@@ -106,9 +106,9 @@ def preview(spec: BatchSpec, loading_seconds: float = 0) -> Preview:
     objections = StoredNorm(spec).checks(subsets).queries[0].objections(at_hand)
     warnings = [*spec.warnings, *filter(None, [spec.doubt])]
     found = Preview(fleet.name, shape, typical, planned, notes, warnings, prices.unit, objections=objections)
-    if not reader.costs:
+    if not reader.usage:
         return found
-    estimator = Estimator(spec, costs, fit, typical.concurrent_sweeps)
+    estimator = Estimator(spec, estimates, fit, typical.concurrent_sweeps)
     expected = estimator.expected(planned, prices, loading_seconds)
     return replace(found, expected=expected, notes=notes + estimator.notes())
 

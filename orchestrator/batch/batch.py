@@ -175,7 +175,7 @@ class Batch(RunningBatch):
 
         if self._is_overdue.is_set():
             raise CancelledError
-        state, commands = begin(rules, subsets, reader.costs, time.time())
+        state, commands = begin(rules, subsets, reader.usage, time.time())
         state = self._loop(state.warn(spec.warnings), commands, execute)
         executors.close()
         # The actuals of a bad load are as bad as its rows.

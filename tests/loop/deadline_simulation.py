@@ -16,9 +16,9 @@ from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.cache.store import Blob
 from sweepfleet.orchestrator.batch.loop import messages as m
 from sweepfleet.orchestrator.batch.loop import metering
-from sweepfleet.orchestrator.batch.loop.costs import Cost
 from sweepfleet.orchestrator.batch.loop.state import BatchRules
 from sweepfleet.orchestrator.batch.loop.step import begin, step
+from sweepfleet.orchestrator.batch.loop.usage import Usage
 from sweepfleet.orchestrator.batch.progress import progress_of
 from sweepfleet.orchestrator.capacity import Amount, HeldLane, LaneRequest, lane_for
 from sweepfleet.orchestrator.capacity.admission import decide
@@ -95,7 +95,7 @@ class Night:
             self._add_node()
         rules = BatchRules(self.id, self.policy, Limits(), (self.kind,), predicts=True, timings=timings or Timings())
         winners = {each.subset.id: each.outcome.winner for each in members if each.outcome}
-        known = {subset: Cost.of(winner) for subset, winner in winners.items() if winner}
+        known = {subset: Usage.of(winner) for subset, winner in winners.items() if winner}
         self.deadline = deadline and START + deadline
         rules = replace(rules, deadline=self.deadline)
         self.state, self._first = begin(rules, [each.subset for each in members], known, self.now)

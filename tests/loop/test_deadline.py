@@ -20,7 +20,7 @@ def test_forecasts_are_on_time_sweeps_get_the_rest_and_none_waits_for_ever():
 def fleet_with_models(count):
     members = members_of([1] * count)
     first = Night(members, 0, CALM, nodes=1, trials=2).run()
-    return members, first.state.costs.timings
+    return members, first.state.estimates.timings
 
 
 def swept(night):

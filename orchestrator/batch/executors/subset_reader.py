@@ -9,7 +9,7 @@ from sweepfleet.cache.rows.snapshots import Snapshots
 from sweepfleet.cache.store import DamagedRecordError
 from sweepfleet.cache.store.leases import Lease
 from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
-from sweepfleet.orchestrator.batch.loop.costs import Cost, largest_first
+from sweepfleet.orchestrator.batch.loop.usage import Usage, largest_first
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.batch.spec import BatchSpec
 from sweepfleet.orchestrator.fleet.subsets import Subset
@@ -34,15 +34,15 @@ _FAULTS_IN_BLOCKS = 2
 
 
 class SubsetReader:
-    """`subsets` are the batch's. `costs` are those of the fleet's winners as it began, by subset id."""
+    """`subsets` are the batch's. `usage` is that of the fleet's winners as it began, by subset id."""
 
     def __init__(self, spec: BatchSpec, snapshots: Snapshots, subsets: Sequence[Subset] = ()) -> None:
         self.spec, self._token = spec, uuid.uuid4().hex[:12]
         spec.records.catch_up()
         winners = ((subset, self.winner(subset)) for subset in list(spec.records.journal.latest))
-        self.costs = {subset: Cost.of(winner) for subset, winner in winners if winner}
-        subsets = sorted(subsets, key=largest_first(self.costs))
-        sizes = [cost.data_bytes if (cost := self.costs.get(subset.id)) else None for subset in subsets]
+        self.usage = {subset: Usage.of(winner) for subset, winner in winners if winner}
+        subsets = sorted(subsets, key=largest_first(self.usage))
+        sizes = [used.data_bytes if (used := self.usage.get(subset.id)) else None for subset in subsets]
         self.rows = RowsFinder(spec, snapshots, subsets, sizes)
         self.unfinished = UnfinishedSweeps(spec.store, spec.records.folder)
         # A lease remembers how long its holder has been silent, so those that others hold are kept.
@@ -111,7 +111,7 @@ class SubsetReader:
         if (basis := winner.basis) is None or policy.date.is_void(basis.swept_on):
             return stored
         basis = self._with_serving_config(basis, stored.serving, parts)
-        is_quick = Cost.of(winner).seconds_per_trial <= SMALL_SECONDS and not policy.resources.workers_per_trial
+        is_quick = Usage.of(winner).seconds_per_trial <= SMALL_SECONDS and not policy.resources.workers_per_trial
         is_small = may_be_small and is_quick and rows.memory <= SMALL_BYTES
         # Two batches may each run a small refit, and their models must not get one id.
         refit = f"{folder}-refit-{self._token if is_small else key_of(basis.point)[:8]}"

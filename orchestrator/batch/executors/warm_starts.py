@@ -69,8 +69,8 @@ class WarmStarts:
     def _recent(self) -> dict[str, search.PastSweep]:
         """Oldest first. They are read only once a sweep runs, so a batch with nothing to do does not pay for them."""
         if self._siblings is None:
-            costs = self._reader.costs
-            recent = self._sweeps_of(sorted(costs, key=lambda subset: costs[subset].time)[-_SIBLINGS:]).items()
+            usage = self._reader.usage
+            recent = self._sweeps_of(sorted(usage, key=lambda subset: usage[subset].time)[-_SIBLINGS:]).items()
             found = self._spec.records.results([winner for _, winner in recent])
             self._siblings = {
                 subset: _past_sweep(found[winner.attempt].trials)

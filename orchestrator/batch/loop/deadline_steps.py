@@ -37,7 +37,7 @@ def begin(state: LoopState, known: Container[str]) -> LoopState:
     table = Timetable.of(
         rules.deadline,
         state.now,
-        state.costs,
+        state.estimates,
         rules.policy,
         rules.predicts,
         lanes=max(lanes, 1),
@@ -48,7 +48,7 @@ def begin(state: LoopState, known: Container[str]) -> LoopState:
     if table.is_late:
         late = f"The deadline passed {format_duration(state.now - table.deadline)} ago."
         return state.warn([f"{late} The batch makes its forecasts as soon as it can, and puts off every sweep."])
-    timings = state.costs.timings
+    timings = state.estimates.timings
     return _warned_if_short(state, table, timings.start_up + timings.first_rows + timings.lane_start)
 
 
@@ -138,10 +138,10 @@ def _warned_if_short(state: LoopState, table: Timetable, start_up: float) -> Loo
     if table.has_warned or table.is_late or not table.unserved:
         return state
     left = table.unserved - state.count("running", "checking", "publishing", "writing")
-    needed = start_up + table.first_passes_take(state.costs, left, table.most_lanes)
+    needed = start_up + table.first_passes_take(state.estimates, left, table.most_lanes)
     if not state.lanes:
-        pulls = (state.costs.timings.of("pull", None) or 0) * left / state.rules.limits.pulls
-        needed = max(needed, pulls + table.first_passes_take(state.costs, 1, 1))
+        pulls = (state.estimates.timings.of("pull", None) or 0) * left / state.rules.limits.pulls
+        needed = max(needed, pulls + table.first_passes_take(state.estimates, 1, 1))
     if state.now + needed <= table.visits_end:
         return state
     needed += table.deadline - table.visits_end

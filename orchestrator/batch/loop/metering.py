@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Iterator
 
 from sweepfleet.base.frozen import replace
-from sweepfleet.orchestrator.batch.loop.costs import Cost
 from sweepfleet.orchestrator.batch.loop.state import LoopState
+from sweepfleet.orchestrator.batch.loop.usage import Usage
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.capacity import NodeType
 from sweepfleet.orchestrator.journal.batches import BatchState
@@ -42,7 +42,7 @@ def block_ended(state: LoopState, lane: str, result: BlockResult) -> LoopState:
         for position, visit in result.visits.items()
         for step in _measured(state, state.subsets[position], visit, rest, held.shown.hosts)
     )
-    state = replace(state, costs=state.costs.measured(steps))
+    state = replace(state, estimates=state.estimates.measured(steps))
     for position, seconds in own.items():
         cost = (seconds * scale + rest) * (held.shown.rate or 0) / 3600
         state = state.with_work(position, cost=state.subsets[position].cost + cost)
@@ -60,7 +60,7 @@ def timings_after(state: LoopState, ended: BatchState) -> Timings | None:
         return None
     pulls = Timings().plus(("pull", 0, each.pull_seconds) for each in ended.subsets if each.pulled)
     first_rows = state.first_claim - state.began if pulls.steps else 0
-    timings = state.costs.timings.updated_by(pulls)
+    timings = state.estimates.timings.updated_by(pulls)
     if not ended.is_whole and len(ended.subsets) < timings.subsets / 2:
         # A run of a few subsets says little about how long a night takes to start and to end.
         return timings
@@ -95,7 +95,7 @@ def _measured(
         if not (isinstance(value, AttemptResult) and value.is_scored):
             continue
         if run.model:
-            yield run.task, size, steps[run.task] - Cost.of(run.model).best_trial
+            yield run.task, size, steps[run.task] - Usage.of(run.model).best_trial
         elif trials := [each.ended - each.started for each in value.trials if each.batch == state.rules.batch]:
             per_round = steps[run.task] / math.ceil(len(trials) / hosts)
             yield run.task, size, max(0, per_round - statistics.fmean(trials))

@@ -4,8 +4,8 @@ import dataclasses
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.orchestrator.batch.loop import messages as m
-from sweepfleet.orchestrator.batch.loop.costs import Cost
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
+from sweepfleet.orchestrator.batch.loop.usage import Usage
 from sweepfleet.orchestrator.batch.loop.waiting import Waiter, WaitingLine
 from sweepfleet.orchestrator.batch.loop.work import FirstPass, Work
 from sweepfleet.orchestrator.capacity import LaneShape, NeverFitsError, lane_for
@@ -51,7 +51,7 @@ def await_lane(state: LoopState, position: int) -> LoopState:
             dataclasses.replace(resources, gpu=work.least_gpu) if work.least_gpu else resources,
             rules.types,
             data_bytes=size,
-            peak=state.costs.peak_memory(size),
+            peak=state.estimates.peak_memory(size),
             at_least=work.least_memory,
         )
     except NeverFitsError as error:
@@ -80,7 +80,7 @@ def await_time(state: LoopState, position: int) -> LoopState:
 
 def sweep_until(state: LoopState, work: Work) -> float | None:
     assert state.timetable is not None
-    return state.timetable.sweep_until(state.costs, work, *_demand(state), state.now)
+    return state.timetable.sweep_until(state.estimates, work, *_demand(state), state.now)
 
 
 def refit_until(state: LoopState, work: Work) -> float | None:
@@ -88,12 +88,12 @@ def refit_until(state: LoopState, work: Work) -> float | None:
     table, found = state.timetable, None if work.forecast or work.first_pass else work.to_forecast
     if not (table and found and work.training) or isinstance(model_for(state.rules.policy, found, None), Failure):
         return None
-    return table.refit_until(state.costs, work, *_demand(state))
+    return table.refit_until(state.estimates, work, *_demand(state))
 
 
 def learn(state: LoopState, winner: WinnerRecord) -> LoopState:
     """Size the waiting subsets again if this one needed much more memory than any before it."""
-    state = replace(state, costs=state.costs.plus(winner))
+    state = replace(state, estimates=state.estimates.plus(winner))
     if winner.peak_memory > _RESIZE_AT * state.sized_for_peak:
         waiters, state = state.waiting, replace(state, waiting=WaitingLine(), sized_for_peak=winner.peak_memory)
         for waiter in waiters:
@@ -191,4 +191,4 @@ def _seconds(rules: BatchRules, work: Work, size: int) -> float | None:
     stored = work.training.stored
     if not (stored.winner and work.training.is_packed(work.run)):
         return None
-    return Cost.of(stored.winner).seconds_per_trial * (1 + rules.policy.final_fit)
+    return Usage.of(stored.winner).seconds_per_trial * (1 + rules.policy.final_fit)

@@ -12,10 +12,10 @@ from typing import Any, Literal
 from rpds import HashTrieMap, Queue
 
 from sweepfleet.base.frozen import replace
-from sweepfleet.orchestrator.batch.loop.costs import Costs
 from sweepfleet.orchestrator.batch.loop.gate import Gate
 from sweepfleet.orchestrator.batch.loop.messages import Command
 from sweepfleet.orchestrator.batch.loop.timetable import Timetable
+from sweepfleet.orchestrator.batch.loop.usage import Estimates
 from sweepfleet.orchestrator.batch.loop.waiting import WaitingLine
 from sweepfleet.orchestrator.batch.loop.work import Stage, Work
 from sweepfleet.orchestrator.capacity import LanePermit, NodeType, Prices
@@ -77,7 +77,7 @@ class BatchLane:
 class LoopState:
     rules: BatchRules
     now: float
-    costs: Costs = field(default_factory=Costs)
+    estimates: Estimates = field(default_factory=Estimates)
     subsets: HashTrieMap[int, Work] = field(default_factory=HashTrieMap)
     counts: Mapping[Stage, int] = field(default_factory=dict)
     unwritten: int = 0

@@ -17,9 +17,9 @@ from sweepfleet.orchestrator.batch.loop import (
     training_steps,
 )
 from sweepfleet.orchestrator.batch.loop import messages as m
-from sweepfleet.orchestrator.batch.loop.costs import Cost, Costs, largest_first
 from sweepfleet.orchestrator.batch.loop.gate import Gate
 from sweepfleet.orchestrator.batch.loop.state import BatchRules, LoopState
+from sweepfleet.orchestrator.batch.loop.usage import Estimates, Usage, largest_first
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.lanes.lane import LaneLostError
@@ -27,13 +27,15 @@ from sweepfleet.orchestrator.lanes.messages import BlockResult
 
 
 def begin(
-    rules: BatchRules, subsets: Sequence[Subset], known: Mapping[str, Cost], now: float
+    rules: BatchRules, subsets: Sequence[Subset], known: Mapping[str, Usage], now: float
 ) -> tuple[LoopState, tuple[m.Command, ...]]:
     """`known` is what the fleet's subsets took last time, by their ids."""
     works = {position: Work(position, subset, rules.trains) for position, subset in enumerate(subsets)}
-    costs, order = Costs.of(known.values(), rules.timings), largest_first(known)
-    peak = max((cost.peak_memory for cost in costs.by_size), default=0)
-    state = LoopState(rules, now, costs, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak, began=now)
+    estimates, order = Estimates.of(known.values(), rules.timings), largest_first(known)
+    peak = max((each.peak_memory for each in estimates.by_size), default=0)
+    state = LoopState(
+        rules, now, estimates, HashTrieMap(works), {"reading": len(works)}, sized_for_peak=peak, began=now
+    )
     state = check_steps.judge(replace(state, gate=Gate(seen=(HashTrieMap(),) * len(rules.checks.queries))))
     state = deadline_steps.begin(state, known)
     ordered = () if state.stopping else sorted(works.values(), key=lambda work: order(work.subset))

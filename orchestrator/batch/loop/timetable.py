@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from rpds import HashTrieSet, List
 
 from sweepfleet.base.frozen import replace
-from sweepfleet.orchestrator.batch.loop.costs import Cost, Costs
+from sweepfleet.orchestrator.batch.loop.usage import Estimates, Usage
 from sweepfleet.orchestrator.batch.loop.work import Work
 from sweepfleet.orchestrator.journal.timings import Step
 from sweepfleet.orchestrator.policy.rules import Policy
@@ -51,11 +51,19 @@ class Timetable:
 
     @classmethod
     def of(
-        cls, deadline: float, began: float, costs: Costs, policy: Policy, predicts: bool, *, lanes: int, subsets: int
+        cls,
+        deadline: float,
+        began: float,
+        estimates: Estimates,
+        policy: Policy,
+        predicts: bool,
+        *,
+        lanes: int,
+        subsets: int,
     ) -> Timetable:
         span = deadline - began
         # One slow ending, such as a wait for the target, must not cost the next night its sweeps.
-        wind_down = min(max(_CAUTION * costs.timings.wind_down, _LEAST_WIND_DOWN), max(20, span / 10))
+        wind_down = min(max(_CAUTION * estimates.timings.wind_down, _LEAST_WIND_DOWN), max(20, span / 10))
         lanes_end = deadline - wind_down - _EXIT_SECONDS - _SPARE * span if span > 0 else math.inf
         evaluates = "evaluate" in policy.functions and policy.promote not in ("always", "manual")
         steps: dict[Step, bool] = {"final fit": policy.final_fit, "evaluate": evaluates, "forecast": predicts}
@@ -70,40 +78,42 @@ class Timetable:
     def park(self, position: int) -> Timetable:
         return replace(self, parked=self.parked.push_front(position))
 
-    def first_passes_take(self, costs: Costs, subsets: int, lanes: int) -> float:
+    def first_passes_take(self, estimates: Estimates, subsets: int, lanes: int) -> float:
         """Say how long that many average subsets take on the lanes. The last to begin has no help."""
-        each = _seconds(costs, ("staging", "refit", *self.after_training), None, None)
+        each = _seconds(estimates, ("staging", "refit", *self.after_training), None, None)
         return each * (1 + (subsets - 1) / lanes) if subsets > 0 else 0
 
-    def refit_until(self, costs: Costs, work: Work, coming: int, lanes: int) -> float:
+    def refit_until(self, estimates: Estimates, work: Work, coming: int, lanes: int) -> float:
         """A refit gives way to forecasts, which the serving models can make, and to the trials of new subsets."""
-        each = _seconds(costs, ("forecast",), None, None) if "forecast" in self.after_training else 0
-        needed = each * max(0, coming - 1) / lanes + self.first_passes_take(costs, len(self.without_model), lanes)
-        return self._training_until(costs, work) - _CAUTION * needed
+        each = _seconds(estimates, ("forecast",), None, None) if "forecast" in self.after_training else 0
+        needed = each * max(0, coming - 1) / lanes + self.first_passes_take(estimates, len(self.without_model), lanes)
+        return self._training_until(estimates, work) - _CAUTION * needed
 
-    def sweep_until(self, costs: Costs, work: Work, coming: int, lanes: int, now: float) -> float | None:
+    def sweep_until(self, estimates: Estimates, work: Work, coming: int, lanes: int, now: float) -> float | None:
         """Say until when a sweep that begins now may run trials, or None if there is no time for one.
 
         `coming` is the number of subsets that still need a lane for their first pass.
         """
-        until = self._training_until(costs, work)
+        until = self._training_until(estimates, work)
         # Trials are uneven, so half of their mean time is a fair chance that one ends.
-        staging, trial = (_seconds(costs, (step,), work.rows.memory, _own(work)) for step in ("staging", "sweep"))
+        staging, trial = (_seconds(estimates, (step,), work.rows.memory, _own(work)) for step in ("staging", "sweep"))
         if self.unserved:
             # It holds its lane against them, so it gets only half of the time that they are not expected to need.
-            until = (now + until - _CAUTION * self.first_passes_take(costs, coming, lanes)) / 2
+            until = (now + until - _CAUTION * self.first_passes_take(estimates, coming, lanes)) / 2
         return until if now + staging + trial / 2 < until and not self.is_late else None
 
-    def _training_until(self, costs: Costs, work: Work) -> float:
+    def _training_until(self, estimates: Estimates, work: Work) -> float:
         """A trial is stopped by killing its host, and the next host has to start before the forecast can be made."""
-        after = _seconds(costs, self.after_training, work.rows.memory, _own(work))
-        return self.visits_end - _CAUTION * after - min(costs.timings.lane_start, (self.deadline - self.lanes_end) / 2)
+        after = _seconds(estimates, self.after_training, work.rows.memory, _own(work))
+        return (
+            self.visits_end - _CAUTION * after - min(estimates.timings.lane_start, (self.deadline - self.lanes_end) / 2)
+        )
 
 
-def _own(work: Work) -> Cost | None:
+def _own(work: Work) -> Usage | None:
     winner = work.training.stored.winner if work.training else None
-    return Cost.of(winner) if winner else None
+    return Usage.of(winner) if winner else None
 
 
-def _seconds(costs: Costs, steps: tuple[Step, ...], data_bytes: int | None, own: Cost | None) -> float:
-    return sum(costs.seconds(step, data_bytes, own) or 0 for step in steps)
+def _seconds(estimates: Estimates, steps: tuple[Step, ...], data_bytes: int | None, own: Usage | None) -> float:
+    return sum(estimates.seconds(step, data_bytes, own) or 0 for step in steps)
