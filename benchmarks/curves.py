@@ -10,7 +10,8 @@ import sweepfleet as sf
 from sweepfleet.orchestrator.search.points import Array
 
 TRIALS = 20
-SHOWN = (1, 2, 3, 5, 10, 20)
+SHORT_TRIALS = 8
+SHOWN = (1, 2, 3, 5, 8, 10, 20)
 
 
 def mean_curve(scores: Sequence[Sequence[float]]) -> Array:
@@ -27,6 +28,13 @@ def best_so_far(project: Path, fleet: str, key: str) -> Array:
 
 def trials_to_reach(curve: Array, target: float) -> int | None:
     return next((at + 1 for at, score in enumerate(curve) if score <= target), None)
+
+
+def spread(ends: Array) -> str:
+    """Describe the final regrets of several fleets."""
+    low, high = np.quantile(ends, [0.1, 0.9])
+    error = ends.std(ddof=1) / np.sqrt(len(ends))
+    return f"± {error:.3f}; fleets from {ends.min():.3f} to {ends.max():.3f}, four in five from {low:.3f} to {high:.3f}"
 
 
 def header() -> None:

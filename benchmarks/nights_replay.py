@@ -140,7 +140,9 @@ class _Batches:
             searcher.suggest(str(number))
             trials.append(self._trial(at, night, number, searcher.proposal(str(number)).point))
             searcher.on_trial_complete(str(number), {fleet.metric: trials[-1].score})
-        self._sweeps[at] = [search.Observation(each.point, each.score) for each in trials]
+        self._sweeps[at] = [
+            search.Observation(each.point, each.score, searcher.proposal(str(each.number)).origin) for each in trials
+        ]
         return trials
 
     def _trial(self, at: int, night: int, number: int, point: search.Point) -> Trial:

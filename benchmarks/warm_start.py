@@ -7,8 +7,10 @@ A sweep learns only from the trials that earlier sweeps of the same replay ran.
 """
 
 import argparse
+import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
@@ -19,13 +21,13 @@ import pyarrow.csv
 from threadpoolctl import threadpool_limits
 
 from benchmarks import lcbench_fleet
-from benchmarks.curves import TRIALS, header, row
+from benchmarks.curves import SHORT_TRIALS, TRIALS, header, row, spread
 from sweepfleet.orchestrator import search
 from sweepfleet.orchestrator.search import Observation, PastSweep, Point, Proposal
 from sweepfleet.orchestrator.search.points import Array, fingerprint
 
 Subset: TypeAlias = Callable[[Point], float]
-Method: TypeAlias = Callable[[Sequence[PastSweep], int], list[Proposal]]
+Method: TypeAlias = Callable[[Sequence[PastSweep], int, int], list[Proposal]]
 
 SPACE = search.Space(lcbench_fleet.SPACE)
 BOWLS = 22
@@ -60,71 +62,73 @@ def _bowls(optima: Array, weights: Array, rng: np.random.Generator) -> list[Subs
     return list(map(bowl, SPACE.features_at(optima), weights))
 
 
-def cold(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
+def cold(siblings: Sequence[PastSweep], trials: int, seed: int) -> list[Proposal]:
     return []
 
 
-def plain(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
+def plain(siblings: Sequence[PastSweep], trials: int, seed: int) -> list[Proposal]:
     """Start with the five latest winners that differ."""
     winners = [min(each, key=lambda trial: trial.score or 0).point for each in siblings]
     return [Proposal(point, "siblings") for point in {fingerprint(each): each for each in winners}.values()][:5]
 
 
-def ours(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
+def ours(siblings: Sequence[PastSweep], trials: int, seed: int) -> list[Proposal]:
     return search.warm_starts(
-        SPACE, search="ax", mode="min", trials=TRIALS, patience=None, seed=seed, own=None, siblings=siblings
+        SPACE, search="ax", mode="min", trials=trials, patience=None, seed=seed, own=None, siblings=siblings
     )
 
 
-def no_scouts(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
+def no_scouts(siblings: Sequence[PastSweep], trials: int, seed: int) -> list[Proposal]:
     """Leave the scouts' trials to the searcher."""
-    return [each for each in ours(siblings, seed) if each.origin != "scout"]
+    return [each for each in ours(siblings, trials, seed) if each.origin != "scout"]
 
 
-def random_scouts(siblings: Sequence[PastSweep], seed: int) -> list[Proposal]:
+def random_scouts(siblings: Sequence[PastSweep], trials: int, seed: int) -> list[Proposal]:
     """Give the scouts' trials to random points."""
     rng = np.random.default_rng([seed, 3])
-    return [Proposal(SPACE.draw(rng), "random") if each.origin == "scout" else each for each in ours(siblings, seed)]
+    starts = ours(siblings, trials, seed)
+    return [replace(each, point=SPACE.draw(rng)) if each.origin == "scout" else each for each in starts]
 
 
-def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, seed: int) -> PastSweep:
+def sweep(subset: Subset, starts: Sequence[Proposal], engine: str, trials: int, seed: int) -> PastSweep:
     searcher = search.SweepSearcher(
         SPACE,
         search=engine,
         metric="regret",
         mode="min",
         seed=seed,
-        trials=TRIALS,
+        trials=trials,
         patience=None,
         starts=starts,
         finished=[],
         unfinished=[],
     )
     observations = []
-    for trial_id in map(str, range(TRIALS)):
+    for trial_id in map(str, range(trials)):
         searcher.suggest(trial_id)
-        point = searcher.proposal(trial_id).point
-        observations.append(Observation(point, subset(point)))
+        proposal = searcher.proposal(trial_id)
+        observations.append(Observation(proposal.point, subset(proposal.point), proposal.origin))
         searcher.on_trial_complete(trial_id, {"regret": observations[-1].score})
     return list(observations)
 
 
-def replay(make_fleet: Callable[[int], list[Subset]], method: Method, engine: str, seed: int) -> Array:
+def replay(make_fleet: Callable[[int], list[Subset]], method: Method, engine: str, trials: int, seed: int) -> Array:
     """Give each sweep's regret after each trial. The first sweep is left out, since that is cold for all methods."""
     subsets, rng = make_fleet(seed), np.random.default_rng([seed, 2])
     histories: list[PastSweep] = []
     for at, sweep_seed in zip(rng.permutation(len(subsets)), rng.integers(2**32, size=len(subsets)), strict=True):
-        histories.append(sweep(subsets[at], method(histories[::-1], int(sweep_seed)), engine, int(sweep_seed)))
+        starts = method(histories[::-1], trials, int(sweep_seed))
+        histories.append(sweep(subsets[at], starts, engine, trials, int(sweep_seed)))
     return np.minimum.accumulate([[trial.score or 0 for trial in each] for each in histories[1:]], axis=1)
 
 
 def report(title: str, rival: str, theirs: Array, mine: Array) -> None:
     """The regrets are by fleet, sweep and trial. Warm sweeps inherit from one another, so a fleet is one sample."""
-    print(f"\n{title}: {len(mine)} fleets")
+    print(f"\n{title}: {len(mine)} fleets, {mine.shape[2]} trials a sweep")
     header()
     gaps = (mine - theirs).mean(axis=1)
-    row(rival, theirs.mean(axis=(0, 1)))
-    row("ours", mine.mean(axis=(0, 1)))
+    row(rival, theirs.mean(axis=(0, 1)), spread(theirs[:, :, -1].mean(axis=1)))
+    row("ours", mine.mean(axis=(0, 1)), spread(mine[:, :, -1].mean(axis=1)))
     row("difference", gaps.mean(axis=0))
     row("standard error", gaps.std(axis=0, ddof=1) / np.sqrt(len(gaps)))
 
@@ -139,6 +143,7 @@ def main() -> None:
     parser.add_argument("path", type=Path, help="the LCBench extract, as gzipped CSV")
     parser.add_argument("--search", choices=["ax", "optuna", "random"], default="ax")
     parser.add_argument("--seeds", type=int, default=100, help="how many fleets on LCBench; the bowls get a tenth")
+    parser.add_argument("--trials", type=int, nargs="+", default=[TRIALS, SHORT_TRIALS], help="of every sweep")
     options = parser.parse_args()
     if not options.path.is_file():
         parser.error(f"{options.path} is not a file")
@@ -150,9 +155,9 @@ def main() -> None:
         ("Unrelated bowls", unrelated, [cold], few),
     ]
     with ProcessPoolExecutor(initializer=_warm_up, initargs=(options.search,)) as processes:
-        for title, make_fleet, rivals, seeds in comparisons:
+        for trials, (title, make_fleet, rivals, seeds) in itertools.product(options.trials, comparisons):
             mine, *others = (
-                np.array(list(processes.map(partial(replay, make_fleet, method, options.search), range(seeds))))
+                np.array([*processes.map(partial(replay, make_fleet, method, options.search, trials), range(seeds))])
                 for method in (ours, *rivals)
             )
             half = mine.shape[1] // 2

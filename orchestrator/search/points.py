@@ -32,10 +32,11 @@ class Proposal:
 
 @dataclass(frozen=True)
 class Observation:
-    """A finished trial. It has no score if it failed or reported nothing finite."""
+    """A finished trial. It has no score if it failed or reported nothing finite. Only warm starts read its origin."""
 
     point: Point
     score: float | None
+    origin: str = ""
 
 
 PastSweep: TypeAlias = Sequence[Observation]

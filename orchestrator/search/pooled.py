@@ -15,20 +15,20 @@ from sweepfleet.orchestrator.search.space import Space
 _COMMON = 0.25
 _NOISE = 0.1
 # A rank is a broad trend plus a quirk of that very point. Their reach is in units of the spread of the space.
-_TREND_REACH = 3
+_TREND_REACH = 1
 _QUIRK_REACH = 0.1
 _QUIRK = 0.4
 
 
 @dataclass(frozen=True)
 class RankedSweep:
-    """An earlier sweep. Its `features` and `ranks` go from the best trial to the worst."""
+    """An earlier sweep. Its `features` and `ranks` go from the best trial to the worst; the rest is in trial order."""
 
     winner: Point
     features: Array
     ranks: Array
-    trials: int
-    trials_to_win: int
+    losses: Sequence[float]
+    origins: Sequence[str]
 
 
 def ranked(space: Space, history: PastSweep, mode: str, most: int) -> RankedSweep | None:
@@ -40,13 +40,15 @@ def ranked(space: Space, history: PastSweep, mode: str, most: int) -> RankedSwee
     order = np.argsort(losses, kind="stable")
     kept = order[np.linspace(0, len(trials) - 1, min(most, len(trials))).round().astype(int)]
     features = space.features([trials[at].point for at in kept])
-    return RankedSweep(trials[order[0]].point, features, normal_ranks(losses)[kept], len(trials), int(order[0]) + 1)
+    origins = [each.origin for each in trials]
+    return RankedSweep(trials[order[0]].point, features, normal_ranks(losses)[kept], losses, origins)
 
 
 class PooledModel:
     """A Gaussian process over ranks. `random_points` are features from all over the space, and set its scale."""
 
-    def __init__(self, sweeps: Sequence[RankedSweep], random_points: Array) -> None:
+    def __init__(self, sweeps: Sequence[RankedSweep], random_points: Array, reach: float = _TREND_REACH) -> None:
+        self._reach = reach
         self._spread = math.sqrt(random_points.var(axis=0).sum()) or 1.0
         self.tried = np.vstack([sweep.features for sweep in sweeps])
         owner = np.repeat(np.arange(len(sweeps)), [len(sweep.ranks) for sweep in sweeps])
@@ -62,4 +64,4 @@ class PooledModel:
 
     def _kernel(self, targets: Array) -> Array:
         squares = squared_distances(self.tried / self._spread, targets / self._spread)
-        return np.exp(squares * (-0.5 / _TREND_REACH**2)) + _QUIRK * np.exp(squares * (-0.5 / _QUIRK_REACH**2))
+        return np.exp(squares * (-0.5 / self._reach**2)) + _QUIRK * np.exp(squares * (-0.5 / _QUIRK_REACH**2))

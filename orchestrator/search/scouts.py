@@ -4,19 +4,22 @@ A searcher that begins at good points stays near them, so a fleet that only hand
 that its first sweeps found. A scout that wins is handed on like any other winner.
 """
 
-import statistics
 from collections.abc import Sequence
 
 import numpy as np
 
+from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS
 from sweepfleet.orchestrator.search.gaussian import squared_distances
 from sweepfleet.orchestrator.search.points import Point
 from sweepfleet.orchestrator.search.pooled import PooledModel, RankedSweep
 from sweepfleet.orchestrator.search.space import Space
 
-# A searcher that is still gaining sets its last record about two trials before the end.
-_RESERVE = 3
-_LARGEST_SHARE = 0.4
+SCOUT = "scout"
+
+_SHARE = 0.4
+# Each side is credited with one imagined sweep, in which the searcher set one record and scouts this many. A young
+# fleet has the most to gain from scouts, since all its later sweeps inherit what they find.
+_HEAD_START = 2
 _CANDIDATES = 256
 # So long a stride often ends at a bound, where a range that was set too narrow has its best value.
 _STRIDE = 0.5
@@ -24,13 +27,23 @@ _STRIDE = 0.5
 _FAMILIAR = 0.75
 
 
-def spare_trials(sweeps: Sequence[RankedSweep], trials: int) -> int:
-    """Say how many trials the searcher can do without, going by those that earlier sweeps ran after their winner.
+def scout_count(sweeps: Sequence[RankedSweep], trials: int) -> int:
+    """Give scouts their share of the trials, as long as they set records at least as often as the searcher does.
 
-    On a smooth objective a searcher gains up to its last trial, and scouts would only take trials from it.
+    A record is a trial that beats all before it in its sweep. On a smooth objective the searcher sets far more, and
+    scouts would only take trials from it. When it is stuck it sets few, and the scouts come back.
     """
-    fruitless = statistics.mean(min(sweep.trials, trials) - sweep.trials_to_win for sweep in sweeps)
-    return max(0, round(min(fruitless - _RESERVE, _LARGEST_SHARE * trials)))
+    scouted, searched = [], []
+    for sweep in sweeps:
+        records = np.less(sweep.losses[1:], np.minimum.accumulate(sweep.losses)[:-1])
+        for at, is_record in enumerate(records, 1):
+            if sweep.origins[at] == SCOUT:
+                scouted.append(is_record)
+            elif at >= INITIAL_TRIALS:
+                searched.append(is_record)
+    scouts_rate = (sum(scouted) + _HEAD_START) / (len(scouted) + trials)
+    searchers_rate = (sum(searched) + 1) / (len(searched) + trials) if searched else 0
+    return round(_SHARE * trials) if scouts_rate >= searchers_rate else 0
 
 
 def scouts(

@@ -2,8 +2,8 @@
 
 Earlier sweeps tried different points, so a model over all their ranks estimates how each winner would have done on each
 subset. The first starts are the winners that, taken together, would have served those subsets best. Next come the
-latest winners: each beat the starts of its own sweep, but the model has seen too little of it to pick it. Scouts, which
-bring new winners to the fleet, come last.
+latest winners: each beat the starts of its own sweep, but the model has seen too little of it to pick it. Scouts bring
+new winners to the fleet. They begin by the middle of a sweep, or a fleet of short sweeps would only ever inherit.
 """
 
 import math
@@ -16,7 +16,7 @@ from threadpoolctl import ThreadpoolController
 from sweepfleet.orchestrator.search.engine import INITIAL_TRIALS
 from sweepfleet.orchestrator.search.points import Array, PastSweep, Proposal, Search, fingerprint
 from sweepfleet.orchestrator.search.pooled import PooledModel, RankedSweep, ranked
-from sweepfleet.orchestrator.search.scouts import scouts, spare_trials
+from sweepfleet.orchestrator.search.scouts import SCOUT, scout_count, scouts
 from sweepfleet.orchestrator.search.space import Space, generator
 
 # On LCBench, the model's later picks do worse than the latest winners.
@@ -29,6 +29,8 @@ _RANDOM_POINTS = 256
 _ALIKE = 0.57
 _DOUBT = 0.18
 _ENOUGH_TO_JUDGE = 6
+# One sweep has too few trials to show more than a slope.
+_SLOPE_REACH = 3
 
 _BLAS = ThreadpoolController().select(user_api="blas")
 _limiting = threading.Lock()
@@ -55,6 +57,8 @@ def warm_starts(
     if not sweeps:
         return []
 
+    # If a deadline has cut every earlier sweep short, it will probably cut this one too.
+    expected = min(trials, max(len(sweep.losses) for sweep in sweeps))
     rng = generator(seed)
     random_points = space.features_at(rng.random((_RANDOM_POINTS, len(space.axes))))
     winners = list({fingerprint(sweep.winner): sweep.winner for sweep in sweeps}.values())
@@ -64,23 +68,28 @@ def warm_starts(
             return [Proposal(mine.winner, "own winner")] if mine else []
         model = PooledModel(sweeps, random_points)
         ranks = model.ranks(space.features(winners))
-        # Patience is the user's wish to save the spare trials.
-        unseen = [] if patience else scouts(space, model, winners, spare_trials(sweeps, trials), rng)
+        # Scouts seldom gain, so a run of them would use up the patience before the searcher had a turn.
+        unseen = [] if patience else scouts(space, model, winners, scout_count(sweeps, expected), rng)
     first = [0] if mine else []
     picks = _portfolio(ranks, first, min(len(first) + _PICKS, len(winners)))
     chosen = [*picks, *(at for at in range(len(winners)) if at not in picks)][:INITIAL_TRIALS]
     starts = [Proposal(winners[at], "own winner" if at in first else "siblings") for at in chosen]
-    return [*starts, *(Proposal(point, "scout") for point in unseen)][:trials]
+    half, scouting = math.ceil(expected / 2), [Proposal(point, SCOUT) for point in unseen]
+    # Winners from the second half only fill the trials that the searcher would give to random points.
+    return [*starts[:half], *scouting, *starts[half : max(INITIAL_TRIALS - len(scouting), 0)]][:trials]
 
 
 def _alike(sweeps: Sequence[RankedSweep], random_points: Array) -> bool:
     """Say whether, going by each subset's own trials alone, the other subsets' winners beat random points."""
+    # A sweep that ended among its starts has compared little but winners.
+    sweeps = [sweep for sweep in sweeps if len(sweep.losses) > INITIAL_TRIALS]
     if len(sweeps) < _ENOUGH_TO_JUDGE or not random_points.size:
         return True
     targets = np.vstack([*(sweep.features[0] for sweep in sweeps), random_points])
     beaten = []
     for at, sweep in enumerate(sweeps):
-        winners, randoms = np.split(PooledModel([sweep], random_points).ranks(targets)[0], [len(sweeps)])
+        ranks = PooledModel([sweep], random_points, _SLOPE_REACH).ranks(targets)[0]
+        winners, randoms = np.split(ranks, [len(sweeps)])
         beaten.append(np.mean(np.sign(randoms - np.delete(winners, at)[:, None]) + 1) / 2)
     return bool(np.mean(beaten) > _ALIKE - _DOUBT / math.sqrt(len(sweeps)))
 

@@ -22,7 +22,7 @@ def test_ax_goes_on_past_nan_and_infinity_and_the_best_finite_score_wins(make_wo
     assert [trial.origin for trial in workspace.trials("emea")][-2:] == ["ax", "ax"]
 
 
-def test_trials_that_a_sibling_ran_in_vain_go_to_scouts_unless_patience_saves_them(make_workspace):
+def test_scouts_follow_a_siblings_winner_unless_patience_is_set(make_workspace):
     workspace = make_workspace()
     code = "def train(config, data):\n    return {'loss': 1}"
     workspace.write_fleet(code, trials=5)
@@ -33,7 +33,7 @@ def test_trials_that_a_sibling_ran_in_vain_go_to_scouts_unless_patience_saves_th
     workspace.write_fleet(code, trials=5, patience=2)
     workspace.run(subsets=[{"region": "apac"}])
 
-    assert [trial.origin for trial in workspace.trials("amer")] == ["siblings", "scout", "random", "random", "random"]
+    assert [trial.origin for trial in workspace.trials("amer")] == ["siblings", "scout", "scout", "random", "random"]
     assert [trial.origin for trial in workspace.trials("apac")] == ["siblings", "random", "random"]
 
 

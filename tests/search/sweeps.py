@@ -35,7 +35,8 @@ def run(search, objective, limit=1000):
             break
         score = objective(config)
         search.on_trial_complete(str(number), None if score is None else {"loss": score}, error=score is None)
-        observations.append(Observation(stored(search.proposal(str(number)).point), score))
+        proposal = search.proposal(str(number))
+        observations.append(Observation(stored(proposal.point), score, proposal.origin))
     return observations
 
 

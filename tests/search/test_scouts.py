@@ -15,28 +15,50 @@ def scouts(siblings, space=SPACE, **settings):
     return [each.point for each in all_starts(space, siblings, **settings) if each.origin == "scout"]
 
 
-def won_at(trial, trials=20, seed=0):
-    """Make a sweep down a slope, whose winner is the given trial, counted from 1."""
-    sweep = history(SPACE, lambda config: config["x"], seed, trials=trials)
-    best, *others = sorted(sweep, key=lambda each: each.score)
-    return [*others[: trial - 1], best, *others[trial - 1 :]]
+def sweep_of(origins, records="", seed=0):
+    """Make a sweep with a letter for each trial. Those whose letter is in `records` beat all trials before them."""
+    names = {"w": "siblings", "s": "scout", "a": "ax"}
+    trials = zip(history(SPACE, lambda config: 0, seed, trials=len(origins)), origins, strict=True)
+    return [
+        Observation(each.point, each.point["x"] - 1 - at if at == 0 or letter in records else 1, names[letter])
+        for at, (each, letter) in enumerate(trials)
+    ]
 
 
-def test_scouts_follow_the_winners():
-    chosen = all_starts(SPACE, [won_at(13, seed=seed) for seed in range(5)])
-    assert [each.origin for each in chosen] == ["siblings"] * 5 + ["scout"] * 4
+def plan(origins, records="", siblings=5, **settings):
+    """Give the first letter of each start's origin, with w for a winner."""
+    starts = all_starts(SPACE, [sweep_of(origins, records, seed) for seed in range(siblings)], **settings)
+    return "".join("s" if each.origin == "scout" else "w" for each in starts)
 
 
 @pytest.mark.parametrize(
-    ("winning_trial", "trials_then", "trials_now", "expected"),
-    [(20, 20, 20, 0), (17, 20, 20, 0), (15, 20, 20, 2), (1, 20, 20, 8), (1, 5, 50, 1), (30, 50, 20, 0), (1, 50, 5, 1)],
+    ("trials", "expected"), [(1, "w"), (3, "wws"), (5, "wwwss"), (8, "wwwwsss"), (20, "wwwwwssssssss")]
 )
-def test_scouts_take_only_trials_that_siblings_had_to_spare(winning_trial, trials_then, trials_now, expected):
-    assert len(scouts([won_at(winning_trial, trials_then)], trials=trials_now)) == expected
+def test_scouts_begin_by_the_middle_of_a_sweep(trials, expected):
+    assert plan("w" * 5 + "s" * 8 + "a" * 7, trials=trials) == expected
 
 
-def test_patience_saves_the_spare_trials():
-    assert scouts([won_at(1)], patience=10) == []
+@pytest.mark.parametrize(
+    ("origins", "records", "expected"),
+    [
+        ("wwwwsssa", "s", "wwwwsss"),
+        ("wwwwsssa", "a", "wwwww"),
+        ("wwwwwaaa", "a", "wwwww"),
+        ("wwwwwaaa", "w", "wwwwsss"),
+        ("wwwwwsss", "", "wwwwsss"),
+    ],
+)
+def test_scouts_get_trials_unless_the_searcher_sets_records_more_often(origins, records, expected):
+    assert plan(origins, records, trials=8) == expected
+
+
+@pytest.mark.parametrize(("origins", "expected"), [("w", "wwwww"), ("wws", "wwsww"), ("wwwwsssa", "wwwwsss")])
+def test_long_sweep_scouts_early_if_all_before_it_were_cut_short(origins, expected):
+    assert plan(origins, trials=20) == expected
+
+
+def test_patience_leaves_no_trials_to_scouts():
+    assert plan("wwwwsssa", "s", patience=10) == "wwwww"
 
 
 def test_scouts_go_where_the_fleet_has_not_been_and_the_trend_points():

@@ -82,6 +82,12 @@ def test_many_siblings_whose_winners_are_no_better_than_chance_give_no_start():
         assert all_starts(SPACE, [noise(first + at) for at in range(64)]) == []
 
 
+def test_many_sweeps_of_one_trial_do_not_make_siblings_look_unlike():
+    cut_short = [[Observation({"x": 0.5, "y": 0.5}, 1.0)]] * 50
+    first, *_ = starts([*cut_short, *fleet(*[(0.2, 0.2)] * 6)])
+    assert bowl(0.2, 0.2)(first.point) < 0.2
+
+
 def test_points_outside_todays_space_are_left_out():
     narrower = Space({"x": tune.uniform(0.5, 1), "y": tune.uniform(0, 1)})
     own, *siblings = fleet(*[(0.1, 0.1)] * 4)

@@ -70,7 +70,9 @@ class WarmStarts:
         """Oldest first. They are read only once a sweep runs, so a batch with nothing to do does not pay for them."""
         if self._siblings is None:
             usage = self._reader.usage
-            recent = self._sweeps_of(sorted(usage, key=lambda subset: usage[subset].time)[-_SIBLINGS:]).items()
+            sweeps = self._sweeps_of(list(usage)).items()
+            # A deadline may leave hundreds of subsets with one trial, and those must not crowd out the real sweeps.
+            recent = sorted(sweeps, key=lambda each: (each[1].trials > 1, usage[each[0]].time))[-_SIBLINGS:]
             found = self._spec.records.results([winner for _, winner in recent])
             self._siblings = {
                 subset: _past_sweep(found[winner.attempt].trials)
@@ -81,4 +83,4 @@ class WarmStarts:
 
 
 def _past_sweep(trials: Sequence[Trial]) -> search.PastSweep:
-    return [search.Observation(trial.point, trial.score) for trial in trials]
+    return [search.Observation(trial.point, trial.score, trial.origin) for trial in trials]
