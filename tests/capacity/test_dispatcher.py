@@ -73,6 +73,12 @@ def is_in_use(node):
     return any(report.id == node and report.used.gpu for report in node_reports())
 
 
+def end_dispatcher():
+    DispatcherClient()
+    ray.kill(ray.get_actor(NAME, NAMESPACE))
+    wait_until(lambda: not ray.util.list_named_actors(all_namespaces=True))
+
+
 def test_live_nodes_that_run_trials_are_the_types_of_a_fixed_cluster(workers):
     [kind] = node_types(None, live=True)
 
@@ -141,16 +147,17 @@ def test_a_newcomer_gets_half_as_sweeps_end_and_the_cap_holds_for_both(start):
     assert len({*first.nodes(), *second.nodes()}) == 1
 
 
-def test_lanes_keep_off_what_an_outside_job_holds(start, workers):
+def test_lanes_keep_off_what_an_outside_job_holds(start, workers, request):
     outside = probe_class().options(num_cpus=1, num_gpus=2, label_selector={"ray.io/node-id": workers[0]}).remote()
-    ray.get(outside.where.remote())
-    batch = start("a", shape(gpu=1), 0)
-    batch.shape, batch.count = shape(gpu=4), 1
-    wait_until(lambda: not batch.ask().open and "other Ray jobs" in batch.reason)
-    batch.shape, batch.count = shape(gpu=1), 4
+    request.addfinalizer(lambda: ray.kill(outside))
+    # A lane that is granted on a stale report is never placed, and only a real batch would give it up.
+    wait_until(lambda: any(report.used == Amount(1, 2) and not report.groups for report in node_reports()))
+    end_dispatcher()
+    batch = start("a", shape(gpu=1), 4)
 
     batch.get(2)
     assert set(batch.nodes()) == {workers[1]}
+    assert "other Ray jobs" in batch.reason
 
     ray.kill(outside)
     batch.get(4)
@@ -188,7 +195,7 @@ while not lane.node():
     pass
 os._exit(7)
 """
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 7
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60).returncode == 7
 
     wait_until(lambda: not open_groups())
 
@@ -257,9 +264,7 @@ def test_the_dispatcher_imports_neither_tune_nor_torch():
 
 
 def test_the_dispatcher_ends_by_itself_after_the_last_batch(workers):
-    DispatcherClient()
-    ray.kill(ray.get_actor(NAME, NAMESPACE))
-    wait_until(lambda: not ray.util.list_named_actors(all_namespaces=True))
+    end_dispatcher()
     batch = BareBatch("a", shape(), 1, linger=1)
     batch.get(1)
     assert ray.util.list_named_actors(all_namespaces=True)
