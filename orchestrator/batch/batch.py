@@ -163,8 +163,11 @@ class Batch(RunningBatch):
 
         def execute(command: m.Command) -> None:
             match command:
-                case m.LookUp() | m.PullRows():
+                case m.LookUp():
                     finder.execute(command)
+                case m.PullRows():
+                    finder.execute(command)
+                    lanes.get_ready()
                 case m.Publish():
                     publisher.execute(command)
                 case m.WriteForecast():

@@ -33,6 +33,7 @@ class Cluster(ExitStack):
         self._settings, self._cancel = settings, cancel
         self._preflight = Preflight(settings.open_store(), witness, settings.cluster.runtime_env, cancel)
         self._connected = self._pull_nodes = False
+        self._connecting = threading.Lock()
         self._types: tuple[NodeType, ...] = ()
         self.is_embedded = ray_session.is_embedded(settings.cluster)
 
@@ -42,7 +43,9 @@ class Cluster(ExitStack):
             self._preflight.check(nodes) if nodes else self._preflight.check_all()
 
     def connect(self) -> None:
-        if not self._connected:
+        with self._connecting:
+            if self._connected:
+                return
             self.enter_context(ray_session.connected(self._settings.cluster))
             self._connected = True
             # A folder of files is on this machine, and may be on no other.

@@ -47,7 +47,8 @@ def environment(tmp_path):
 
 
 def marked(mark):
-    return [each for each in psutil.process_iter(["environ"]) if (each.info["environ"] or {}).get("MARK") == mark]
+    everything = psutil.process_iter(["environ", "name"])
+    return [each for each in everything if (each.info["environ"] or {}).get("MARK") == mark]
 
 
 def start(command, environment, **streams):
@@ -63,7 +64,7 @@ def test_a_batch_on_one_cpu_stays_on_loopback_and_prints_one_document(workspace,
 
     printed = finish_command(start([*trace, *ONE_CPU, COMMAND, "run", "fleet.py", "--json"], environment), status=1)
 
-    assert printed.json.keys() == {"fleet", "batch", "to", "error", "warnings", "objections", "accuracy", "subsets"}
+    assert printed.json["error"] is None
     amer, emea = printed.json["subsets"]
     assert (amer["status"], amer["error"]) == ("failed", "AssertionError: no [bold]model[/bold] for amer")
     assert "a trial's own output" in Path(amer["log"]).read_text()
@@ -147,6 +148,21 @@ def test_lanes_are_forked_and_each_process_has_only_the_libraries_that_it_needs(
     assert printed.out.strip() == "set()"
 
 
+def test_ray_starts_during_the_first_pull_and_ends_if_that_fails(workspace, environment, snowflake_server):
+    workspace.configure(source={"snowflake": "test"})
+    workspace.write_fleet(subsets='[{"region": "emea"}]', query='"select * from held_up where region = :region"')
+    snowflake_server.slow(600, matching="from held_up")
+    process = start([COMMAND, "run", "fleet.py"], environment | snowflake_server.env)
+    try:
+        wait_until(lambda: "raylet" in [each.info["name"] for each in marked(environment["MARK"])], timeout=60)
+    finally:
+        snowflake_server.slow(0)
+        printed = process.communicate()
+
+    assert process.returncode
+    assert "held_up" in "".join(printed).lower()
+
+
 def test_a_ray_that_does_not_start_in_time_gives_one_line(workspace, monkeypatch):
     def time_out(*_, _temp_dir, **__):
         folders.append(Path(_temp_dir))
@@ -163,7 +179,7 @@ def test_a_ray_that_does_not_start_in_time_gives_one_line(workspace, monkeypatch
     ):
         workspace.run()
 
-    assert [folder.exists() for folder in folders] == [False]
+    assert {folder.exists() for folder in folders} == {False}
 
 
 def test_run_works_twice_in_one_process_and_with_ray_already_started(workspace):

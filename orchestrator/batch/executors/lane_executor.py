@@ -2,8 +2,10 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
+from sweepfleet.base.errors import SweepfleetError
 from sweepfleet.orchestrator.batch.executors.lane_messages import prepared_key, visit_of
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.executors.warm_lanes import WarmLanes
@@ -61,6 +63,17 @@ class LaneExecutor:
                 lane = self._lanes.pop(name)
                 self._spawn(command, lambda: self._release(name, lane))
 
+    def get_ready(self) -> None:
+        """New rows nearly always mean work, so Ray starts during the first pull."""
+
+        def connect() -> None:
+            # The first claim tries again, and says what is wrong.
+            with suppress(SweepfleetError):
+                self._cluster.connect()
+
+        if not self._threads:
+            self._start(connect)
+
     def close(self) -> None:
         for lane in self._lanes.values():
             lane.close()
@@ -75,7 +88,10 @@ class LaneExecutor:
             remove_groups_of_killed_trials()
 
     def _spawn(self, command: m.LaneCommand, carry_out: Callable[[], m.Event]) -> None:
-        thread = threading.Thread(target=lambda: self._tell(m.answer(command, carry_out)), daemon=True)
+        self._start(lambda: self._tell(m.answer(command, carry_out)))
+
+    def _start(self, work: Callable[[], None]) -> None:
+        thread = threading.Thread(target=work, daemon=True)
         self._threads = [*(each for each in self._threads if each.is_alive()), thread]
         thread.start()
 

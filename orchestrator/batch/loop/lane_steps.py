@@ -24,7 +24,7 @@ _STARTING = "a lane is starting"
 
 
 def claim(state: LoopState) -> LoopState:
-    """Tell the dispatcher what has changed. A batch with nothing to train never does, and so starts no Ray."""
+    """Tell the dispatcher what has changed. A batch with nothing to train never does."""
     if state.offered is not None or not state.claim_due or not (state.waiting or state.lanes or state.past_lanes):
         return state
     wanted = state.waiting.counts()
