@@ -94,7 +94,7 @@ def write_batch(store: Store, path: str, state: BatchState) -> None:
     store.replace(path, state, durable=has_ended)
 
 
-class _Night(Record, frozen=True):
+class _NightBatches(Record, frozen=True):
     run_date: date
     batches: tuple[str, ...]
 
@@ -102,7 +102,7 @@ class _Night(Record, frozen=True):
 class LatestNights(Record, frozen=True):
     """By kind of batch, those of the latest run date. By these `status` finds last night behind a year's backfill."""
 
-    kinds: dict[str, _Night] = {}  # noqa: RUF012
+    kinds: dict[str, _NightBatches] = {}  # noqa: RUF012
 
     @property
     def batches(self) -> set[str]:
@@ -119,9 +119,9 @@ def add_to_its_night(store: Store, fleet_folder: str, state: BatchState) -> None
     night = known.kinds.get(kind := "training" if state.trains else "forecasts")
     if night and night.run_date == state.run_date:
         first, *later = sorted({*night.batches, state.id})
-        night = _Night(run_date=state.run_date, batches=(first, *later[1 - _BATCHES_OF_A_NIGHT :]))
+        night = _NightBatches(run_date=state.run_date, batches=(first, *later[1 - _BATCHES_OF_A_NIGHT :]))
     elif state.is_whole and not (night and state.run_date < night.run_date <= state.started_on + timedelta(1)):
-        night = _Night(run_date=state.run_date, batches=(state.id,))
+        night = _NightBatches(run_date=state.run_date, batches=(state.id,))
     if night and night != known.kinds.get(kind):
         store.replace(
             f"{fleet_folder}/last/nights.json", LatestNights(kinds=known.kinds | {kind: night}), durable=False

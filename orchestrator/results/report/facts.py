@@ -9,7 +9,7 @@ from sweepfleet.base.units import counted, format_duration
 from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.journal.models import Failure, Verdict, WinnerRecord
 from sweepfleet.orchestrator.results.overview import reason_for, scored_on
-from sweepfleet.orchestrator.results.report.sweeps import Sweep
+from sweepfleet.orchestrator.results.report.sweeps import SweepSummary
 from sweepfleet.orchestrator.results.status import LastForecast, SubsetStatus
 
 Fact = tuple[str, str]
@@ -48,7 +48,7 @@ def what_happened(status: SubsetStatus, store: Store) -> list[Fact]:
     return facts + [("Forecast", _forecast(each, store)) for each in status.forecasts]
 
 
-def about_the_winner(status: SubsetStatus, sweep: Sweep, store: Store) -> Iterator[Fact]:
+def about_the_winner(status: SubsetStatus, sweep: SweepSummary, store: Store) -> Iterator[Fact]:
     if (winner := status.winner) is None:
         yield "Latest winner", "None: the subset has no rows." if status.state == "empty" else "None yet."
         return

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from sweepfleet.orchestrator.journal.attempts import Attempt
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
-from sweepfleet.orchestrator.results.report.sweeps import Sweep
+from sweepfleet.orchestrator.results.report.sweeps import SweepSummary
 
 _BINS = 20
 _EDGE = 0.1
@@ -48,7 +48,7 @@ class Ranges:
     from_other_spaces: int
 
 
-def read_ranges(records: FleetRecords, sweeps: Sequence[Sweep]) -> Ranges:
+def read_ranges(records: FleetRecords, sweeps: Sequence[SweepSummary]) -> Ranges:
     """Positions in unlike ranges cannot be compared, so this takes the space that gave the most winners."""
     won = [(each.winner, each.point) for each in sweeps if each.winner and each.point is not None]
     if not won:

@@ -12,7 +12,7 @@ from sweepfleet.orchestrator.results.report.accuracy import FleetAccuracy, Subse
 from sweepfleet.orchestrator.results.report.facts import about_the_winner, what_happened, winner_verdict
 from sweepfleet.orchestrator.results.report.objections import PastObjections
 from sweepfleet.orchestrator.results.report.packing import packed
-from sweepfleet.orchestrator.results.report.sweeps import Sweep, TrialTable, read_sweeps, short
+from sweepfleet.orchestrator.results.report.sweeps import SweepSummary, TrialTable, read_sweeps, short
 from sweepfleet.orchestrator.results.report.timeline import Timeline, lane_times
 from sweepfleet.orchestrator.results.status import FleetStatus, SubsetStatus
 
@@ -35,7 +35,7 @@ class SubsetTable:
         damaged: list[DamagedRecordError],
     ) -> None:
         self.objections = PastObjections(records, damaged)
-        self.rows, self.panels, self.sweeps = list[dict[str, Any]](), list[str](), list[Sweep]()
+        self.rows, self.panels, self.sweeps = list[dict[str, Any]](), list[str](), list[SweepSummary]()
         self.trials_left_out, self.marks = 0, Counter[str]()
         self._store, self._lane_times = records.store, lane_times(timelines)
         self._tonight = defaultdict[str, list[str]](list)
@@ -85,7 +85,9 @@ class SubsetTable:
             "since": serving and round(serving.since),
         }
 
-    def _panel(self, subset: str, status: SubsetStatus, sweep: Sweep, scored: SubsetAccuracy | None) -> dict[str, Any]:
+    def _panel(
+        self, subset: str, status: SubsetStatus, sweep: SweepSummary, scored: SubsetAccuracy | None
+    ) -> dict[str, Any]:
         withdrawn = [each.id for each in status.outcome.withdrawn] if status.outcome else []
         return {
             "happened": what_happened(status, self._store),

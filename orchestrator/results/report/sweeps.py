@@ -21,7 +21,7 @@ _LONGEST_TRIAL_ERROR = 200
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SweepSummary:
     """`point` is the winner's. The gains are shares of what they are over, and above zero is better in either mode."""
 
     winner: WinnerRecord | None
@@ -42,7 +42,7 @@ class TrialTable:
 
 def read_sweeps(
     records: FleetRecords, subsets: Sequence[SubsetStatus], damaged: list[DamagedRecordError]
-) -> Iterator[tuple[Sweep, TrialTable | None, TrialTable | None]]:
+) -> Iterator[tuple[SweepSummary, TrialTable | None, TrialTable | None]]:
     """Give each subset's sweep, its trials, and the trials of a later sweep in which all failed."""
     behind = trials_behind(records, [each.winner.sweep for each in subsets if each.winner], damaged)
     for each in subsets:
@@ -69,17 +69,17 @@ def _failed_trials(status: SubsetStatus, store: Store, damaged: list[DamagedReco
     return result.trials if result else []
 
 
-def _sweep(winner: WinnerRecord | None, trials: list[Trial], mode: Mode) -> Sweep:
+def _sweep(winner: WinnerRecord | None, trials: list[Trial], mode: Mode) -> SweepSummary:
     """A refit's score is on other rows than its sweep's, so gains are taken within the sweep."""
     scores = [badness(trial.score, mode) for trial in trials if trial.score is not None]
     if (best := best_trial(trials, mode)) is None:
-        return Sweep(winner, None, None, None)
+        return SweepSummary(winner, None, None, None)
     if len(scores) == 1:
-        return Sweep(winner, best.point, None, None)
+        return SweepSummary(winner, best.point, None, None)
     first, median = (
         (each - min(scores)) / abs(each) if each else None for each in (scores[0], statistics.median(scores))
     )
-    return Sweep(winner, best.point, first, median)
+    return SweepSummary(winner, best.point, first, median)
 
 
 def _table(trials: list[Trial], mode: Mode, cells: int) -> TrialTable | None:
