@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -65,15 +65,16 @@ class WaitingLine:
 
     def minus(self, *waiters: Waiter) -> WaitingLine:
         by_shape, by_checksum, small = self.by_shape, self.by_checksum, self.small
+        leaving: defaultdict[LaneShape, set[int]] = defaultdict(set)
         for waiter in waiters:
             if waiter.seconds is None:
                 by_shape = _minus(by_shape, waiter.shape, waiter)
                 by_checksum = _minus(by_checksum, waiter.checksum, waiter)
             else:
-                line = small[waiter.shape]
-                is_first = line.peek is waiter
-                line = line.dequeue() if is_first else Queue(each for each in line if each is not waiter)  # type: ignore[call-arg]
-                small = small.insert(waiter.shape, line) if line else small.remove(waiter.shape)
+                leaving[waiter.shape].add(waiter.position)
+        for shape, positions in leaving.items():
+            line = _without(small[shape], positions)
+            small = small.insert(shape, line) if line else small.remove(shape)
         return WaitingLine(by_shape, by_checksum, small)
 
     def counts(self) -> dict[LaneShape, int]:
@@ -112,6 +113,15 @@ class WaitingLine:
 
     def last_for(self, lane: LaneShape) -> Waiter | None:
         return max((line[-1] for shape, line in self.by_shape.items() if lane.holds(shape)), default=None)
+
+
+def _without(line: Queue[Waiter], positions: set[int]) -> Queue[Waiter]:
+    """A block leaves from the front, which takes no longer if a whole fleet waits behind it."""
+    if all(each.position in positions for each in itertools.islice(line, len(positions))):
+        for _ in positions:
+            line = line.dequeue()
+        return line
+    return Queue(each for each in line if each.position not in positions)  # type: ignore[call-arg]
 
 
 def _plus(lines: HashTrieMap[K, tuple[Waiter, ...]], key: K, waiter: Waiter) -> HashTrieMap[K, tuple[Waiter, ...]]:
