@@ -265,9 +265,11 @@ class BatchState(Record, frozen=True):
             return None
         spent = sum((span.ended or 0) - span.started for span in spans if span.subset in finished)
         per_trial = spent / max(1, sum(self.subsets[position].trials * count for position, count in finished.items()))
-        left = sum(
-            max(0, self.trials_wanted(each) - each.trials) for each in self.subsets if each.state not in FINAL_STATES
-        )
+        # Subsets that have yet to be looked at are taken to need as many trials as the others do.
+        known = [self.trials_wanted(each) for each in self.subsets if each.work]
+        usual = sum(known) / len(known) if known else self.trials
+        unfinished = (each for each in self.subsets if each.state not in FINAL_STATES)
+        left = sum(max(0, (self.trials_wanted(each) if each.work else usual) - each.trials) for each in unfinished)
         return per_trial * left / lanes
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from sweepfleet.base.processes import Process
-from sweepfleet.orchestrator.journal.batches import SILENCE_SECONDS
+from sweepfleet.orchestrator.journal.batches import SILENCE_SECONDS, BatchState, LaneState, Span, SubsetState
 from sweepfleet.orchestrator.journal.models import Failure
 from sweepfleet.orchestrator.results.failures import by_cause
 from sweepfleet.orchestrator.results.status import RECENT_BATCHES, StatusReader
@@ -22,6 +22,16 @@ def states(document):
 
 def phases(document):
     return {each["batch"]: each["state"] for each in document["batches"]}
+
+
+def test_on_a_night_of_refits_queued_subsets_are_not_expected_to_get_sweeps():
+    subsets = [SubsetState(subset={"store": 0}, state="done", work="refit", trials=1)]
+    subsets += [SubsetState(subset={"store": number}) for number in range(1, 4)]
+    lane = LaneState(id="lane", hosts=1, opened=0, spans=(Span(subset=0, started=0, ended=10, task="refit"),))
+
+    state = BatchState.model_construct(trials=20, subsets=subsets, lanes=[lane])
+
+    assert state.seconds_left() == 30
 
 
 def test_each_waiting_subset_says_why(history, status, command):
