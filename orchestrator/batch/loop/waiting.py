@@ -119,9 +119,9 @@ def _without(line: Queue[Waiter], positions: set[int]) -> Queue[Waiter]:
     """A block leaves from the front, which takes no longer if a whole fleet waits behind it."""
     if all(each.position in positions for each in itertools.islice(line, len(positions))):
         for _ in positions:
-            line = line.dequeue()
+            line = line.dequeue()  # type: ignore[call-arg]
         return line
-    return Queue(each for each in line if each.position not in positions)  # type: ignore[call-arg]
+    return Queue(each for each in line if each.position not in positions)
 
 
 def _plus(lines: HashTrieMap[K, tuple[Waiter, ...]], key: K, waiter: Waiter) -> HashTrieMap[K, tuple[Waiter, ...]]:
