@@ -64,6 +64,8 @@ def test_a_batch_on_one_cpu_stays_on_loopback_and_prints_one_document(workspace,
 
     printed = finish_command(start([*trace, *ONE_CPU, COMMAND, "run", "fleet.py", "--json"], environment), status=1)
 
+    keys = "fleet batch to error warnings objections accuracy subsets night deferred cost overhead_cost cost_unit"
+    assert printed.json.keys() == set(keys.split())
     assert printed.json["error"] is None
     amer, emea = printed.json["subsets"]
     assert (amer["status"], amer["error"]) == ("failed", "AssertionError: no [bold]model[/bold] for amer")
@@ -179,7 +181,8 @@ def test_a_ray_that_does_not_start_in_time_gives_one_line(workspace, monkeypatch
     ):
         workspace.run()
 
-    assert {folder.exists() for folder in folders} == {False}
+    # One start is tried during the pull, and one for the first lane.
+    assert [folder.exists() for folder in folders] == [False, False]
 
 
 def test_run_works_twice_in_one_process_and_with_ray_already_started(workspace):
