@@ -35,6 +35,8 @@ LARGE_BYTES = 16 << 20
 _QUERIES_A_BATCH = 8
 _MIN_KEYS = 1_000
 _MIN_BYTES = 256 << 20
+# The lanes are idle until the first has been split, so it takes only this share of what the others take.
+_FIRST_SHARE = 1 / 8
 _TEXT_BYTES = 24
 _SLOT_SECONDS = 10
 _MAX_FLUSH_SECONDS = 30
@@ -160,13 +162,13 @@ class Puller:
 def _parts(sizes: Mapping[str, int]) -> Iterator[list[str]]:
     most_keys = min(max(_MIN_KEYS, len(sizes) / _QUERIES_A_BATCH), MAX_KEYS)
     most_bytes = max(_MIN_BYTES, sum(sizes.values()) / _QUERIES_A_BATCH)
-    part, total = [], 0
+    part, total, share = [], 0, _FIRST_SHARE
     for key, size in sizes.items():
         part.append(key)
         total += size
-        if len(part) >= most_keys or total >= most_bytes:
+        if len(part) >= share * most_keys or total >= share * most_bytes:
             yield part
-            part, total = [], 0
+            part, total, share = [], 0, 1
     if part:
         yield part
 

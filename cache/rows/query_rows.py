@@ -80,6 +80,14 @@ class QueryRows:
         with self._changed:
             return None if key in self._uncounted else self._fresh.get(key)
 
+    def begin(self, subset: Keyed) -> None:
+        """If this subset lacks fresh rows, start the pull of all that are pulled together, and do not wait for it."""
+        if (key := self.key(subset)) not in self._fresh:
+            self._ask()
+        with self._changed:
+            if not (key in self._fresh or self._is_planned or self.asking_error):
+                self._start_pulling_together()
+
     def obtain(self, subset: Keyed, damaged: Snapshot | None = None) -> tuple[Pull, bool]:
         """Give fresh rows, and whether they were pulled for this call. `damaged` is not given again."""
         key = self.key(subset)
@@ -88,13 +96,10 @@ class QueryRows:
                 self._damaged.add(damaged.file)
                 if (known := self._fresh.get(key)) and known.snapshot == damaged:
                     del self._fresh[key]
-        if key not in self._fresh:
-            self._ask()
-            if self.asking_error:
-                raise self.asking_error.with_traceback(None)
+        self.begin(subset)
+        if key not in self._fresh and self.asking_error:
+            raise self.asking_error.with_traceback(None)
         with self._changed:
-            if key not in self._fresh and not self._is_planned:
-                self._start_pulling_together()
             self._changed.wait_for(lambda: key not in self._coming)
             if pull := self._fresh.get(key):
                 is_new = key in self._uncounted

@@ -104,8 +104,11 @@ class Batch(RunningBatch):
             stack.callback(timer.cancel)
 
     def _loop(
-        self, state: LoopState, commands: tuple[m.Command, ...], execute: Callable[[m.Command], None]
+        self, first: Callable[[], tuple[LoopState, tuple[m.Command, ...]]], execute: Callable[[m.Command], None]
     ) -> LoopState:
+        """`first` is called here, so that no caller keeps the first state of every subset in memory."""
+        state, commands = first()
+        state = state.warn(self._spec.warnings)
         # Time is measured on a clock that cannot jump, and counted from the time of day.
         epoch, next_tick = state.now - time.monotonic(), 0.0
         while not state.has_ended:
@@ -178,8 +181,7 @@ class Batch(RunningBatch):
 
         if self._is_overdue.is_set():
             raise CancelledError
-        state, commands = begin(rules, subsets, reader.usage, time.time())
-        state = self._loop(state.warn(spec.warnings), commands, execute)
+        state = self._loop(partial(begin, rules, subsets, reader.usage, time.time()), execute)
         executors.close()
         # The actuals of a bad load are as bad as its rows.
         if not (state.error or state.cancelled or state.gate.has_stopped_the_batch):

@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -28,6 +29,7 @@ HEAD_RESOURCE = "node:__internal_head__"
 LOOPBACK = {ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
 _GROUP_RESOURCE = re.compile(r"(CPU|GPU|memory)_group_([0-9a-f]+)")
 _STATUS = autoscaler_pb2.NodeStatus  # type: ignore[attr-defined]
+_NODE_SECONDS = 3
 # With no dashboard its agent has no work, yet a raylet waits over a second for it, and insists on some such process.
 # The ports are those that the agent of a minimal installation gives.
 _WITHOUT_AGENT = (
@@ -123,6 +125,7 @@ def on_loopback(launcher: str, variables: Mapping[str, str]) -> Iterator[None]:
     worker, and is given the script and the arguments that would have done so.
     """
     popen: Any = services.ConsolePopen
+    slowly_get_node: Any = services.get_node
 
     def start_process(command: list[str], *, env: Mapping[str, str], **options: Any) -> Any:
         flags = _WITHOUT_AGENT if services.RAYLET_EXECUTABLE in command else ()
@@ -130,6 +133,13 @@ def on_loopback(launcher: str, variables: Mapping[str, str]) -> Iterator[None]:
         command = [each.replace(python, f"{python}{list2cmdline([launcher])} ") for each in command]
         # Prefect cancels by a SIGTERM to the whole process group, and the batch needs Ray in order to stop.
         return popen([*command, *flags], env={**env, **variables}, process_group=0, **options)
+
+    def get_node(address: str, node: str) -> Any:
+        """Ray looks for the new node only once a second."""
+        gcs, deadline = GcsClient(address=address), time.monotonic() + _NODE_SECONDS
+        while not gcs.get_all_node_info(timeout=_NODE_SECONDS) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return slowly_get_node(address, node)
 
     with (
         environment_set(**LOOPBACK),
@@ -141,7 +151,7 @@ def on_loopback(launcher: str, variables: Mapping[str, str]) -> Iterator[None]:
         attributes_set(utils, get_dashboard_dependency_error=_do_nothing),
         # One machine has nothing to scale, and trials' output is kept in the store.
         attributes_set(Node, start_monitor=_do_nothing, start_log_monitor=_do_nothing),
-        attributes_set(services, ConsolePopen=start_process),
+        attributes_set(services, ConsolePopen=start_process, get_node=get_node),
     ):
         yield
 

@@ -243,9 +243,6 @@ class BatchState(Record, frozen=True):
     def trials_wanted(self, subset: SubsetState) -> int:
         return 1 if subset.work == "refit" else self.trials
 
-    def why_waiting(self, subset: SubsetState) -> str | None:
-        return subset.reason or (self.waiting_for if subset.state == "waiting" else None)
-
     def seconds_left(self) -> float | None:
         """Estimate what is left of the training or, once that is over, of the forecasts."""
         if self.trains and any(each.state not in FINAL_STATES for each in self.subsets):

@@ -171,6 +171,10 @@ class Night:
     work: WorkKind
     score: float
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Each visit takes them to its lane, and the default for slots is several times slower."""
+        return Night, (self.run_date, self.work, self.score)
+
 
 class WinnerRecord(Record, frozen=True):
     config: dict[str, Any]

@@ -1,5 +1,6 @@
 """A lane, as its batch sees it: a placement group with a runner in it."""
 
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -83,7 +84,8 @@ class Lane:
                     if cut:
                         on_cut(cut)
 
-        result: BlockResult = self._await(self._runner.run.remote(visits, can_grow), poll)
+        # Ray's own pickler would call back into Python for each object.
+        result: BlockResult = self._await(self._runner.run.remote(pickle.dumps(visits), can_grow), poll)
         if asked:
             poll(None)
         return result

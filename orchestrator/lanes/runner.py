@@ -2,6 +2,7 @@
 
 import fcntl
 import logging
+import pickle
 import shutil
 import threading
 import time
@@ -92,8 +93,8 @@ class Runner:
     def go_on_for(self, config: LaneConfig) -> None:
         self._config = config
 
-    def run(self, visits: Sequence[Visit], can_grow: frozenset[Shortage]) -> BlockResult:
-        config, is_spent = self._config, False
+    def run(self, pickled_visits: bytes, can_grow: frozenset[Shortage]) -> BlockResult:
+        config, visits, is_spent = self._config, pickle.loads(pickled_visits), False
         self._block = block = Block(visits, BlockFiles(config.store, config.models_folder, config.logs_folder))
         while not (is_spent or self._closed.is_set()) and (wanted := block.next()):
             block.add(wanted.position, result := self._visit(wanted, can_grow, block.files))

@@ -5,6 +5,8 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from pyarrow.fs import LocalFileSystem
+
 _remover = ThreadPoolExecutor(1, "sweepfleet-trash")
 # Whoever makes folders faster than they can be removed must wait, or the disk would fill.
 _room = threading.BoundedSemaphore(4)
@@ -15,7 +17,12 @@ def discard(*folders: Path) -> None:
 
     def remove() -> None:
         for folder in folders:
-            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                # Python's own would take the interpreter's lock from the next task a hundred times.
+                LocalFileSystem().delete_dir(str(folder))
+            except OSError:
+                # Arrow stops at the first file that it may not remove.
+                shutil.rmtree(folder, ignore_errors=True)
 
     if folders:
         _room.acquire()

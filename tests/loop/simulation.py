@@ -192,7 +192,11 @@ class World:
             if (part := parts[-1]).state not in UNDER_WAY:
                 assert not attended[position]
                 continue
-            assert part.state in ("pulling", "running") or progress.why_waiting(part)
+            assert (
+                part.state in ("pulling", "running")
+                or part.reason
+                or (part.state == "waiting" and progress.waiting_for)
+            )
             if not state.stopping and not attended[position]:
                 self._check_its_reason_holds(position, part.reason, doing)
 

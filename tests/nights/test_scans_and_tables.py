@@ -1,6 +1,7 @@
 """Many subsets by one query, and further tables, through real batches on files."""
 
 import json
+import threading
 from collections import Counter
 
 import pyarrow as pa
@@ -106,6 +107,21 @@ def test_a_batch_pulls_many_subsets_together_and_trains_on_the_query_s_rows_what
     write_fleet(workspace, max_age="1h")
     [warning] = workspace.run().warnings
     assert (warning.startswith("The rows of `query` are up to"), queries) == (True, {QUERY: 3})
+
+
+def test_the_rows_for_training_and_for_the_forecasts_are_pulled_side_by_side(workspace, monkeypatch, tmp_path):
+    both, read = threading.Barrier(2, timeout=30), FilesSource.read
+
+    def meeting(source, query, cancel):
+        if "count(*)" in query.sql:
+            both.wait()
+        return read(source, query, cancel)
+
+    monkeypatch.setattr(FilesSource, "read", meeting)
+    write_fleet(workspace, predict_query=UPCOMING)
+
+    assert workspace.run(predict_to=str(tmp_path / "out")).counts() == {"done": 2, "empty": 10}
+    assert forecasts(tmp_path / "out") == {"amer": [-3, -2, -1], "emea": [-5, -4]}
 
 
 def test_a_scan_that_differs_from_the_query_stops_the_batch_and_then_is_not_used(workspace):

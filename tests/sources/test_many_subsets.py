@@ -7,6 +7,7 @@ import sys
 import threading
 from datetime import date, datetime
 from decimal import Decimal
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -349,6 +350,15 @@ def test_a_scan_that_fails_is_named_and_is_not_run_again(store, source):
     assert (len(source.queries), store.walk("snapshots")) == (3, [])
 
 
+def test_the_first_query_takes_few_subsets_so_that_training_starts_soon(store, source, monkeypatch):
+    monkeypatch.setattr(puller, "_MIN_KEYS", 16)
+
+    done = Pulls(store, source, QUERY, SUBSETS).run()
+
+    assert [len(list(group)) for _, group in groupby(each.file.path for each in done.snapshots)] == [2, 10]
+    assert_as_by_own_query(done, source)
+
+
 KILLED_AFTER_THE_SECOND_PACK = """
 import os, signal, sys
 from pathlib import Path
@@ -363,7 +373,7 @@ def add_or_die(self, pulls):
         os.kill(os.getpid(), signal.SIGKILL)
     add(self, pulls)
 
-puller._MIN_KEYS, index.Index.add = 4, add_or_die
+puller._MIN_KEYS, puller._FIRST_SHARE, index.Index.add = 4, 1, add_or_die
 Pulls(Store(sys.argv[1]), Watched(Path(sys.argv[2])), QUERY, SUBSETS).run()
 """
 

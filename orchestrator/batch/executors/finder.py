@@ -70,6 +70,9 @@ class Finder:
             pulled |= is_new
             return rows
 
+        if may_pull and self._spec.target and not (self._is_one_query or work.to_forecast or work.forecast):
+            # Otherwise the forecasts' query would be sent only once the training's had been split.
+            self._forecast_rows.own(subset).begin(subset)
         own = settle(self._reader.rows, work.rows if work.training else None) if work.trains else None
         ahead = error = None
         if self._spec.target and work.forecast is None:

@@ -80,7 +80,7 @@ def suspect(state: LoopState, position: int, suspicion: Suspicion) -> LoopState:
         trained = work.after_training(None).model_copy(update={"state": "suspect", "reason": suspicion.reason})
         state = queues.end_training(state, position, trained, None)
     forecast = ForecastState(state="suspect", reason=suspicion.reason, model=work.made.model if work.made else None)
-    state = state.with_work(position, suspicion=suspicion)
+    state = replace(state.with_work(position, suspicion=suspicion), suspects=state.suspects.insert(position))
     return queues.end(state, position, forecast if state.rules.predicts else None)
 
 
@@ -88,7 +88,7 @@ def objections(state: LoopState) -> tuple[Objection, ...]:
     """Once the rows are known to be bad, what was made of them is not reported."""
     if state.gate.has_stopped_the_batch:
         return state.gate.objections
-    works = sorted((each for each in state.subsets.values() if each.suspicion), key=lambda each: each.position)
+    works = (state.subsets[position] for position in sorted(state.suspects))
     return *state.gate.objections, *objections_to([(each.subset, each.suspicion) for each in works if each.suspicion])
 
 
@@ -96,9 +96,8 @@ def norm_after(state: LoopState, norm: Norm) -> Norm:
     """Only a batch whose rows have all passed, or were accepted, changes the norm."""
     if not state.gate.is_final:
         return norm
-    works = state.subsets.values()
-    suspects = frozenset(each.subset.id for each in works if each.suspicion)
-    written = {each.subset.id: each.written for each in works if each.written}
+    suspects = frozenset(state.subsets[position].subset.id for position in state.suspects)
+    written = {each.subset.id: each.written for each in state.subsets.values() if each.written}
     return state.rules.checks.norm_after(norm, state.gate.rows(), suspects, written)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from rpds import HashTrieMap, Queue
+from rpds import HashTrieMap, HashTrieSet, Queue
 
 from sweepfleet.base.frozen import replace
 from sweepfleet.orchestrator.batch.loop.gate import Gate
@@ -85,6 +85,7 @@ class LoopState:
     unwritten_bytes: int = 0
 
     gate: Gate = field(default_factory=Gate)
+    suspects: HashTrieSet[int] = field(default_factory=HashTrieSet)
     timetable: Timetable | None = None
     """Set if the batch has a deadline."""
     to_pull: Queue[int] = field(default_factory=Queue)

@@ -43,22 +43,22 @@ _FAILURES_TOLD = 100
 
 @contextmanager
 def showing(state: Callable[[], BatchState]) -> Iterator[None]:
-    out, first = console(stderr=True), state()
+    out, now = console(stderr=True), state()
     lines = _Lines(out)
-    view = Live(live_view(first), console=out, auto_refresh=False, transient=True, redirect_stdout=False)
+    view = Live(live_view(now), console=out, auto_refresh=False, transient=True, redirect_stdout=False)
 
     def keep_telling(stop: threading.Event) -> None:
-        now = first
+        nonlocal now
         while not stop.wait(poll_seconds(now, _REFRESH_SECONDS)):
             lines.tell(now := state())
             if view.is_started:
                 view.update(live_view(now), refresh=True)
 
-    if first.finish_by and (left := first.finish_by - time.time()) > 0:
+    if now.finish_by and (left := now.finish_by - time.time()) > 0:
         out.print(
-            f"Finishing by {datetime.fromtimestamp(first.finish_by).astimezone():%H:%M %Z}, in {format_duration(left)}."
+            f"Finishing by {datetime.fromtimestamp(now.finish_by).astimezone():%H:%M %Z}, in {format_duration(left)}."
         )
-    lines.tell(first)
+    lines.tell(now)
     with view if out.is_terminal else nullcontext():
         try:
             with in_background(keep_telling):
