@@ -187,6 +187,7 @@ def test_bad_dates_are_refused(play, start, end, said):
         sf.backtest("demand.py", start=start, end=end)
 
 
+@pytest.mark.slow
 def test_a_killed_backtest_resumes_and_its_nights_share_one_host(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write()

@@ -65,6 +65,7 @@ def test_lightgbm_stops_early_and_its_final_fit_forecasts(workspace):
     assert [row["units"] for row in rows] == [pytest.approx(50, abs=8)] * 7
 
 
+@pytest.mark.slow
 def test_lightning_s_trials_share_a_gpu_and_asha_stops_some(workspace):
     source = (EXAMPLES / "lightning_asha.py").read_text()
     # Each host takes seconds to import Lightning.

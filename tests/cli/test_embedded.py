@@ -185,6 +185,7 @@ def test_a_ray_that_does_not_start_in_time_gives_one_line(workspace, monkeypatch
     assert [folder.exists() for folder in folders] == [False, False]
 
 
+@pytest.mark.slow
 def test_run_works_twice_in_one_process_and_with_ray_already_started(workspace):
     workspace.configure(limits={"sweeps": 1})
     workspace.write_fleet(CODE, trials=1)

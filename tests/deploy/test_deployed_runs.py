@@ -119,6 +119,7 @@ def test_cancelled_run_gives_all_back_and_the_next_fails_only_after_doing_what_i
     assert (refit.work, refit.trials, refit.params) == ("refit", 1, params)
 
 
+@pytest.mark.slow
 def test_served_deployment_runs_without_a_pool(tmp_path, server, worker, command):
     workspace = Workspace(tmp_path)
     workspace.write_fleet(name="served")

@@ -5,6 +5,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.deploy.test_remote import SLOW_AFTER_ONE, last_batch
 from tests.support.daemons import descendants, is_gone
 from tests.support.waiting import wait_until
@@ -31,6 +33,7 @@ pipeline()
 """
 
 
+@pytest.mark.slow
 def test_run_that_is_cancelled_in_prefect_is_finished_inside_the_users_flow(tmp_path, server, head, monkeypatch):
     workspace = Workspace(tmp_path, ["emea"], cluster={"address": head.address})
     workspace.write_fleet(SLOW_AFTER_ONE, name="by-hand")

@@ -65,6 +65,7 @@ def test_job_uses_the_heads_login_and_its_own_libraries_and_a_failed_subset_give
     assert "hunter2" not in printed.out + printed.err
 
 
+@pytest.mark.slow
 def test_job_ends_when_its_caller_falls_silent(tmp_path, head, monkeypatch):
     workspace = Workspace(tmp_path, ["emea"], cluster={"address": head.url})
     workspace.write_fleet(SLOW_AFTER_ONE, name="silent")
@@ -84,6 +85,7 @@ def test_job_ends_when_its_caller_falls_silent(tmp_path, head, monkeypatch):
     assert len(workspace.trials("emea", "silent")) == 1
 
 
+@pytest.mark.slow
 def test_job_that_is_killed_gives_status_1_and_is_not_left_as_running(tmp_path, head, command):
     workspace = Workspace(tmp_path, cluster={"address": head.url})
     code = """

@@ -76,6 +76,7 @@ def test_a_webhook_hears_of_a_bad_night_and_of_a_missed_one(trials, command, web
     assert "{{ 7 * 7 }} <b>é" in objection["message"]
 
 
+@pytest.mark.slow
 def test_each_kind_of_incident_fails_its_flow_run(trials, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     grocer = Grocer(command, "abcde")

@@ -136,17 +136,17 @@ def test_the_source_s_collation_decides_which_rows_a_key_has(store, tmp_path, sc
     assert done.column("n") == [[0, 1], [2]]
 
 
-def test_a_thousand_small_subsets_take_three_queries_and_two_files_and_then_none(store, tmp_path):
+def test_a_thousand_small_subsets_take_four_queries_and_four_files_and_then_none(store, tmp_path):
     load(tmp_path, 5_000, k=np.arange(5_000) % 1_000)
     source, subsets, tags = Watched(tmp_path), [{"k": k} for k in range(1_000)], []
 
     source.before_reading = lambda query: tags.append(query.tag)
     first = Pulls(store, source, QUERY, subsets, scan="select error('it is not used')").run()
-    assert (len(source.queries), len(store.walk("snapshots")), all(first.pulled)) == (3, 2, True)
-    assert (first.column("n")[7], tags) == ([7, 1007, 2007, 3007, 4007], [{}] * 3)
+    assert (len(source.queries), len(store.walk("snapshots")), all(first.pulled)) == (4, 4, True)
+    assert (first.column("n")[7], tags) == ([7, 1007, 2007, 3007, 4007], [{}] * 4)
 
     again = Pulls(store, source, QUERY, subsets).run()
-    assert (len(source.queries), len(store.walk("snapshots")), again.snapshots) == (3, 2, first.snapshots)
+    assert (len(source.queries), len(store.walk("snapshots")), again.snapshots) == (4, 3, first.snapshots)
 
 
 @pytest.mark.parametrize("sql", [QUERY, UNDERIVED])

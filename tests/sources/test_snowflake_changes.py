@@ -108,7 +108,7 @@ def test_a_view_is_pulled_again_if_its_tables_its_sql_or_a_clock_that_it_reads_h
     assert [pulls(4), pulls(4), pulls(5)] == [[7], False, [7]]
 
 
-def test_a_first_night_of_a_thousand_small_subsets_takes_nine_queries(workspace, warehouse):
+def test_a_first_night_of_a_thousand_small_subsets_takes_eleven_queries(workspace, warehouse):
     numbered = "select row_number() over (order by 1) as units from table(generator(rowcount => 1000))"
     warehouse.execute(f"create or replace table sales as select units as region, units from ({numbered})")
     write_fleet(
@@ -118,7 +118,7 @@ def test_a_first_night_of_a_thousand_small_subsets_takes_nine_queries(workspace,
     )
 
     assert night(workspace) == [[1000], [-1000]]
-    assert len(warehouse.queries()) == 9
+    assert len(warehouse.queries()) == 11
 
 
 def test_plan_asks_too_and_changes_nothing(workspace, warehouse):

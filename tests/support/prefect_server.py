@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 
 import httpx
 
+from sweepfleet.flows.prefect_internals import drop_queued
 from tests.support.daemons import daemon
 from tests.support.waiting import free_port, wait_until
 
@@ -129,4 +130,6 @@ def prefect_server(folder, *, ui=False, automations=False):
         server.start()
         yield server
     finally:
+        # A process has one sender of events, which would go on sending those for the next server to this one.
+        drop_queued()
         server.kill()

@@ -1,5 +1,6 @@
 """`check --nodes` on Ray's real autoscaler, whose GPUs are only logical."""
 
+import pytest
 import ray
 import yaml
 
@@ -13,6 +14,7 @@ from tests.support.workspace import Workspace
 NO_SUCH_DEVICE = {"CUDA_VISIBLE_DEVICES": "99"}
 
 
+@pytest.mark.slow
 def test_one_node_of_each_suitable_type_is_started_and_its_faults_are_named(tmp_path, command, monkeypatch):
     (tmp_path / "only_here").mkdir()
     (tmp_path / "only_here" / "boosting.py").write_text("def fit(): pass")

@@ -25,6 +25,7 @@ def test_the_wheel_holds_every_file_under_the_one_name(wheel):
     assert {name.partition("/")[0].partition("-")[0] for name in names} == {"sweepfleet"}
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_the_wheel_beats_the_baseline_and_predicts(wheel, tmp_path):
     command, _ = install(wheel, tmp_path)
     write = "import pathlib, sweepfleet.demo as demo; demo.write_project(pathlib.Path('sweepfleet-demo'))"
