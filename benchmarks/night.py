@@ -15,7 +15,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -26,6 +26,8 @@ import pyarrow.parquet as pq
 from benchmarks import night_fleet
 from benchmarks.harness import HERE, Timed, state_of, timed
 from benchmarks.night_rivals import PROCESSES, plain_loop
+from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
+from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.fleet.subsets import Subset
@@ -60,7 +62,7 @@ def make_rows(subsets: int, days: range) -> pa.Table:
 
 
 def load(server: Warehouse, name: str, rows: pa.Table) -> None:
-    """The rivals get the whole table from canned chunks. fakesnow works out sweepfleet's queries, on our cores."""
+    """The rivals get the whole table from canned chunks."""
     pq.write_table(rows, file := server.folder / f"{name}.parquet")
     server.execute(f"create table {name} as select * from read_parquet('{file}')")
     columns = [
@@ -113,6 +115,20 @@ def seed_store(folder: Path, subsets: int) -> None:
     spec.records.update_all(seeded)
 
 
+def work_out_our_queries(folder: Path, server: Warehouse) -> None:
+    """Snowflake would do this on its own machines, and send chunks. fakesnow takes our cores, and sends one piece."""
+    server.keep_results(CHUNK_ROWS)
+    copy = Path(shutil.copytree(folder, folder.with_name("rehearsal")))
+    spec = BatchSpec(load_project(copy / "fleet.py"), Request(params={"run_date": RUN_DATE}, predict_to="forecasts"))
+    snapshots = spec.snapshots_here()
+    subsets = spec.list_subsets(lambda query, max_rows: snapshots.query(query, max_rows=max_rows))
+    for finder in (SubsetReader(spec, snapshots, subsets).rows, RowsFinder(spec, snapshots, subsets, predicts=True)):
+        with closing(finder):
+            for subset in subsets:
+                finder.obtain(subset)
+    shutil.rmtree(copy)
+
+
 @contextmanager
 def night_of(subsets: int) -> Iterator[tuple[Path, Warehouse]]:
     """Give a project whose subsets are due a refit, and its warehouse."""
@@ -124,6 +140,7 @@ def night_of(subsets: int) -> Iterator[tuple[Path, Warehouse]]:
         shutil.copy(night_fleet.__file__, folder / "fleet.py")
         (folder / "sweepfleet.toml").write_text(SETTINGS.format(node_dir=Path(temporary, "node")))
         seed_store(folder, subsets)
+        work_out_our_queries(folder, server)
         yield folder, server
 
 
@@ -169,7 +186,8 @@ def compare(subsets: int, *, with_ray_data: bool) -> int:
             seconds = timed([sys.executable, "-m", "benchmarks.night_rivals", other, login], HERE.parent).seconds
             require_same_forecasts(plain, other)
             show("Ray Data, with its start-up", seconds)
-        print(f"  sweepfleet sent {len(queries)} queries", flush=True)
+        reused = sum(query.status == "reused" for query in queries)
+        print(f"  sweepfleet sent {len(queries)} queries, of which {reused} had been worked out before", flush=True)
         return run.peak_bytes
 
 

@@ -19,7 +19,7 @@ PASSWORD = "correct-horse-battery"
 
 @dataclass(frozen=True)
 class Received:
-    """A query as the server saw it. Its status is running, done or aborted."""
+    """A query as the server saw it. Its status is running, done, reused or aborted."""
 
     sql: str
     values: list
@@ -115,6 +115,10 @@ class Warehouse:
     def can_json(self, sql, columns, rows):
         """Answer this SQL in Snowflake's JSON format, where each value is text."""
         self._post("control", canned={**self._post("control")["canned"], sql: {"rowtype": columns, "rowset": rows}})
+
+    def keep_results(self, chunk_rows):
+        """As Snowflake does, answer a query that comes again from its first result, in chunks, until a table changes."""
+        self._post("control", kept_chunk_rows=chunk_rows)
 
     def reset(self):
         """Empty the logs and lift every fault. Tables stay."""

@@ -61,7 +61,9 @@ state = {
     "session_parameters": {},
     "user_zones": {},
     "canned": {},
+    "kept_chunk_rows": None,
 }
+kept_results = {}
 session_ids = {}
 session_zones = {}
 chunks_in_flight = set()
@@ -132,6 +134,7 @@ def bound(binding):
 
 def note_change(sql):
     if found := CHANGE.match(sql):
+        kept_results.clear()
         name = bare(found["name"])
         last_changes[name] = 0 if found["view"] else time.time_ns()
         if found["view"]:
@@ -270,12 +273,26 @@ async def query(request):
             return answer_last_changes(list(map(bare, names)))
         if names := re.findall(r"get_ddl\('table', '([^']*)'\)", sql, re.IGNORECASE):
             return answer_definitions(list(map(bare, names)))
+        if result := kept_results.get(key := (sql, repr(entry["values"]))):
+            entry["status"] = "reused"
+            return canned(result, request)
         response = await server.query_request(request)
         note_change(sql)
+        if state["kept_chunk_rows"] and (data := json.loads(response.body)["data"]).get("rowsetBase64"):
+            kept_results[key] = in_chunks(data)
         # Where fakesnow cannot translate a query it answers 500, which the connector would retry for ever.
         return refusal("001003", "SQL compilation error", "42000") if response.status_code == 500 else response
     finally:
-        entry["status"] = "done"
+        entry["status"] = "reused" if entry["status"] == "reused" else "done"
+
+
+def in_chunks(data):
+    rows, chunks = pa.ipc.open_stream(base64.b64decode(data["rowsetBase64"])).read_all().combine_chunks(), []
+    for batch in rows.to_batches(state["kept_chunk_rows"]):
+        with pa.ipc.new_stream(str(path := FOLDER / f"{uuid.uuid4().hex}.arrow"), rows.schema) as writer:
+            writer.write_batch(batch)
+        chunks.append({"file": path.name, "rows": batch.num_rows, "size": path.stat().st_size})
+    return {"rowtype": data["rowtype"], "chunks": chunks}
 
 
 def canned(result, request):
