@@ -123,7 +123,7 @@ class Data:
             raise SweepfleetError(f'The fleet has no table "{name}".{fix}')
         parquet, memory = (self.path, self._staged.memory) if name is None else tables[name]
         if memory < WORTH_MAPPING:
-            with pq.ParquetFile(parquet, pre_buffer=False) as file:
+            with pq.ParquetFile(pa.BufferReader(parquet.read_bytes()), pre_buffer=False) as file:
                 return file.read(use_threads=False)
         arrow = self._staged.cache.derived(parquet, ".arrow", memory, partial(_write_arrow, parquet))
         return pa.ipc.open_stream(pa.py_buffer(mapped.private_view(arrow))).read_all()

@@ -10,12 +10,13 @@ from sweepfleet.cache.store import StoreError
 from sweepfleet.orchestrator.batch.loop import check_steps
 from sweepfleet.orchestrator.batch.loop.state import LoopState
 from sweepfleet.orchestrator.batch.loop.work import Work
-from sweepfleet.orchestrator.journal.batches import BatchState, SubsetState
+from sweepfleet.orchestrator.journal.batches import SILENCE_SECONDS, BatchState, SubsetState
 from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 
 _HEARTBEAT_SECONDS = 20
 # A long list is saved less often, so that the bytes written per second stay the same.
-_SUBSETS_SAVED_PER_SECOND = 500
+_SUBSETS_SAVED_PER_SECOND = 200
+_LONGEST_PAUSE = SILENCE_SECONDS * 2 / 3
 
 
 def progress_of(state: LoopState | None, heading: BatchState, target_waits_for: str | None = None) -> BatchState:
@@ -54,7 +55,7 @@ def kept_saved(records: FleetRecords, progress: Callable[[], BatchState]) -> Ite
 
     def keep_saving(stop: threading.Event) -> None:
         saved = first
-        while not stop.wait(max(1, len(saved.subsets) / _SUBSETS_SAVED_PER_SECOND)):
+        while not stop.wait(min(max(1, len(saved.subsets) / _SUBSETS_SAVED_PER_SECOND), _LONGEST_PAUSE)):
             changed = (latest := progress()).model_copy(update={"updated": saved.updated}) != saved
             if changed or time.time() - saved.updated > _HEARTBEAT_SECONDS:
                 with suppress(StoreError):

@@ -44,7 +44,7 @@ class Subset:
     def kinds(self) -> dict[str, Kind | None]:
         return {name: kind_of(value) for name, value in self.values.items()}
 
-    @property
+    @cached_property
     def label(self) -> str:
         return label_of(self.json)
 

@@ -145,10 +145,12 @@ def download_checkpoint(store: Files, checkpoint: Checkpoint, folder: Path) -> N
         (folder / name).mkdir(parents=True, exist_ok=True)
     for name, blob in checkpoint.files.items():
         file = folder / name
-        file.parent.mkdir(parents=True, exist_ok=True)
+        if "/" in name:
+            file.parent.mkdir(parents=True, exist_ok=True)
         partial = file.with_name(f".{uuid.uuid4().hex}")
         try:
             store.download(blob, partial)
             partial.replace(file)
-        finally:
+        except BaseException:
             partial.unlink(missing_ok=True)
+            raise

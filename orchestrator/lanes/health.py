@@ -1,12 +1,10 @@
 """Tells when a long-lived process should be replaced because its memory has grown."""
 
-import ctypes
 import gc
-from contextlib import suppress
 
 import psutil
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+from sweepfleet.base import allocator
 
 
 def private_memory(process: psutil.Process) -> int:
@@ -22,10 +20,7 @@ class Health:
         # The collector then skips the libraries' objects, and a collection after each trial takes milliseconds.
         gc.collect()
         gc.freeze()
-        with suppress(OSError, AttributeError):
-            # Otherwise glibc gives each task's memory back, and the next task faults it in again, page by page.
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
-            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        allocator.keep_freed_memory()
         self._process = psutil.Process()
         self._ceiling = private_memory(self._process) + allowed_growth
 
@@ -33,6 +28,5 @@ class Health:
         if private_memory(self._process) <= self._ceiling:
             return True
         gc.collect()
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
+        allocator.release_freed_memory()
         return private_memory(self._process) <= self._ceiling

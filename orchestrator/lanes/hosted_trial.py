@@ -37,8 +37,8 @@ class Assignment:
     uses_ray_train: bool
     limits: Mapping[str, float] | None = None
     """The stop rule of a trial that no Tuner watches. The host applies it, and so need not send each result at once."""
-    can_resume: bool = True
-    """If not, it starts over after a crash, and the runner need not hear of each checkpoint at once."""
+    is_packed: bool = False
+    """A small refit starts over after a crash, so its checkpoints can wait. Its files are removed with its visit's."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class HostedTrial:
         limits, deadline = self._assignment.limits, time.monotonic() + _GATHERING_SECONDS
         while True:
             yield (step := self._step(save=save))
-            is_urgent = step.checkpoint and self._assignment.can_resume
+            is_urgent = step.checkpoint and not self._assignment.is_packed
             if limits is None or is_urgent or is_last(step.result, limits) or time.monotonic() > deadline:
                 return
 

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,13 +15,14 @@ from sweepfleet.cache.rows.index import Snapshot
 from sweepfleet.orchestrator.capacity import LanePermit, Reservation
 from sweepfleet.orchestrator.lanes.environment import RUNNER_ENVIRONMENT, WITHOUT_TASK_EVENTS
 from sweepfleet.orchestrator.lanes.faults import Shortage
-from sweepfleet.orchestrator.lanes.messages import BlockResult, LaneConfig, Visit
+from sweepfleet.orchestrator.lanes.messages import OVERDUE_SECONDS, BlockResult, LaneConfig, Visit
 from sweepfleet.orchestrator.lanes.runner import Runner
 
 _PLACEMENT_POLL_SECONDS = 0.05
 _POLL_SECONDS = 1
 _CLOSE_SECONDS = 3
-_RUNNER = ray.remote(Runner)
+# Blocks have a thread of their own, since each thread that has run one keeps the memory of its packs.
+_RUNNER = ray.remote(concurrency_groups={"blocks": 1})(Runner)
 
 
 class LaneLostError(Exception):
@@ -57,7 +59,7 @@ class Lane:
             reservation, runtime_env = self._reserved(), {**config.runtime_env, "env_vars": variables}
             hosts = [reservation.for_host(index) for index in range(shape.parallel_trials)]
             options = {**reservation.for_runner(), **WITHOUT_TASK_EVENTS}
-            runner = _RUNNER.options(**options, max_concurrency=4, runtime_env=runtime_env)
+            runner = _RUNNER.options(**options, max_concurrency=3, runtime_env=runtime_env)
             self._runner = runner.remote(config, shape, hosts)
         return list(self._await(self._runner.start.remote()))
 
@@ -70,9 +72,13 @@ class Lane:
     ) -> BlockResult:
         """Run a block. If it becomes overdue, `on_cut` gets all of it but the visit that is going on."""
         asked: ray.ObjectRef[Any] | None = None
+        # A block of many has nothing to tell until it is overdue.
+        first_poll = time.monotonic() + (OVERDUE_SECONDS if len(visits) > 1 else 0)
 
         def poll(timeout: float | None = _POLL_SECONDS) -> None:
             nonlocal asked
+            if time.monotonic() < first_poll:
+                return
             asked = asked or self._runner.progress.remote()
             # An answer that is late is not dropped, since it may hold results.
             if ray.wait([asked], timeout=timeout)[0]:
@@ -85,7 +91,8 @@ class Lane:
                         on_cut(cut)
 
         # Ray's own pickler would call back into Python for each object.
-        result: BlockResult = self._await(self._runner.run.remote(pickle.dumps(visits), can_grow), poll)
+        running = self._runner.run.options(concurrency_group="blocks").remote(pickle.dumps(visits), can_grow)
+        result: BlockResult = self._await(running, poll)
         if asked:
             poll(None)
         return result

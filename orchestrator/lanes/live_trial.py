@@ -68,8 +68,9 @@ class LiveTrial:
 
     def release(self, answer: Future[Any]) -> tuple[str, ...]:
         """Remove the trial's files and free its slot. Returns the host's warnings."""
-        folder, others = self._assignment.folder, folders_of(self._assignment.arguments)
-        trash.discard(folder, *(each for each in others if not each.is_relative_to(folder)))
+        if not self._assignment.is_packed:
+            folder, others = self._assignment.folder, folders_of(self._assignment.arguments)
+            trash.discard(folder, *(each for each in others if not each.is_relative_to(folder)))
         return self.slot.finished(answer)
 
     def output(self) -> bytes:

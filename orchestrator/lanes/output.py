@@ -13,7 +13,7 @@ MAX_LOG_BYTES = 1_000_000
 def captured(log: Path) -> Iterator[None]:
     _flush()
     originals = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with log.open("ab") as file:
+    with log.open("ab", buffering=0) as file:
         for descriptor in originals:
             os.dup2(file.fileno(), descriptor)
     try:
@@ -27,10 +27,14 @@ def captured(log: Path) -> Iterator[None]:
 
 def read_log(log: Path) -> bytes:
     """Give a log whole, or its start and its end."""
-    if not log.exists():
+    try:
+        size = log.stat().st_size
+    except FileNotFoundError:
+        size = 0
+    if not size:
         return b""
     with log.open("rb") as file:
-        if log.stat().st_size <= MAX_LOG_BYTES:
+        if size <= MAX_LOG_BYTES:
             return file.read()
         start = file.read(MAX_LOG_BYTES // 4)
         file.seek(-MAX_LOG_BYTES * 3 // 4, os.SEEK_END)

@@ -9,6 +9,7 @@ import operator
 import os
 import random
 import resource
+import secrets
 import signal
 import sys
 import time
@@ -16,6 +17,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from sweepfleet.orchestrator.lanes.patches import CodeNames
@@ -86,17 +88,18 @@ class ProcessSettings:
         for group in self._groups:
             if module := sys.modules.get(group.module):
                 # An older release lacks some settings, and so does a module that another thread is still importing.
-                with suppress(AttributeError):
+                with suppress(AttributeError, RuntimeError):
                     yield group, group.read(module)
 
 
 def reset_libraries() -> None:
     """Seed the generators anew, as a new process does, and drop what libraries keep of the last task."""
-    random.seed()
+    # Without a seed, these two take several times as long.
+    random.seed(secrets.randbits(128))
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed(sys.modules["numpy"].frombuffer(secrets.token_bytes(16), "uint32"))
     for timer in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF):
         signal.setitimer(timer, 0)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
         torch.set_flush_denormal(False)
@@ -175,11 +178,21 @@ def _attributes(module: str, *paths: str) -> _SettingGroup:
 
 
 def _members(owner: Any, names: CodeNames) -> _SettingGroup:
+    members = vars(owner)
+
+    # Looking for each name takes long. The names are the same for as long as their number and the newest are.
+    @lru_cache(1)
+    def present(_count: int, _newest: str | None) -> tuple[str, ...]:
+        return tuple(names.members(owner))
+
+    def read(_: object) -> Values:
+        return {name: members.get(name, _ABSENT) for name in present(len(members), next(reversed(members), None))}
+
     def write(_: object, name: str, value: Any) -> None:
         if names.is_patch(name, vars(owner).get(name)):
             delattr(owner, name) if value is _ABSENT else setattr(owner, name, value)
 
-    return _SettingGroup("sys", lambda _: names.members(owner), write)
+    return _SettingGroup("sys", read, write)
 
 
 def _decimal_context(get: Callable[[], decimal.Context]) -> _SettingGroup:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from ray import tune
@@ -18,7 +18,7 @@ from ray.tune.search import Searcher
 
 from sweepfleet.base.values import to_json
 from sweepfleet.cache.data import Data, Staged, TrainPlacement
-from sweepfleet.orchestrator.capacity import train_placement
+from sweepfleet.orchestrator.capacity import LaneShape, train_placement
 from sweepfleet.orchestrator.journal.models import AttemptResult, AttemptStart, StoredProposal, TrialProgress
 from sweepfleet.orchestrator.lanes.callbacks import Sweep, guarded_callbacks
 from sweepfleet.orchestrator.lanes.faults import InfrastructureFault
@@ -148,8 +148,8 @@ class SweepRunner(Searcher):
                 train_placement(shape, self._context.node), 0 < shape.trial.gpu < 1, folder / "train"
             )
         data = Data(self._staged, train)
-        can_resume = not isinstance(self._context.attempt, PackedAttempt)
-        assignment = Assignment(self._settings, arguments, data, folder, resume, bool(train), self._limits, can_resume)
+        is_packed = isinstance(self._context.attempt, PackedAttempt)
+        assignment = Assignment(self._settings, arguments, data, folder, resume, bool(train), self._limits, is_packed)
         self._live[trial_id] = LiveTrial(proposed.slot, checkpoints, assignment)
         return self._live[trial_id]
 
@@ -239,8 +239,10 @@ class SweepRunner(Searcher):
         return tuning.scheduler is not None or not isinstance(tuning.search, str) or len(self._context.slots) > 1
 
     def _run_lone_trials(self) -> None:
-        name, resources = self._name(), self._resources()
-        while (config := self.suggest(trial_id := new_trial_id())) != Searcher.FINISHED:
+        name, resources = self._name(), _resources(self._context.shape)
+        while len(self._recorder.finished) < self._settings.trials:
+            if (config := self.suggest(trial_id := new_trial_id())) == Searcher.FINISHED:
+                return
             if config is None:
                 self._context.slots[0].is_ready(timeout=_TICK_SECONDS)
             else:
@@ -253,17 +255,12 @@ class SweepRunner(Searcher):
             :80
         ]
 
-    def _resources(self) -> tune.PlacementGroupFactory:
-        """The lane holds these already. They are what a trial reads from `get_trial_resources`."""
-        shape = self._context.shape
-        return tune.PlacementGroupFactory([needs for each in (shape.trial, *shape.actors) if (needs := each.as_ray())])
-
     def _tuner(self) -> tune.Tuner:
         # Tune pickles the name creator, so that must not hold this object.
         settings, tuning, numbers, name = self._settings, self._tuning, self._numbers, self._name()
         sweep = Sweep(settings.fleet, dict(self._context.visit.subset.values), self._context.config.batch)
         return tune.Tuner(
-            tune.with_resources(controller.LaneTrial, self._resources()),
+            tune.with_resources(controller.LaneTrial, _resources(self._context.shape)),
             tune_config=tune.TuneConfig(
                 search_alg=self,
                 scheduler=make_scheduler(
@@ -282,6 +279,12 @@ class SweepRunner(Searcher):
                 verbose=0,
             ),
         )
+
+
+@cache
+def _resources(shape: LaneShape) -> tune.PlacementGroupFactory:
+    """The lane holds these already. They are what a trial reads from `get_trial_resources`."""
+    return tune.PlacementGroupFactory([needs for each in (shape.trial, *shape.actors) if (needs := each.as_ray())])
 
 
 def _stop_rule(stop: Any) -> Any:

@@ -76,7 +76,8 @@ def _call_custom(data: Data, code: UserCode) -> bool:
 def _train(context: TaskContext, training: Training) -> Finish | None:
     """None means that the batch must say how the training goes on."""
     policy, result = context.config.policy, context.result
-    with ExitStack() as stack:
+    # The user's searcher and callbacks run in this process.
+    with captured(context.scratch / LOG), ExitStack() as stack:
         staged = None
         while isinstance(run := training.next(policy), Run):
             if run.yields_to_a_deadline and context.visit.is_out_of_time():
@@ -131,8 +132,7 @@ def _guarded(context: TaskContext, work: Callable[[], T]) -> T | Failure | None:
     """Give what the work gives, or how the user's code failed. A fault of the machine is noted, and gives None."""
     try:
         context.scratch.mkdir(exist_ok=True)
-        with captured(context.scratch / LOG):
-            return work()
+        return work()
     except MissingFileError:
         context.result.snapshot_missing = True
     except Exception as error:

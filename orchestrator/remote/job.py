@@ -16,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from sweepfleet.base import allocator
 from sweepfleet.base.errors import BAD_INPUT, INTERRUPTED, SUBSET_FAILED, SweepfleetError
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ def check_versions(callers: Mapping[str, str]) -> None:
 
 
 def _run(url: str, batch_id: str) -> int:
+    allocator.share_among_threads()
     from sweepfleet.cache.store import Store, StoreError
     from sweepfleet.orchestrator.batch.batch import Batch
     from sweepfleet.orchestrator.batch.spec import BatchSpec

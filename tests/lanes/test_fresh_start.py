@@ -62,6 +62,7 @@ def look(model):
     process += [hasattr(builtins, "LEFT"), locale.setlocale(locale.LC_ALL), calendar.firstweekday(), math.floor(1.5)]
     process += [signal.alarm(0), resource.getrlimit(resource.RLIMIT_FSIZE), os.sched_getaffinity(0)]
     libraries += [repr(torch.nn.Linear(1, 1)), hasattr(torch.nn.Linear, 'left'), np.pi, math.tau]
+    libraries += [hasattr(math, 'left')]
     first_draws = [random.Random(0).random(), np.random.RandomState(0).rand(), 0]
     seeded = [a == b for a, b in zip(first_draws, [random.random(), np.random.rand(), torch.initial_seed()])]
     return repr([project, classes, process, loggers, libraries, seeded])
@@ -97,6 +98,7 @@ UNDONE = {
     "builtins": "builtins.LEFT = 1; builtins.round = int",
     "method": "torch.nn.Linear.extra_repr = lambda self: 'mine'; setattr(torch.nn.Linear, 'left', 1)",
     "constant": "np.pi = 3; math.tau = np.pi",
+    "one name for another": "del math.tau; math.left = 1",
     "standard library": "math.floor = lambda x: 0",
     "locale": "locale.setlocale(locale.LC_ALL, 'C.UTF-8'); calendar.setfirstweekday(6); np.set_printoptions(2)",
     "alarm": "signal.alarm(100)",

@@ -117,7 +117,7 @@ class Warehouse:
         self._post("control", canned={**self._post("control")["canned"], sql: {"rowtype": columns, "rowset": rows}})
 
     def keep_results(self, chunk_rows):
-        """As Snowflake does, answer a query that comes again from its first result, in chunks, until a table changes."""
+        """As Snowflake does, answer a repeated query from its first result, in chunks, until a table changes."""
         self._post("control", kept_chunk_rows=chunk_rows)
 
     def reset(self):

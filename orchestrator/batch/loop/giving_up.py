@@ -51,7 +51,7 @@ def training_failed(state: LoopState, position: int, failure: Failure) -> LoopSt
     state = replace(state, failed_trainings=failures, alike_failures=count)
     if count < (_ALIKE_TYPOS if failure.kind == UNKNOWN_METRIC else ALIKE_FAILURES):
         return state
-    left = [each for each in state.subsets.values() if each.trains and each.finish is None]
+    left = (each for each in state.subsets.values() if each.trains and each.finish is None)
     if not all(each.training and failures[0][0] < _place(each) < failures[1][0] for each in left):
         return state
     return _stop_training(state, [each for each in state.waiting if state.subsets[each.position].trains])

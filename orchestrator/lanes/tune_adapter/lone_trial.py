@@ -57,7 +57,6 @@ class LoneTrial:
 
     def _arguments(self) -> dict[str, Any]:
         storage = _OneFolder(self.folder, self.experiment_dir_name, trial_dir_name=self.trial_id)
-        Path(storage.trial_driver_staging_path).mkdir(parents=True)
         info = _TrialInfo(self)  # type: ignore[arg-type]
         return {"config": {**copy.deepcopy(self.config), TRIAL_INFO: info}, "storage": storage}
 
@@ -70,12 +69,10 @@ class _OneFolder(StorageContext):
         return str(self.storage_fs_path)
 
     @property
-    def trial_driver_staging_path(self) -> str:
+    def trial_working_directory(self) -> str:
         return f"{self.storage_fs_path}/{self.trial_dir_name}"
 
-    @property
-    def trial_working_directory(self) -> str:
-        return f"{self.storage_fs_path}/work"
+    trial_driver_staging_path = trial_working_directory
 
     def persist_current_checkpoint(self, checkpoint: Any) -> Any:
         """Tune would hand each file to a pool of threads, with a buffer of 64 MB."""

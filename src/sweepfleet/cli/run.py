@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
+from sweepfleet.base import allocator
 from sweepfleet.base.errors import INTERRUPTED, SUBSET_FAILED, SweepfleetError
 from sweepfleet.base.importing import lasting_imports
 from sweepfleet.base.overrides import steady_environment
@@ -67,6 +68,7 @@ def _run(
     fleet: str, flags: BatchFlags, target: str | None, *, trains: bool, accept: bool, finish_by: str | None = None
 ) -> int:
     now = time.time()
+    allocator.share_among_threads()
     with lasting_imports():
         from sweepfleet.orchestrator.batch.finish_by import deadline_of
         from sweepfleet.orchestrator.fleet.project import load_project

@@ -97,6 +97,7 @@ class _Lines:
         self._told: dict[tuple[int, bool], str] = {}
         self._warned = self._failures = 0
         self._summary_due = 0.0
+        self._unsaid: list[Text] = []
 
     def tell(self, state: BatchState) -> None:
         for warning in state.warnings[self._warned :]:
@@ -116,7 +117,9 @@ class _Lines:
                     self._told[key] = step.state
                     news = _forecast_news(step) if isinstance(step, ForecastState) else _news(state, step)
                     (self._say_failed if step.error else self._say)(f"{subset.label}: {news}")
-        self._seen = state.subsets
+        self._seen, lines, self._unsaid = state.subsets, self._unsaid, []
+        if lines:
+            self._out.print(Text("\n").join(lines), soft_wrap=True)
 
     def _say_failed(self, line: str) -> None:
         self._failures += 1
@@ -126,7 +129,7 @@ class _Lines:
             self._say("More have failed. They are listed by cause when the batch ends.", "red")
 
     def _say(self, line: str, style: str = "") -> None:
-        self._out.print(Text(harmless(line), style), soft_wrap=True)
+        self._unsaid.append(Text(harmless(line), style))
 
 
 def _summary(state: BatchState) -> str:
