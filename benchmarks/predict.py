@@ -165,7 +165,7 @@ def main() -> None:
             seconds = seconds_at_work(large, run, to)
             print(
                 f"sweepfleet, {rows}: {seconds:.1f} s, or {seconds / floor:.2f} times the loop "
-                f"({run.seconds:.1f} s with start-up)",
+                f"({run.seconds:.1f} s with start-up, or {run.seconds / floor:.2f} times)",
                 flush=True,
             )
 

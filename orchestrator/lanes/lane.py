@@ -22,7 +22,7 @@ _PLACEMENT_POLL_SECONDS = 0.05
 _POLL_SECONDS = 1
 _CLOSE_SECONDS = 3
 # Blocks have a thread of their own, since each thread that has run one keeps the memory of its packs.
-_RUNNER = ray.remote(concurrency_groups={"blocks": 1})(Runner)
+_RUNNER = ray.remote(concurrency_groups={"blocks": 1})(Runner)  # type: ignore[call-overload]
 
 
 class LaneLostError(Exception):
