@@ -3,13 +3,15 @@
     python -m benchmarks.night [--subsets 10000] [--ray-data none|tenth|both]
 
 It runs `sweepfleet run --predict-to` against the tests' warehouse, beside a plain loop and Ray Data on the same work.
-A tenth as many subsets run first, to compare the memory with.
+A tenth as many subsets run first, to compare the memory with. A shared machine's speed drifts from one side to the
+next, so each side's ratio is also given as if its fits had taken the CPU time that the loop's did.
 """
 
 import argparse
 import json
 import os
 import shutil
+import statistics
 import sys
 import tempfile
 import time
@@ -26,12 +28,14 @@ import pyarrow.parquet as pq
 from benchmarks import night_fleet
 from benchmarks.harness import HERE, Timed, state_of, timed
 from benchmarks.night_rivals import PROCESSES, plain_loop
+from sweepfleet.cache.store import Store
 from sweepfleet.orchestrator.batch.executors.rows import RowsFinder
 from sweepfleet.orchestrator.batch.executors.subset_reader import SubsetReader
 from sweepfleet.orchestrator.batch.spec import BatchSpec, Request
 from sweepfleet.orchestrator.fleet.project import load_project
 from sweepfleet.orchestrator.fleet.subsets import Subset
 from sweepfleet.orchestrator.journal.attempts import Attempt
+from sweepfleet.orchestrator.journal.fleet_records import FleetRecords
 from sweepfleet.orchestrator.journal.models import Night, RefitBasis, WinnerRecord
 from sweepfleet.orchestrator.journal.nights import NIGHTS_KEPT
 from sweepfleet.orchestrator.journal.outcomes import SubsetUpdate, after_update, unasked
@@ -166,28 +170,35 @@ def lane_seconds(folder: Path, run: Timed) -> str:
     return f"a subset holds its lane for {held * 1e3:.0f} ms, in {len(spans)} blocks"
 
 
+def refit_seconds(folder: Path) -> float:
+    outcomes = FleetRecords(Store(str(folder / ".sweepfleet")), night_fleet.fleet.name).outcomes()
+    return statistics.mean(each.winner.metrics["cpu"] for each in outcomes.values())
+
+
 def compare(subsets: int, *, with_ray_data: bool) -> int:
     """Print each side's time, and give the peak of sweepfleet's memory."""
     with night_of(subsets) as (folder, server):
         print(f"{subsets:,} subsets of {DAYS} rows, each with a forecast of {HORIZON}", flush=True)
         loop = plain_loop(plain := folder.parent / "plain", server.settings)
-        calls = f"a refit takes {loop.refit * 1e3:.0f} ms of CPU, and a forecast {loop.forecast * 1e3:.0f} ms"
 
-        def show(side: str, seconds: float, remark: str = "") -> None:
-            print(f"  {side:<38}{seconds:7.1f} s{seconds / loop.seconds:6.2f} times  {remark}", flush=True)
+        def show(side: str, seconds: float, refit: float) -> None:
+            ratio = seconds / loop.seconds
+            pace = f"a fit takes {refit * 1e3:.0f} ms, so {ratio * loop.refit / refit:.2f} times at the loop's pace"
+            print(f"  {side:<38}{seconds:7.1f} s{ratio:6.2f} times  {pace}", flush=True)
 
-        show(f"a plain loop in {PROCESSES} warm processes", loop.seconds, calls)
+        show(f"a plain loop in {PROCESSES} warm processes", loop.seconds, loop.refit)
         server.reset()
         run, queries = run_night(folder, subsets), server.queries()
         require_same_forecasts(plain, folder)
-        show("sweepfleet, with its start-up", run.seconds, lane_seconds(folder, run))
+        show("sweepfleet, with its start-up", run.seconds, refit_seconds(folder))
         if with_ray_data:
             other, login = folder.parent / "ray-data", json.dumps(server.settings)
-            seconds = timed([sys.executable, "-m", "benchmarks.night_rivals", other, login], HERE.parent).seconds
+            rival = timed([sys.executable, "-m", "benchmarks.night_rivals", other, login], HERE.parent)
             require_same_forecasts(plain, other)
-            show("Ray Data, with its start-up", seconds)
+            show("Ray Data, with its start-up", rival.seconds, float(rival.out.split()[-1]))
         reused = sum(query.status == "reused" for query in queries)
-        print(f"  sweepfleet sent {len(queries)} queries, of which {reused} had been worked out before", flush=True)
+        print(f"  sweepfleet sent {len(queries)} queries, of which {reused} had been worked out before")
+        print(f"  {lane_seconds(folder, run)}", flush=True)
         return run.peak_bytes
 
 

@@ -1,6 +1,7 @@
 """The fleet of the `night` benchmark: a small LightGBM model for each store. Every side calls `fit` and `forecast`."""
 
 import tempfile
+import time
 from pathlib import Path
 
 import lightgbm as lgb
@@ -38,8 +39,9 @@ def forecast(folder: Path, rows: pa.Table) -> pa.Table:
 
 def train(config: dict[str, float], data: sf.Data) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        error = fit(config, data.table(), Path(folder))
-        tune.report({"mae": error}, checkpoint=tune.Checkpoint.from_directory(folder))
+        rows, began = data.table(), time.thread_time()
+        metrics = {"mae": fit(config, rows, Path(folder)), "cpu": time.thread_time() - began}
+        tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
 
 
 def predict(model: Model, data: sf.Data) -> pa.Table:

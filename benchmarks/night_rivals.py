@@ -33,11 +33,10 @@ Login = Mapping[str, object]
 
 @dataclass(frozen=True)
 class Plain:
-    """`refit` and `forecast` are the mean CPU seconds of one call."""
+    """`refit` is the mean CPU seconds of one."""
 
     seconds: float
     refit: float
-    forecast: float
 
 
 def pull(login: Login) -> pa.Table:
@@ -52,11 +51,10 @@ def one_subset(folder: Path, rows: pa.Table) -> pa.Table:
     store, is_upcoming = rows["store"][0], rows["units"].is_null()
     past, upcoming = rows.filter(pc.invert(is_upcoming)), rows.filter(is_upcoming)
     (model := folder / "models" / str(store)).mkdir(parents=True)
-    began = time.process_time()
+    began = time.thread_time()
     fit(CONFIG, past, model)
-    fitted = time.process_time()
+    spent = {"refit": [time.thread_time() - began]}
     made = forecast(model, upcoming)
-    spent = {"refit": [fitted - began], "forecast": [time.process_time() - fitted]}
     pq.write_table(made.append_column("store", pa.repeat(store, len(made))), folder / "forecasts" / f"{store}.parquet")
     return pa.table(spent)
 
@@ -80,11 +78,11 @@ def plain_loop(folder: Path, login: Login) -> Plain:
         list(pool.map(abs, range(PROCESSES)))
         began = time.perf_counter()
         spent = pa.concat_tables(pool.map(partial(one_subset, folder), by_store(pull(login)), chunksize=5))
-        return Plain(time.perf_counter() - began, *(pc.mean(column).as_py() for column in spent.columns))
+        return Plain(time.perf_counter() - began, pc.mean(spent["refit"]).as_py())
 
 
 def ray_data(folder: Path, login: Login) -> None:
-    """This is timed as a command of its own, as sweepfleet is."""
+    """This is timed as a command of its own, as sweepfleet is. It prints the mean CPU seconds of a refit."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray.data
 
@@ -93,7 +91,8 @@ def ray_data(folder: Path, login: Login) -> None:
         logging.getLogger("ray.data").setLevel(logging.ERROR)
         ray.data.DataContext.get_current().enable_progress_bars = False
         groups = ray.data.from_arrow(pull(login)).groupby("store", num_partitions=8 * PROCESSES)
-        groups.map_groups(lambda rows: one_subset(folder, rows), batch_format="pyarrow").materialize()
+        spent = groups.map_groups(lambda rows: one_subset(folder, rows), batch_format="pyarrow")
+        print(np.concatenate([batch["refit"] for batch in spent.iter_batches()]).mean())
 
 
 if __name__ == "__main__":
