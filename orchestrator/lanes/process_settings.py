@@ -88,7 +88,7 @@ class ProcessSettings:
         for group in self._groups:
             if module := sys.modules.get(group.module):
                 # An older release lacks some settings, and so does a module that another thread is still importing.
-                with suppress(AttributeError, RuntimeError):
+                with suppress(AttributeError):
                     yield group, group.read(module)
 
 
@@ -186,7 +186,12 @@ def _members(owner: Any, names: CodeNames) -> _SettingGroup:
         return tuple(names.members(owner))
 
     def read(_: object) -> Values:
-        return {name: members.get(name, _ABSENT) for name in present(len(members), next(reversed(members), None))}
+        try:
+            newest = next(reversed(members), None)
+        except RuntimeError:
+            # Another thread has just added a name.
+            return names.members(owner)
+        return {name: members.get(name, _ABSENT) for name in present(len(members), newest)}
 
     def write(_: object, name: str, value: Any) -> None:
         if names.is_patch(name, vars(owner).get(name)):
